@@ -1,0 +1,67 @@
+"""Collectives that also work, as the identity, in a single process."""
+
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+def world_size() -> int:
+    """The number of processes training together."""
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def rank() -> int:
+    """This process's index among them."""
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, local: Tensor) -> Tensor:
+        joined = local.new_empty(world_size(), *local.shape)
+        dist.all_gather(list(joined.unbind()), local.contiguous())
+        return joined.flatten(0, 1)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        # Every rank's loss depends on these rows, so their gradient is the sum over ranks.
+        total = gradient.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total)
+        return total.chunk(world_size())[rank()]
+
+
+def gather_rows(local: Tensor) -> Tensor:
+    """Join every rank's [N, ...] into [world * N, ...] in rank order, keeping gradients.
+
+    With each rank taking the mean loss of its own rows, DDP's averaged gradient equals that of
+    one process on the joined batch.
+    """
+    return _Gather.apply(local) if world_size() > 1 else local
+
+
+def gather_objects(local: T) -> list[T]:
+    """Every rank's value, in rank order. Sizes may differ."""
+    gathered = [local] * world_size()
+    if world_size() > 1:
+        dist.all_gather_object(gathered, local)
+    return gathered
+
+
+def mean_over_ranks(local: Tensor) -> Tensor:
+    """The elementwise mean of every rank's tensor, without gradients."""
+    total = local.detach().clone()
+    if world_size() > 1:
+        dist.all_reduce(total)
+    return total / world_size()
+
+
+def copy_from_rank_zero(tensors: Iterable[Tensor]) -> None:
+    """Overwrite each tensor, in place, with rank 0's."""
+    if world_size() > 1:
+        for tensor in tensors:
+            dist.broadcast(tensor.detach(), src=0)

@@ -1,0 +1,26 @@
+"""Users' classes, named by their import path."""
+
+import pkgutil
+from typing import TypeVar
+
+from crl_lightning.errors import UserError
+
+T = TypeVar("T")
+
+
+def class_path(cls: type) -> str:
+    """The dotted name that `import_class` resolves."""
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def import_class(path: str, base: type[T]) -> type[T]:
+    """Import `package.module.Class`. Anything but a subclass of `base` is refused, never called."""
+    try:
+        found = pkgutil.resolve_name(path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UserError(
+            f"Cannot import {path}: {error}. Install its package or add its folder to PYTHONPATH."
+        ) from error
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise UserError(f"{path} is not a subclass of {class_path(base)}. Name a class that is.")
+    return found

@@ -1,0 +1,77 @@
+"""A backbone together with what its input must look like."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from crl_lightning.errors import UserError, require
+
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
+
+
+def to_float(images: Tensor) -> Tensor:
+    """uint8 [N, H, W, 3] -> float32 [N, 3, H, W] in [0, 1]."""
+    return images.permute(0, 3, 1, 2) / 255
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Run `module` in eval mode without gradients, then give every layer its own mode back."""
+    modes = [(layer, layer.training) for layer in module.modules()]
+    module.eval()
+    try:
+        # A compiled module would otherwise compile again for this mode and each batch size.
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+            yield
+    finally:
+        for layer, training in modes:
+            layer.training = training
+
+
+class Encoder(nn.Module):
+    """Images [N, 3, S, S] in [0, 1] -> features [N, `width`].
+
+    Args:
+        backbone: Maps normalised images to one vector each.
+        image_size: The side S.
+        channels_last: Faster for convolutions, but breaks backbones that call `.view`.
+    """
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, backbone: nn.Module, image_size: int, channels_last: bool = False) -> None:
+        super().__init__()
+        self.image_size = int(image_size)
+        self._layout = torch.channels_last if channels_last else torch.contiguous_format
+        self.backbone = backbone.cpu()
+        if channels_last:
+            backbone.to(memory_format=self._layout)
+        self.register_buffer("mean", torch.tensor(IMAGENET_MEAN).view(3, 1, 1))
+        self.register_buffer("std", torch.tensor(IMAGENET_STD).view(3, 1, 1))
+        self.width = self.test_output().shape[1]
+
+    def forward(self, images: Tensor) -> Tensor:
+        normalized = (images - self.mean).div_(self.std)
+        return self.backbone(normalized.contiguous(memory_format=self._layout))
+
+    def test_output(self) -> Tensor:
+        """The features of two fixed patterns, which tell one function from another."""
+        shape = (2, 3, self.image_size, self.image_size)
+        patterns = (torch.arange(torch.Size(shape).numel()) * 37 % 101).view(shape) / 100
+        try:
+            with evaluating(self):
+                features = self(patterns.to(self.mean))
+        except RuntimeError as error:
+            raise UserError(
+                f"The encoder fails on images {list(shape)}: {str(error).splitlines()[0]}. "
+                "Change --image_size or the encoder."
+            ) from error
+        require(
+            isinstance(features, Tensor) and features.ndim == 2,
+            "The encoder must return one tensor, [N, features]. Pool or flatten its output.",
+        )
+        return features

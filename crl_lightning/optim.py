@@ -1,0 +1,133 @@
+"""LARS, SGD and AdamW, with a linear warm-up and cosine decay."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, Literal, cast
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR
+
+from crl_lightning.errors import require
+
+REFERENCE_BATCH_SIZE = 256
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "adamw": {"lr": 4e-3, "weight_decay": 0.05, "lr_scaling": "sqrt"},
+    "sgd": {"lr": 0.12, "weight_decay": 5e-4, "lr_scaling": "linear"},
+    "lars": {"lr": 0.3, "weight_decay": 1e-6, "lr_scaling": "linear"},
+}
+
+
+@dataclass
+class OptimizerConfig:
+    """The optimiser and its schedule. Settings left at null take the optimiser's own default.
+
+    Args:
+        name: Which optimiser.
+        lr: Peak rate at a global batch of 256.
+        lr_scaling: How the rate follows the global batch.
+        weight_decay: Applied to weights, never to biases or norms.
+        momentum: Momentum, or AdamW's first beta.
+        trust: LARS's trust coefficient.
+        warmup: Share of the steps over which the rate rises.
+    """
+
+    name: Literal["adamw", "sgd", "lars"] = "adamw"
+    lr: float | None = None
+    lr_scaling: Literal["linear", "sqrt", "none"] | None = None
+    weight_decay: float | None = None
+    momentum: float = 0.9
+    trust: float = 0.001
+    warmup: float = 0.1
+
+    def __post_init__(self) -> None:
+        require(self.name in _DEFAULTS, f"optimizer.name is {self.name}; use adamw, sgd or lars.")
+        for name in ("lr", "weight_decay", "trust"):
+            value = getattr(self, name)
+            require(value is None or value >= 0, f"optimizer.{name} is {value}; use 0 or more.")
+        for name in ("momentum", "warmup"):
+            value = getattr(self, name)
+            require(0 <= value < 1, f"optimizer.{name} is {value}; use at least 0 and below 1.")
+
+    def completed(self) -> "OptimizerConfig":
+        """This config with the open settings filled in."""
+        defaults = _DEFAULTS[self.name]
+        return replace(self, **{k: v for k, v in defaults.items() if getattr(self, k) is None})
+
+    def peak_rate(self, batch_size: int) -> float:
+        """The rate at the end of the warm-up, for this global batch."""
+        config = self.completed()
+        exponent = {"linear": 1.0, "sqrt": 0.5, "none": 0.0}[cast(str, config.lr_scaling)]
+        return float(cast(float, config.lr) * (batch_size / REFERENCE_BATCH_SIZE) ** exponent)
+
+
+class LARS(Optimizer):
+    """SGD with momentum and layer-wise adaptive rates (You et al., 2017).
+
+    With u = gradient + weight_decay * w, a step follows u * trust * |w| / |u|. Where either norm
+    is zero, or the group's `adaptive` is false, it follows u itself.
+    """
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float,
+        momentum: float = 0.9,
+        weight_decay: float = 0.0,
+        trust: float = 0.001,
+    ) -> None:
+        defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay, "trust": trust}
+        super().__init__(params, {**defaults, "adaptive": True})
+
+    def step(self, closure: Any = None) -> Any:
+        """Evaluate `closure`, if any, and update every parameter that has a gradient."""
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        with torch.no_grad():
+            for group in self.param_groups:
+                for weight in group["params"]:
+                    if weight.grad is not None:
+                        self._update(weight, weight.grad, group)
+        return loss
+
+    def _update(self, weight: torch.Tensor, gradient: torch.Tensor, group: dict[str, Any]) -> None:
+        update = gradient.add(weight, alpha=group["weight_decay"])
+        if group["adaptive"]:
+            weight_norm, update_norm = weight.norm(), update.norm()
+            ratio = group["trust"] * weight_norm / update_norm
+            update *= ratio.where((weight_norm > 0) & (update_norm > 0), 1.0)
+        state = self.state[weight]
+        if not state:
+            state["velocity"] = torch.zeros_like(weight)
+        weight.sub_(state["velocity"].mul_(group["momentum"]).add_(update), alpha=group["lr"])
+
+
+def build_optimizer(module: nn.Module, config: OptimizerConfig, batch_size: int) -> Optimizer:
+    """An optimiser for `module`, with 1-D parameters exempt from decay and from LARS's scaling."""
+    trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    decay = float(cast(float, config.completed().weight_decay))
+    groups: list[dict[str, Any]] = [
+        {"params": [p for p in trainable if p.ndim > 1], "weight_decay": decay},
+        {"params": [p for p in trainable if p.ndim <= 1], "weight_decay": 0.0, "adaptive": False},
+    ]
+    rate, momentum = config.peak_rate(batch_size), float(config.momentum)
+    if config.name == "lars":
+        return LARS(groups, rate, momentum, trust=float(config.trust))
+    if config.name == "sgd":
+        return torch.optim.SGD(groups, rate, momentum)
+    return torch.optim.AdamW(groups, rate, betas=(momentum, 0.999), fused=True)
+
+
+def warmup_cosine(optimizer: Optimizer, total_steps: int, warmup: float) -> LambdaLR:
+    """Per step: up linearly over `warmup` of the steps, then down to zero by a cosine."""
+    warmup_steps = round(warmup * total_steps)
+
+    def factor(step: int) -> float:
+        if step < warmup_steps:
+            return (step + 1) / warmup_steps
+        progress = min(1.0, (step - warmup_steps) / max(1, total_steps - warmup_steps))
+        return (1 + math.cos(math.pi * progress)) / 2
+
+    return LambdaLR(optimizer, factor)
