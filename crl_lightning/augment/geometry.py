@@ -1,0 +1,92 @@
+"""Batched crops, warps and blurs, with parameters for each image."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+CROP_ATTEMPTS = 10
+CROP_DRAWS = 2 * CROP_ATTEMPTS + 2
+
+
+def random_boxes(
+    draws: Tensor, sizes: Tensor, scale: tuple[float, float], ratio: tuple[float, float]
+) -> Tensor:
+    """Crop boxes distributed as torchvision's `RandomResizedCrop`.
+
+    Takes uniform `draws` [N, CROP_DRAWS] and `sizes` [N, 2] (height, width). Returns [N, 4]:
+    top, left, height and width, in pixels.
+    """
+    area_draws, ratio_draws, corner_draws = draws.split([CROP_ATTEMPTS, CROP_ATTEMPTS, 2], dim=1)
+    height, width = sizes[:, :1], sizes[:, 1:]
+    area = height * width * (scale[0] + (scale[1] - scale[0]) * area_draws)
+    aspect = ratio[0] * torch.exp(math.log(ratio[1] / ratio[0]) * ratio_draws)
+    attempts = torch.stack([area / aspect, area * aspect], dim=2).sqrt().round()
+    fits = ((attempts > 0) & (attempts <= sizes[:, None])).all(dim=2)
+    found, first = fits.max(dim=1, keepdim=True)
+    chosen = attempts.take_along_dim(first[:, :, None], dim=1)[:, 0]
+    corner = (corner_draws * (sizes - chosen + 1)).floor().minimum(sizes - chosen)
+    return torch.where(found, torch.cat([corner, chosen], dim=1), central_boxes(sizes, ratio))
+
+
+def central_boxes(sizes: Tensor, ratio: tuple[float, float]) -> Tensor:
+    """The largest central box whose width over height is within `ratio`: [N, 2] -> [N, 4]."""
+    height, width = sizes.unbind(dim=1)
+    limit = torch.stack([width / ratio[0], height * ratio[1]], dim=1).round().clamp(min=1)
+    extent = sizes.minimum(limit)
+    return torch.cat([((sizes - extent) / 2).floor(), extent], dim=1)
+
+
+def _resampling_matrix(
+    start: Tensor, extent: Tensor, flip: Tensor, source: int, size: int
+) -> Tensor:
+    """Antialiased bilinear weights [N, source, size] from `extent` pixels at `start` to `size`."""
+    start, extent = start[:, None, None], extent[:, None, None]
+    inputs = torch.arange(source, device=start.device)[:, None] + 0.5
+    outputs = torch.arange(size, device=start.device) + 0.5
+    step = extent / size
+    centres = start + torch.where(flip[:, None, None], size - outputs, outputs) * step
+    inside = ((inputs + 0.5 > start) & (inputs - 0.5 < start + extent)).float()
+    # A triangle of this half-width; its height drops out when the weights are normalised.
+    weights = (step.clamp(min=1) - (inputs - centres).abs_()).clamp_(min=0).mul_(inside)
+    return weights.div_(weights.sum(dim=1, keepdim=True))
+
+
+def resized_crop(images: Tensor, boxes: Tensor, flip: Tensor, size: int) -> Tensor:
+    """Crop, resize and flip as two matrix products: uint8 [N, H, W, C] -> [N, C, size, size].
+
+    `boxes` [N, 4] holds top, left, height and width. The result is float32 in [0, 1].
+    """
+    count, height, width, channels = images.shape
+    rows = _resampling_matrix(boxes[:, 0], boxes[:, 2], torch.zeros_like(flip), height, size)
+    columns = _resampling_matrix(boxes[:, 1], boxes[:, 3], flip, width, size)
+    # Each product consumes the leading axis and appends the new one, so no copy is needed.
+    result = images.float().reshape(count, height, -1).mT @ rows.div_(255)
+    result = result.view(count, width, -1).mT @ columns
+    return result.view(count, channels, size, size)
+
+
+def affine(images: Tensor, degrees: Tensor, shift: Tensor, zoom: Tensor) -> Tensor:
+    """Rotate clockwise and magnify about the centre, then translate; the outside is black.
+
+    `images` is [N, C, S, S]; `shift` [N, 2] is (right, down) as a share of the side.
+    """
+    angle = torch.deg2rad(degrees)
+    cos, sin = angle.cos() / zoom, angle.sin() / zoom
+    inverse = torch.stack([cos, sin, -sin, cos], dim=1).view(-1, 2, 2)
+    theta = torch.cat([inverse, inverse @ (-2 * shift[:, :, None])], dim=2)
+    grid = F.affine_grid(theta, list(images.shape), align_corners=False)
+    return F.grid_sample(images, grid, align_corners=False)
+
+
+def gaussian_blur(images: Tensor, sigma: Tensor, radius: int) -> Tensor:
+    """Blur [N, C, S, S] by each image's own `sigma` [N], reflecting at the borders."""
+    last = images.shape[-1] - 1
+    offsets = torch.arange(-radius, radius + 1, device=images.device)
+    kernels = torch.softmax(-0.5 * (offsets / sigma[:, None]) ** 2, dim=1)
+    taps = (torch.arange(last + 1, device=images.device)[:, None] + offsets).abs()
+    taps = (last - (last - taps).abs()).expand(len(images), -1, -1)
+    matrix = images.new_zeros(len(images), last + 1, last + 1)
+    matrix = matrix.scatter_add_(2, taps, kernels[:, None].expand_as(taps))[:, None]
+    return matrix @ images @ matrix.mT

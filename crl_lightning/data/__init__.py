@@ -1,0 +1,18 @@
+"""Sources, splits, samplers and DataModules."""
+
+from crl_lightning.data.corpus import Corpus, load_corpus
+from crl_lightning.data.labeled import LabeledDataModule
+from crl_lightning.data.pretraining import (
+    LatentClassDataModule,
+    PretrainDataModule,
+    UnlabeledDataModule,
+)
+
+__all__ = [
+    "Corpus",
+    "LabeledDataModule",
+    "LatentClassDataModule",
+    "PretrainDataModule",
+    "UnlabeledDataModule",
+    "load_corpus",
+]

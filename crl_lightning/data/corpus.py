@@ -1,0 +1,135 @@
+"""The images of one run, and what each may be used for."""
+
+import hashlib
+import logging
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from crl_lightning.data.catalog import UNLABELED, Catalog, Groups, Source, open_catalog, source_name
+from crl_lightning.data.record import Role, SplitRecord
+from crl_lightning.data.splits import split
+from crl_lightning.errors import UserError, require
+
+log = logging.getLogger(__name__)
+
+MAX_CLASSES = 25_000
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """Pretraining draws from `pretrain_rows` of `data`; scoring uses `labeled` by its `roles`."""
+
+    data: Catalog
+    pretrain_rows: np.ndarray
+    groups: Groups | None
+    labeled: Catalog
+    roles: np.ndarray
+    split: SplitRecord
+
+    @property
+    def has_labels(self) -> bool:
+        """Whether the encoder can be scored."""
+        return len(self.rows(Role.REPORTED)) > 0
+
+    def rows(self, *roles: Role) -> np.ndarray:
+        """The rows of `labeled` with any of these roles."""
+        return np.flatnonzero(np.isin(self.roles, roles))
+
+    def record(self, pretrained: bool) -> SplitRecord:
+        """The split with the probe's training added, and the encoder's if `pretrained`."""
+        used = self.labeled.hashes[self.rows(Role.TRAIN, Role.MONITOR, Role.VALIDATION)]
+        if pretrained:
+            used = np.concatenate([used, self.data.hashes[self.pretrain_rows]])
+        return replace(self.split, trained=self.split.trained | np.isin(self.split.hashes, used))
+
+    def reported_but_seen(self) -> int:
+        """How many reported images an earlier run trained on, themselves or through their group."""
+        reported = self.labeled.hashes[self.rows(Role.REPORTED)]
+        units = self.split.units[np.searchsorted(self.split.hashes, reported)]
+        return int(np.isin(units, self.split.units[self.split.trained]).sum())
+
+    def fingerprint(self) -> str:
+        """Changes with any image, label, group or role, and not with where the files are."""
+        arrays = [self.data.hashes, self.pretrain_rows, self.labeled.hashes, self.labeled.labels]
+        arrays += [self.roles, *(self.groups[:2] if self.groups else ())]
+        return hashlib.sha256(b"".join(a.astype("<i8").tobytes() for a in arrays)).hexdigest()
+
+
+def load_corpus(
+    data: Source,
+    labeled: Source | None = None,
+    *,
+    use_groups: bool = False,
+    split_seed: int = 0,
+    inherited: SplitRecord | None = None,
+) -> Corpus:
+    """Read and split the data.
+
+    Args:
+        data: The images to pretrain on.
+        labeled: The images to score on; by default `data`, if its labels allow.
+        use_groups: Whether training draws its pairs from groups: the `group` column, else classes.
+        split_seed: Decides the splits that the data does not declare.
+        inherited: An earlier run's split, which is kept.
+    """
+    separate = labeled is not None and source_name(labeled) != source_name(data)
+    # The labelled set is the small one, so its mistakes are found first.
+    scored = open_catalog(labeled if labeled is not None else data)
+    if labeled is not None:
+        _check_classes(scored)
+    catalog = open_catalog(data) if separate else scored
+    groups = None
+    if use_groups:
+        groups = catalog.groups if catalog.groups.names else catalog.classes_as_groups()
+
+    def build(labels: np.ndarray) -> Corpus:
+        roles = split(catalog, scored, labels, groups, inherited or SplitRecord.empty(), split_seed)
+        allowed = roles.data_roles <= (Role.TRAIN if roles.record.used_labels else Role.MONITOR)
+        rows = np.flatnonzero(allowed)
+        if groups is not None:
+            rows = np.intersect1d(rows, groups.rows)
+        return Corpus(catalog, rows, groups, scored, roles.labeled_roles, roles.record)
+
+    try:
+        _check_classes(scored)
+        corpus = build(scored.labels)
+        require(
+            corpus.has_labels,
+            f"No image of {scored.name} can be held out: each class is one image, or one group "
+            "with its copies. Add images, or declare a test split.",
+        )
+    except UserError as error:
+        if labeled is not None:
+            raise
+        if scored.classes:  # nobody asked for scores, so pretraining goes on without them
+            log.warning("The encoder will not be scored. %s", error)
+        return build(np.full(len(scored), UNLABELED))
+    _check_training_classes(corpus)
+    return corpus
+
+
+def _check_classes(catalog: Catalog) -> None:
+    count = len(catalog.classes)
+    found = f"only one class, {catalog.classes[0]!r}" if count else "no labels"
+    require(
+        count > 1,
+        f"{catalog.name} has {found}; scoring needs two classes or more. "
+        "Put each class in its own folder, or add a label column.",
+    )
+    require(
+        count <= MAX_CLASSES,
+        f"{catalog.name} has {count:,} classes; scoring takes at most {MAX_CLASSES:,}. "
+        "Give a smaller labelled set.",
+    )
+
+
+def _check_training_classes(corpus: Corpus) -> None:
+    labeled = corpus.labeled
+    trainable = labeled.labels[corpus.rows(Role.TRAIN, Role.MONITOR)]
+    missing = [labeled.classes[i] for i in np.setdiff1d(np.arange(len(labeled.classes)), trainable)]
+    require(
+        not missing,
+        f"{labeled.name}: every image of class {', '.join(map(repr, missing[:5]))} is held out "
+        "(val, test, or a copy or group mate of those). Add training images or fix its name.",
+    )

@@ -1,0 +1,104 @@
+"""Images for scoring: no random views, and each exactly once over all the ranks."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import pytorch_lightning as pl
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, DistributedSampler
+
+from crl_lightning import distributed
+from crl_lightning.augment.config import SMALL_IMAGE_SIZE
+from crl_lightning.data.catalog import Catalog, Source
+from crl_lightning.data.corpus import Corpus, load_corpus
+from crl_lightning.data.images import Squares
+from crl_lightning.data.parallel import decoding_workers, loader
+from crl_lightning.data.record import Role
+
+
+class LabeledBatch(NamedTuple):
+    """uint8 `images` [N, S, S, 3] with their `labels` and catalogue `rows`. N may be zero."""
+
+    images: Tensor
+    labels: Tensor
+    rows: Tensor
+
+
+class _Batches:
+    """Whole batches, so that features do not depend on the number of ranks.
+
+    Empty batches even out the ranks, where repeating images would bias the scores.
+    """
+
+    def __init__(
+        self, squares: Squares, labels: np.ndarray, rows: np.ndarray, batch_size: int
+    ) -> None:
+        self.squares, self.labels, self.rows, self.batch_size = squares, labels, rows, batch_size
+        ranks = distributed.world_size()
+        self.count = math.ceil(len(rows) / (batch_size * ranks)) * ranks
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, index: int) -> LabeledBatch:
+        rows = self.rows[index * self.batch_size : (index + 1) * self.batch_size]
+        return LabeledBatch(
+            *map(torch.from_numpy, (self.squares.load(rows), self.labels[rows], rows))
+        )
+
+
+def scoring_loader(
+    catalog: Catalog,
+    rows: np.ndarray,
+    image_size: int,
+    accelerator: str,
+    batch_size: int | None = None,
+    workers: int | None = None,
+) -> DataLoader[LabeledBatch]:
+    """This rank's batches of `rows`."""
+    batch_size = batch_size or (256 if image_size <= SMALL_IMAGE_SIZE else 64)
+    batches = _Batches(Squares(catalog.images, image_size), catalog.labels, rows, batch_size)
+    if workers is None:
+        workers = 0 if catalog.images.pixels is not None else decoding_workers(accelerator)
+    ranks, rank = distributed.world_size(), distributed.rank()
+    sampler: DistributedSampler[int] = DistributedSampler(batches, ranks, rank, shuffle=False)  # type: ignore[arg-type]
+    return loader(batches, workers, sampler=sampler, pin_memory=accelerator == "cuda")
+
+
+class LabeledDataModule(pl.LightningDataModule):
+    """The labelled training and monitoring images for `fit`, and the reported split for `test`.
+
+    Args:
+        data: A labelled folder or manifest, or a `Corpus` that is already split.
+        image_size: The encoder's input size.
+        batch_size: Images a forward pass on each rank; it does not change the result.
+        workers: Loader processes for each rank.
+    """
+
+    def __init__(
+        self,
+        data: Source | Corpus,
+        *,
+        image_size: int,
+        batch_size: int | None = None,
+        workers: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.corpus = data if isinstance(data, Corpus) else load_corpus(data, data)
+        self.classes = self.corpus.labeled.classes
+        self.image_size, self.batch_size, self.workers = image_size, batch_size, workers
+
+    def train_dataloader(self) -> DataLoader[LabeledBatch]:
+        return self._loader(Role.TRAIN, Role.MONITOR, Role.VALIDATION)
+
+    def test_dataloader(self) -> DataLoader[LabeledBatch]:
+        return self._loader(Role.REPORTED)
+
+    def _loader(self, *roles: Role) -> DataLoader[LabeledBatch]:
+        accelerator = self.trainer.strategy.root_device.type if self.trainer else "cpu"
+        rows = self.corpus.rows(*roles)
+        return scoring_loader(
+            self.corpus.labeled, rows, self.image_size, accelerator, self.batch_size, self.workers
+        )

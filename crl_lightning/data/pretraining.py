@@ -1,0 +1,223 @@
+"""DataModules for pretraining. The training step receives views [slots, N, 3, S, S] in [0, 1]."""
+
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import pytorch_lightning as pl
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, DistributedSampler
+
+from crl_lightning import distributed
+from crl_lightning.augment import ViewsConfig
+from crl_lightning.data.catalog import Source
+from crl_lightning.data.corpus import Corpus, load_corpus
+from crl_lightning.data.feeds import ImageBatch, StandardFeed, build_feed
+from crl_lightning.data.parallel import decoding_workers, loader
+from crl_lightning.data.samplers import LatentClassSampler, Rho, Sampler, ShuffledSampler, view_keys
+from crl_lightning.errors import require
+
+_DEFAULT_BATCH_SIZE, _SMALLEST_DEFAULT_BATCH_SIZE = 256, 16
+_STEPS_PER_EPOCH_WANTED = 5
+
+
+def default_batch_size(images: int, ranks: int = 1) -> int:
+    """256, halved until an epoch has several steps, and made to fit the data and the ranks."""
+    size = _DEFAULT_BATCH_SIZE
+    while size > _SMALLEST_DEFAULT_BATCH_SIZE and size * _STEPS_PER_EPOCH_WANTED > images:
+        size //= 2
+    return max(2, min(size, images) // ranks) * ranks
+
+
+class PretrainDataModule(pl.LightningDataModule):
+    """Batches that depend only on the seed, the epoch and the position.
+
+    Args:
+        data: A folder, a manifest, or a `Corpus` that is already split.
+        labeled: Labelled images, whose held-out part is kept out of training.
+        image_size: The side of the views.
+        batch_size: Examples a step over all ranks; by default chosen from the data.
+        views: The augmentations.
+        seed: Decides the order and the views.
+        workers: Loader processes for each rank; by default none if the images are in memory.
+        preload: Whether to decode the images once and keep them, where they fit.
+    """
+
+    uses_groups: ClassVar[bool] = False
+    views_per_image: int = 1
+
+    def __init__(
+        self,
+        data: Source | Corpus,
+        labeled: Source | None = None,
+        *,
+        image_size: int,
+        batch_size: int | None = None,
+        views: ViewsConfig | None = None,
+        seed: int = 0,
+        workers: int | None = None,
+        preload: bool = True,
+    ) -> None:
+        super().__init__()
+        if isinstance(data, Corpus):
+            require(labeled is None, "A Corpus already has its labelled set; do not give another.")
+            self.corpus = data
+        else:
+            self.corpus = load_corpus(data, labeled, use_groups=self.uses_groups)
+        self.sampler = self.build_sampler()
+        images = len(self.sampler.rows)
+        require(
+            images > 1,
+            f"{self.corpus.data.name} leaves {images} image(s) to train on once val, test, their "
+            "copies and their groups are held out. Add training images.",
+        )
+        self.batch_size = default_batch_size(images) if batch_size is None else int(batch_size)
+        require(
+            self.batch_size <= images,
+            f"The batch of {self.batch_size} is larger than the {images} training images. "
+            f"Use --batch_size {images} or less, or leave it out.",
+        )
+        self.check_ranks(1)
+        self.feed = build_feed(self.corpus.data.images, views or ViewsConfig(), int(image_size))
+        self.seed, self.workers, self.preload = int(seed), workers, preload
+        self._next_epoch = 0
+
+    def build_sampler(self) -> Sampler:
+        """What a batch is made of."""
+        raise NotImplementedError
+
+    @property
+    def steps_per_epoch(self) -> int:
+        """Whole batches only: a short last one would have too few negatives."""
+        return len(self.sampler.rows) // self.batch_size
+
+    @property
+    def views_per_step(self) -> int:
+        """How many views the encoder sees in a step, over all ranks."""
+        return self.batch_size * self.sampler.slots * self.views_per_image
+
+    @property
+    def in_memory(self) -> bool:
+        """Whether training will need no decoding."""
+        squares = self.feed.squares
+        return squares is not None and (
+            squares.in_memory or (self.preload and squares.fits_in_memory())
+        )
+
+    def worker_count(self, accelerator: str) -> int:
+        """The loader processes of each rank."""
+        if self.workers is not None:
+            return self.workers
+        return 0 if self.in_memory else decoding_workers(accelerator)
+
+    def check_ranks(self, ranks: int) -> None:
+        """Refuse a batch that the ranks cannot share equally."""
+        require(
+            self.batch_size % ranks == 0 and self.batch_size >= 2 * ranks,
+            f"The batch of {self.batch_size} does not give {ranks} process(es) equal shares of "
+            f"2 or more. Use --batch_size {max(2, self.batch_size // ranks) * ranks}.",
+        )
+
+    def compile(self) -> None:
+        """Compile the device's share of the views."""
+        if isinstance(self.feed, StandardFeed):
+            self.feed.views.compile()
+
+    def setup(self, stage: str) -> None:
+        if self.feed.squares is not None and self.in_memory:
+            self.feed.squares.preload(self.sampler.rows)
+
+    def train_dataloader(self) -> DataLoader[ImageBatch]:
+        self.check_ranks(distributed.world_size())
+        accelerator = self.trainer.strategy.root_device.type if self.trainer else "cpu"
+        workers = self.worker_count(accelerator)
+        return loader(
+            _Batches(self, distributed.rank(), distributed.world_size()),
+            workers,
+            sampler=_Positions(self.steps_per_epoch, self._next_epoch),
+            persistent_workers=workers > 0,
+            pin_memory=accelerator == "cuda",
+        )
+
+    def on_after_batch_transfer(self, batch: ImageBatch, dataloader_idx: int) -> Tensor:
+        views = self.feed.on_device(batch)
+        return views.unflatten(0, (self.views_per_image * self.sampler.slots, -1))
+
+    def state_dict(self) -> dict[str, Any]:
+        # Workers start before Lightning tells the sampler the epoch, so a resume must know it.
+        return {"next_epoch": self.trainer.current_epoch + 1 if self.trainer else 0}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._next_epoch = state_dict["next_epoch"]
+
+
+class UnlabeledDataModule(PretrainDataModule):
+    """Each image once an epoch, as `views_per_image` views. Other arguments as the base class's."""
+
+    def __init__(self, *args: Any, views_per_image: int = 2, **options: Any) -> None:
+        self.views_per_image = views_per_image
+        super().__init__(*args, **options)
+
+    def build_sampler(self) -> Sampler:
+        return ShuffledSampler(self.corpus.pretrain_rows)
+
+
+class LatentClassDataModule(PretrainDataModule):
+    """Tuples drawn from groups: see `LatentClassSampler`. Other arguments as the base class's."""
+
+    uses_groups = True
+
+    def __init__(
+        self,
+        *args: Any,
+        rho: Rho = "frequencies",
+        negatives: int | None = None,
+        block_size: int = 1,
+        **options: Any,
+    ) -> None:
+        self.rho, self.negatives, self.block_size = rho, negatives or 0, block_size
+        super().__init__(*args, **options)
+
+    def build_sampler(self) -> Sampler:
+        corpus = self.corpus
+        require(
+            corpus.groups is not None, "This Corpus has no groups. Load it with use_groups=True."
+        )
+        assert corpus.groups is not None
+        return LatentClassSampler(
+            corpus.groups,
+            corpus.pretrain_rows,
+            corpus.data.hashes,
+            self.rho,
+            self.negatives,
+            self.block_size,
+        )
+
+
+class _Batches:
+    """One rank's share of the batch at each (epoch, index). Holds nothing that workers cannot."""
+
+    def __init__(self, data: PretrainDataModule, rank: int, ranks: int) -> None:
+        self.sampler, self.feed, self.sizes = data.sampler, data.feed, data.corpus.data.images.sizes
+        self.seed, self.batch_size, self.views = data.seed, data.batch_size, data.views_per_image
+        self.share = slice(rank * data.batch_size // ranks, (rank + 1) * data.batch_size // ranks)
+
+    def __getitem__(self, position: tuple[int, int]) -> ImageBatch:
+        rows = self.sampler.draw(self.seed, *position, self.batch_size)
+        keys = view_keys(self.seed, *position, (self.views, *rows.shape))
+        rows, keys = rows[:, self.share].ravel(), keys[..., self.share].reshape(self.views, -1)
+        parts = self.feed.on_host(rows, keys), self.sizes[rows], keys
+        return ImageBatch(*map(torch.from_numpy, parts))
+
+
+class _Positions(DistributedSampler[tuple[int, int]]):
+    """(epoch, index) for each step. Lightning leaves a `DistributedSampler` as it is."""
+
+    def __init__(self, steps: int, epoch: int) -> None:
+        self.steps, self.epoch = steps, epoch
+
+    def __len__(self) -> int:
+        return self.steps
+
+    def __iter__(self) -> Iterator[tuple[int, int]]:
+        return ((self.epoch, index) for index in range(self.steps))

@@ -1,0 +1,46 @@
+"""The split as a run stores it: by content hash, so that it survives renaming and moving."""
+
+from dataclasses import dataclass, fields
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+import torch
+
+
+class Role(IntEnum):
+    """What an image may be used for. Where a unit has two roles, the later one wins."""
+
+    TRAIN = 0
+    MONITOR = 1  # drawn from the training data; a probe is refitted on it
+    VALIDATION = 2  # the user's val/ beside a test/; never trained on
+    REPORTED = 3
+    UNUSED = 4  # unlabelled, or tied to a held-out image without being held out itself
+
+
+@dataclass(frozen=True)
+class SplitRecord:
+    """One entry for each distinct image that a run or its ancestors have met, sorted by hash."""
+
+    hashes: np.ndarray
+    units: np.ndarray
+    roles: np.ndarray
+    settled: np.ndarray  # its unit had labels when it was split, so its role is final
+    trained: np.ndarray  # something was fitted to it, or chosen on it
+    used_labels: bool
+
+    @classmethod
+    def empty(cls) -> "SplitRecord":
+        """The record of a run with no ancestor."""
+        nothing = np.zeros(0, np.int64)
+        return cls(nothing, nothing, nothing, nothing.astype(bool), nothing.astype(bool), False)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The record as tensors, for a checkpoint."""
+        return {field.name: torch.as_tensor(getattr(self, field.name)) for field in fields(self)}
+
+    @classmethod
+    def from_state_dict(cls, state: dict[str, Any]) -> "SplitRecord":
+        """The inverse of `state_dict`."""
+        arrays = {name: tensor.numpy() for name, tensor in state.items() if name != "used_labels"}
+        return cls(**arrays, used_labels=bool(state["used_labels"]))
