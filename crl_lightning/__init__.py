@@ -1,0 +1,34 @@
+"""Contrastive pretraining on PyTorch Lightning. Names load on first use, to keep --help quick."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from crl_lightning.errors import UserError as UserError
+    from crl_lightning.workflows.config import EmbedConfig as EmbedConfig
+    from crl_lightning.workflows.config import PretrainConfig as PretrainConfig
+    from crl_lightning.workflows.config import ProbeConfig as ProbeConfig
+    from crl_lightning.workflows.embed import embed as embed
+    from crl_lightning.workflows.pretrain import pretrain as pretrain
+    from crl_lightning.workflows.probe import probe as probe
+    from crl_lightning.workflows.run import Run as Run
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "UserError": "errors",
+    "EmbedConfig": "workflows.config",
+    "PretrainConfig": "workflows.config",
+    "ProbeConfig": "workflows.config",
+    "embed": "workflows.embed",
+    "pretrain": "workflows.pretrain",
+    "probe": "workflows.probe",
+    "Run": "workflows.run",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

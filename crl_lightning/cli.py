@@ -1,0 +1,77 @@
+"""The `crl` command: parsing and exit codes only. Listing the commands imports no torch."""
+
+import argparse
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import crl_lightning
+from crl_lightning.errors import UserError, require
+
+COMMANDS = {
+    "pretrain": "pretrain an encoder, watch its scores and bounds, and probe it (the default)",
+    "probe": "score a run's frozen encoder on labelled images",
+    "embed": "write a run's features of images to an .npz file",
+}
+HELP = "\n".join(
+    [
+        "usage: crl [COMMAND] [--help] [OPTIONS]\n\ncommands:",
+        *(f"  {name:<10}{text}" for name, text in COMMANDS.items()),
+        "\nexamples:",
+        "  crl pretrain --data photos/ --labeled labeled/ --out runs/a",
+        "  crl probe runs/a --data labeled/ --out runs/a-probe",
+        "  crl embed runs/a --data photos/ --out photos.npz",
+    ]
+)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status: 2 for a mistake that the user can fix."""
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    if arguments in (["--help"], ["-h"], ["--version"]):
+        print(crl_lightning.__version__ if arguments == ["--version"] else HELP)
+        return 0
+    command = arguments.pop(0) if arguments and not arguments[0].startswith("-") else "pretrain"
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # class paths may name the user's own files
+    # torch warns on import of its compiler that a CPU has no CUDA runtime.
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
+    try:
+        require(command in COMMANDS, f"Unknown command {command}. Use {', '.join(COMMANDS)}.")
+        getattr(crl_lightning, command)(**_parse(command, arguments))
+    except (UserError, OSError) as error:
+        # An error from a loader's worker arrives with the worker's traceback before it.
+        message = str(error).rpartition(f"{type(error).__name__}: ")[2].strip()
+        print(f"crl: {message}", file=sys.stderr)
+        return 1 if isinstance(error, ChildProcessError) else 2
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _parse(command: str, arguments: list[str]) -> dict[str, Any]:
+    """The flags that were given, as keywords for the command's function."""
+    from crl_lightning.workflows import settings
+
+    schema = getattr(crl_lightning, f"{command.title()}Config")
+    arguments = [
+        word.replace("--method", "--method.name", 1)
+        if word.partition("=")[0] == "--method"
+        else word
+        for word in arguments
+    ]
+    # Which --method.* flags exist depends on the method, so that is read first.
+    early = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    early.add_argument("--config")
+    early.add_argument("--method.name", dest="method")
+    with settings.reporting_mistakes():
+        known = early.parse_known_args(arguments)[0]
+        method = known.method or settings.method_name(settings.read_settings(known.config))
+        parser = settings.build_parser(
+            schema, method, prog=f"crl {command}", description=schema.__doc__.splitlines()[0]
+        )
+        recipes = ", ".join(settings.recipe_names())
+        parser.add_argument("--config", help=f"A YAML file, or a recipe for pretrain: {recipes}.")
+        return parser.parse_args(arguments, defaults=False).as_dict()

@@ -1,0 +1,10 @@
+# CIFAR-10, or any set of 32-pixel photos, in minutes on a CPU. Give --data.
+encoder: small_cnn
+image_size: 32
+batch_size: 256
+epochs: 10
+method:
+  name: simclr
+  temperature: 0.2
+optimizer:
+  name: adamw

@@ -1,0 +1,1 @@
+"""Scores of an encoder, all computed from one pass of features."""

@@ -1,0 +1,29 @@
+"""The probe's accuracies, as shares of images."""
+
+from torchmetrics import MetricCollection
+from torchmetrics.classification import MulticlassAccuracy
+
+from crl_lightning.evaluation.features import Features
+from crl_lightning.evaluation.linear import LinearHead
+
+_CHUNK = 1024
+
+
+def probe_scores(head: LinearHead, features: Features) -> dict[str, float]:
+    """`probe/top1` and `probe/top5` on `features`, which already hold every rank's images."""
+    classes = len(head.bias)
+    # torchmetrics would average over classes by default, and refuses a k above their number.
+    metrics = MetricCollection(
+        {
+            f"probe/top{k}": MulticlassAccuracy(
+                classes, top_k=min(k, classes), average="micro", sync_on_compute=False
+            )
+            for k in (1, 5)
+        },
+        compute_groups=False,
+    )
+    for values, labels in zip(
+        features.values.split(_CHUNK), features.labels.split(_CHUNK), strict=True
+    ):
+        metrics.update(head.logits(values.to(head.weight.device)).cpu(), labels.cpu())
+    return {name: float(value) for name, value in metrics.compute().items()}

@@ -1,0 +1,20 @@
+"""One LightningModule a file."""
+
+from crl_lightning.errors import require
+from crl_lightning.imports import import_class
+from crl_lightning.methods.base import Method
+from crl_lightning.methods.latent_class import LatentClass
+from crl_lightning.methods.linear_probe import LinearProbe
+from crl_lightning.methods.simclr import SimCLR
+
+__all__ = ["METHODS", "LatentClass", "LinearProbe", "Method", "SimCLR", "method_class"]
+
+METHODS: dict[str, type[Method]] = {"simclr": SimCLR, "latent_class": LatentClass}
+
+
+def method_class(name: str) -> type[Method]:
+    """A built-in method by name, or any `Method` by class path."""
+    if name in METHODS:
+        return METHODS[name]
+    require("." in name, f"Unknown method {name}. Use {', '.join(METHODS)}, or a class path.")
+    return import_class(name, Method)

@@ -1,0 +1,117 @@
+"""What every pretraining method shares: an encoder, an optimiser and synchronised BatchNorm."""
+
+import logging
+import math
+from typing import Any, ClassVar
+
+import pytorch_lightning as pl
+from pytorch_lightning.utilities.types import OptimizerLRSchedulerConfig
+from torch import Tensor, nn
+
+from crl_lightning.data import Corpus, PretrainDataModule, UnlabeledDataModule
+from crl_lightning.errors import require
+from crl_lightning.files import plain
+from crl_lightning.losses import LossName
+from crl_lightning.networks import Encoder
+from crl_lightning.optim import (
+    REFERENCE_BATCH_SIZE,
+    OptimizerConfig,
+    build_optimizer,
+    warmup_cosine,
+)
+
+log = logging.getLogger(__name__)
+
+
+class Method(pl.LightningModule):
+    """A subclass defines `compute_loss`, and `project` if the loss has a space of its own.
+
+    Its constructor takes `encoder` and `optimizer`; the other arguments become `--method.*` flags.
+    """
+
+    datamodule_class: ClassVar[type[PretrainDataModule]] = UnlabeledDataModule
+    loss: LossName = "logistic"
+
+    def __init__(
+        self,
+        encoder: Encoder,
+        optimizer: OptimizerConfig | dict[str, Any] | None = None,
+        temperature: float = 1.0,
+        sync_batchnorm: bool = True,
+    ) -> None:
+        super().__init__()
+        require(isinstance(encoder, Encoder), "Wrap the module first: Encoder(module, image_size).")
+        require(temperature > 0, f"method.temperature is {temperature}; use a positive number.")
+        self.encoder = encoder
+        self.optimizer_config = (
+            optimizer
+            if isinstance(optimizer, OptimizerConfig)
+            else OptimizerConfig(**optimizer or {})
+        )
+        self.temperature = float(temperature)
+        self.sync_batchnorm = sync_batchnorm
+
+    def compute_loss(self, views: Tensor) -> Tensor:
+        """The mean loss of this rank's views, [slots, N, 3, S, S]."""
+        raise NotImplementedError
+
+    def project(self, features: Tensor) -> Tensor:
+        """Encoder features [N, D] -> the embeddings that the loss compares."""
+        return features
+
+    def datamodule(self, corpus: Corpus, **options: Any) -> PretrainDataModule:
+        """A DataModule that gives the batches `compute_loss` expects."""
+        return self.datamodule_class(corpus, **options)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.encoder(images)
+
+    def training_step(self, views: Tensor) -> Tensor:
+        loss = self.compute_loss(views)
+        # The workflows turn Lightning's logging off, and use `TrainingLog`.
+        if self.trainer.log_every_n_steps:  # type: ignore[attr-defined]
+            self.log("train/loss", loss, prog_bar=True, sync_dist=True)
+        return loss
+
+    def setup(self, stage: str) -> None:
+        if stage == "fit" and self.sync_batchnorm and self.trainer.world_size > 1:
+            self._synchronize_batchnorm(self.trainer.strategy.root_device.type)
+
+    def _synchronize_batchnorm(self, accelerator: str) -> None:
+        # Statistics taken on one rank alone leak which views belong together.
+        if accelerator == "cuda":
+            for name, child in self.named_children():
+                setattr(self, name, nn.SyncBatchNorm.convert_sync_batchnorm(child))
+        elif self.trainer.is_global_zero and any(
+            isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in self.modules()
+        ):
+            log.warning(
+                "BatchNorm is not synchronised on CPU: each process normalises its own share of "
+                "the batch, so the result differs from one process's."
+            )
+
+    def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
+        config = self.optimizer_config
+        data = getattr(self.trainer, "datamodule", None)
+        require(
+            isinstance(data, PretrainDataModule) or config.lr_scaling == "none",
+            "The rate follows the global batch, which only this package's DataModules report. "
+            'With your own loader, pass OptimizerConfig(lr=..., lr_scaling="none").',
+        )
+        batch_size = (
+            data.batch_size if isinstance(data, PretrainDataModule) else REFERENCE_BATCH_SIZE
+        )
+        steps = self.trainer.estimated_stepping_batches
+        require(
+            0 <= steps < math.inf, "The cosine schedule needs an end. Set max_epochs or max_steps."
+        )
+        optimizer = build_optimizer(self, config, batch_size * self.trainer.accumulate_grad_batches)
+        scheduler = warmup_cosine(optimizer, int(steps), float(config.warmup))
+        return {
+            "optimizer": optimizer,
+            "lr_scheduler": {"scheduler": scheduler, "interval": "step"},
+        }
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        # One Path or NumPy number would stop the file loading with weights_only=True.
+        checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = plain(self.hparams)

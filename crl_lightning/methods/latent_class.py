@@ -1,0 +1,88 @@
+"""Contrastive learning from latent classes (Arora et al., 2019): positives share a group."""
+
+from typing import Any
+
+from torch import Tensor
+
+from crl_lightning.data import Corpus, LatentClassDataModule, PretrainDataModule
+from crl_lightning.data.samplers import Rho
+from crl_lightning.errors import require
+from crl_lightning.losses import LossName, latent_class_loss
+from crl_lightning.losses.precision import loss_space
+from crl_lightning.methods.base import Method
+from crl_lightning.networks import Encoder, projection_head
+from crl_lightning.optim import OptimizerConfig
+
+
+class LatentClass(Method):
+    """An anchor against a block from its own group and blocks from groups drawn at random.
+
+    Args:
+        encoder: The network to train.
+        optimizer: The optimiser and its schedule.
+        temperature: Divides the dot products.
+        loss: The loss of the margins.
+        negatives: Negative blocks drawn for each anchor; null uses the rest of the batch.
+        block_size: Images averaged in each positive and negative block.
+        rho: How groups are drawn: by size, uniformly, or by a weight for each name.
+        normalize: Whether the loss sees embeddings of unit length.
+        hidden_dim: The head's hidden width; by default the encoder's.
+        output_dim: The head's output width; null for no head.
+        gather: Whether in-batch negatives come from every process.
+        sync_batchnorm: Whether BatchNorm uses the global batch on GPUs.
+    """
+
+    datamodule_class = LatentClassDataModule
+
+    def __init__(
+        self,
+        encoder: Encoder,
+        optimizer: OptimizerConfig | None = None,
+        temperature: float = 0.2,
+        loss: LossName = "logistic",
+        negatives: int | None = None,
+        block_size: int = 1,
+        rho: Rho = "frequencies",
+        normalize: bool = True,
+        hidden_dim: int | None = None,
+        output_dim: int | None = 128,
+        gather: bool = True,
+        sync_batchnorm: bool = True,
+    ) -> None:
+        super().__init__(encoder, optimizer, temperature, sync_batchnorm)
+        self.save_hyperparameters(ignore="encoder", logger=False)
+        require(block_size >= 1, f"method.block_size is {block_size}; use 1 or more.")
+        require(
+            negatives is None or negatives >= 1,
+            f"method.negatives is {negatives}; use 1 or more, or null for in-batch negatives.",
+        )
+        self.head = projection_head(encoder.width, hidden_dim, output_dim)
+        self.loss, self.negatives, self.block_size = loss, negatives, block_size
+        self.rho, self.normalize, self.gather = rho, normalize, gather
+
+    def datamodule(self, corpus: Corpus, **options: Any) -> PretrainDataModule:
+        return super().datamodule(
+            corpus, rho=self.rho, negatives=self.negatives, block_size=self.block_size, **options
+        )
+
+    def project(self, features: Tensor) -> Tensor:
+        return loss_space(self.head(features), self.normalize)
+
+    def compute_loss(self, views: Tensor) -> Tensor:
+        slots = 1 + self.block_size * (1 + (self.negatives or 0))
+        require(
+            len(views) == slots,
+            f"The batch has {len(views)} images an example and the method expects {slots}. "
+            "Give the DataModule the same negatives and block_size.",
+        )
+        embeddings = self.head(self.encoder(views.flatten(0, 1))).unflatten(0, views.shape[:2])
+        blocks = embeddings[1:].unflatten(0, (-1, self.block_size))
+        return latent_class_loss(
+            embeddings[0],
+            blocks[0],
+            blocks[1:] if self.negatives else None,
+            temperature=self.temperature,
+            loss=self.loss,
+            normalize=self.normalize,
+            gather=self.gather,
+        )

@@ -1,0 +1,6 @@
+"""Where numbers go: W&B, `metrics.csv` and the terminal."""
+
+from crl_lightning.reporting.metrics_csv import MetricsCSV
+from crl_lightning.reporting.tracking import WandbConfig, wandb_logger
+
+__all__ = ["MetricsCSV", "WandbConfig", "wandb_logger"]

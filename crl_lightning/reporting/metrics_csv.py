@@ -1,0 +1,59 @@
+"""`metrics.csv`: a `step` column and one column a metric, with the rows that W&B gets."""
+
+import csv
+import io
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from pytorch_lightning.loggers import Logger
+from pytorch_lightning.utilities import rank_zero_only
+
+from crl_lightning.files import write_text
+
+
+class MetricsCSV(Logger):
+    """Writes each row at once. A resumed run keeps the file's rows up to `resume_step`."""
+
+    def __init__(self, path: str | os.PathLike[str], resume_step: int | None = None) -> None:
+        super().__init__()
+        self.path, self._resume_step = Path(path), resume_step
+        self._columns: list[str] = []
+
+    @property
+    def name(self) -> str:
+        return "metrics"
+
+    @property
+    def version(self) -> int:
+        return 0
+
+    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
+        """The settings are in `config.yaml`."""
+
+    @rank_zero_only
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        row = {"step": step, **{name: float(value) for name, value in metrics.items()}}
+        if row.keys() <= set(self._columns):
+            with self.path.open("a", encoding="utf-8", newline="") as file:
+                file.write(self._format([row]))
+            return
+        rows = [*self._kept_rows(), row]
+        self._columns = list(dict.fromkeys(name for kept in rows for name in kept))
+        write_text(self.path, self._format([{name: name for name in self._columns}, *rows]))
+
+    def _kept_rows(self) -> list[dict[str, Any]]:
+        first_write = not self._columns
+        if not self.path.exists() or (first_write and self._resume_step is None):
+            return []
+        text = self.path.read_text(encoding="utf-8")
+        rows = list(csv.DictReader(text[: text.rfind("\n")].splitlines()))  # a kill can cut a line
+        if first_write and self._resume_step is not None:
+            return [row for row in rows if int(row["step"]) <= self._resume_step]
+        return rows
+
+    def _format(self, rows: Iterable[Mapping[str, Any]]) -> str:
+        text = io.StringIO()
+        csv.DictWriter(text, self._columns, lineterminator="\n").writerows(rows)
+        return text.getvalue()

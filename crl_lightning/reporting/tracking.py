@@ -1,0 +1,129 @@
+"""A W&B run that never prompts, and that is told nothing about the user's files."""
+
+import logging
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from pytorch_lightning.loggers import WandbLogger
+
+if TYPE_CHECKING:
+    import wandb
+
+log = logging.getLogger(__name__)
+
+STEP = "trainer/global_step"
+_SECTIONS = ("method", "optimizer", "views", "trainer", "monitor")
+_SAFE_TEXT = ("name", "encoder", "stem", "loss", "rho", "lr_scaling", "precision", "accelerator")
+_PRIVATE: dict[str, Any] = {
+    "console": "off",
+    "disable_code": True,
+    "disable_git": True,
+    "save_code": False,
+    "x_disable_meta": True,  # the command line, working directory and program path
+    "x_save_requirements": False,
+    "host": "anonymous",
+}
+
+
+@dataclass
+class WandbConfig:
+    """Weights & Biases. Settings left at null follow W&B's own environment variables.
+
+    Args:
+        project: The project; crl_lightning if W&B names none.
+        entity: The team.
+        name: The run's display name.
+        mode: By default online when logged in, and otherwise offline.
+    """
+
+    project: str | None = None
+    entity: str | None = None
+    name: str | None = None
+    mode: Literal["online", "offline", "disabled"] | None = None
+
+
+def public_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The numbers and known words of a config. Any other text might be a path or a group's name."""
+    public: dict[str, Any] = {}
+    for name, value in settings.items():
+        items = value if isinstance(value, list) else [value]
+        if name in _SECTIONS and isinstance(value, Mapping):
+            public[name] = public_settings(value)
+        elif name in _SAFE_TEXT and isinstance(value, str):
+            public[name] = value.rpartition(".")[2]  # a class, without the file that holds it
+        elif all(isinstance(item, int | float) for item in items):
+            public[name] = value
+    return public
+
+
+def choose_mode(requested: str | None) -> str:
+    """The requested mode, or W&B's own setting; but offline for a user who is not logged in."""
+    import wandb
+
+    mode = requested or wandb.setup().settings.mode
+    if mode in ("online", "shared") and not wandb.login(prompt=False, verify=False):
+        return "offline"
+    return mode
+
+
+@contextmanager
+def wandb_logger(
+    folder: Path,
+    config: WandbConfig | None = None,
+    *,
+    settings: Mapping[str, Any] | None = None,
+    run_id: str | None = None,
+    job_type: str | None = None,
+    tags: Sequence[str] = (),
+) -> Iterator[WandbLogger]:
+    """A logger for a new W&B run kept in `folder`, finished on leaving. Use it on rank 0 only."""
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # its reports can quote paths
+    import wandb
+
+    config = config or WandbConfig()
+    folder.mkdir(parents=True, exist_ok=True)
+    defaults = wandb.setup().settings
+
+    def start(mode: Any) -> "wandb.Run":
+        return wandb.init(
+            dir=folder,
+            id=run_id,
+            resume="allow" if run_id and mode == "online" else None,
+            project=config.project or defaults.project or "crl_lightning",
+            entity=config.entity,
+            name=config.name,
+            job_type=job_type,
+            tags=[*(defaults.run_tags or ()), *tags],
+            config=public_settings(settings or {}),
+            mode=mode,
+            reinit="create_new",
+            settings=wandb.Settings(silent=True, init_timeout=30, **_PRIVATE),
+        )
+
+    try:
+        run = start(choose_mode(config.mode))
+    except wandb.Error as error:
+        log.warning("W&B is not available (%s). Logging offline.", str(error).splitlines()[0])
+        run = start("offline")
+    run.define_metric(STEP)
+    run.define_metric("*", step_metric=STEP)
+    try:
+        yield WandbLogger(experiment=run, save_dir=folder)
+    except BaseException:
+        run.finish(exit_code=1)
+        raise
+    run.finish()
+
+
+def describe(logger: WandbLogger) -> str:
+    """Where to see the run."""
+    run = logger.experiment
+    if run.disabled:
+        return "off"
+    return (
+        f"offline; upload with: wandb sync {Path(run.dir).parent}" if run.offline else str(run.url)
+    )

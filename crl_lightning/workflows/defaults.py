@@ -1,0 +1,47 @@
+"""Pretraining settings that are chosen from the data and the machine."""
+
+import math
+from dataclasses import replace
+
+from crl_lightning.augment.pipeline import UserPipeline
+from crl_lightning.data import Corpus
+from crl_lightning.data.catalog import source_name
+from crl_lightning.data.pretraining import default_batch_size
+from crl_lightning.files import plain
+from crl_lightning.networks import default_stem
+from crl_lightning.networks.backbones import RESNETS
+from crl_lightning.workflows.config import PretrainConfig
+from crl_lightning.workflows.hardware import Hardware
+
+_SMALLEST_SIZE = 16
+_LARGEST_SIZE = {"cpu": 64, "cuda": 224}
+_ENCODER = {"cpu": "small_cnn", "cuda": "resnet18"}
+_EPOCHS, _CPU_EXAMPLES = 100, 500_000
+
+
+def complete(
+    config: PretrainConfig, corpus: Corpus, hardware: Hardware, pipeline: UserPipeline | None
+) -> PretrainConfig:
+    """`config` with everything that shapes training filled in, so that it reruns anywhere."""
+    device, images = hardware.accelerator, len(corpus.pretrain_rows)
+    own_size = min(max(corpus.data.images.typical_side(), _SMALLEST_SIZE), _LARGEST_SIZE[device])
+    size = config.image_size or (pipeline and pipeline.output_size()) or own_size
+    encoder = config.encoder or _ENCODER[device]
+    epochs = config.epochs
+    if epochs is None and config.max_steps is None:
+        affordable = math.ceil(_CPU_EXAMPLES / max(1, images)) if device == "cpu" else _EPOCHS
+        epochs = min(_EPOCHS, affordable)
+    views = config.views.for_size(size)
+    return replace(
+        config,
+        data=corpus.data.name,
+        labeled=None if config.labeled is None else source_name(config.labeled),
+        encoder=encoder,
+        stem=config.stem or (default_stem(size) if encoder in RESNETS else None),
+        image_size=size,
+        batch_size=config.batch_size or default_batch_size(images, hardware.ranks),
+        epochs=epochs,
+        optimizer=config.optimizer.completed(),
+        views=replace(views, albumentations=plain(pipeline.as_dict()) if pipeline else None),
+        trainer=replace(config.trainer, precision=hardware.precision),
+    )

@@ -1,0 +1,87 @@
+"""`crl embed`."""
+
+import os
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import pytorch_lightning as pl
+from torch import nn
+from torch.utils.data import DataLoader
+
+from crl_lightning.data.catalog import Catalog, open_catalog
+from crl_lightning.data.labeled import LabeledBatch, scoring_loader
+from crl_lightning.errors import require
+from crl_lightning.evaluation.features import Features, collect, encode
+from crl_lightning.files import atomic_write
+from crl_lightning.networks import Encoder
+from crl_lightning.reporting import terminal
+from crl_lightning.workflows.config import EmbedConfig
+from crl_lightning.workflows.hardware import Hardware
+from crl_lightning.workflows.launch import launch
+from crl_lightning.workflows.settings import from_run
+
+
+def embed(
+    run: str | os.PathLike[str] | None = None,
+    *,
+    config: EmbedConfig | str | os.PathLike[str] | None = None,
+    encoder: nn.Module | None = None,
+    **settings: Any,
+) -> Path:
+    """Write the encoder's features of every readable image, in input order, to an `.npz` file.
+
+    Args:
+        run: A run's folder or checkpoint, or the `Run` that `pretrain` returned.
+        config: A YAML file or an `EmbedConfig`.
+        encoder: The module, if the run's cannot be rebuilt from its class path.
+        settings: Fields of `EmbedConfig` that override `config`; `data` and `out` are required.
+    """
+    chosen, source = from_run(EmbedConfig, run, config, settings)
+    require(chosen.data is not None, "There are no images to embed. Give --data.")
+    out = Path(chosen.out or "").expanduser()
+    # No input is an .npz file, so none can be written over.
+    require(out.suffix == ".npz" and not out.is_dir(), "Give --out a file name that ends in .npz.")
+    trainer = replace(chosen.trainer, precision=chosen.trainer.precision or "32-true")
+    hardware = Hardware.choose(chosen.devices, trainer)
+    embedder = _Embedder(source.encoder(encoder), open_catalog(cast(str, chosen.data)), chosen)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    launch(partial(_embed, embedder, hardware, out), hardware)
+    return out
+
+
+class _Embedder(pl.LightningModule):
+    def __init__(self, encoder: Encoder, catalog: Catalog, config: EmbedConfig) -> None:
+        super().__init__()
+        self.encoder, self.catalog, self.config = encoder, catalog, config
+
+    def predict_dataloader(self) -> DataLoader[LabeledBatch]:
+        rows, config = np.arange(len(self.catalog)), self.config
+        return scoring_loader(
+            self.catalog,
+            rows,
+            self.encoder.image_size,
+            self.device.type,
+            config.batch_size,
+            config.trainer.workers,
+        )
+
+    def predict_step(self, batch: LabeledBatch) -> Features:
+        return encode(self.encoder, batch).to("cpu")
+
+
+def _embed(embedder: _Embedder, hardware: Hardware, out: Path) -> None:
+    trainer, catalog = hardware.trainer(), embedder.catalog
+    features = collect(cast(list[Features], trainer.predict(embedder))).values
+    if not trainer.is_global_zero:
+        return
+    arrays: dict[str, Any] = {"embeddings": features.numpy()}
+    if catalog.images.paths is not None:
+        arrays["paths"] = np.array([catalog.images.path(row) for row in range(len(catalog))])
+    if catalog.classes:
+        arrays |= {"labels": catalog.labels, "classes": np.array(catalog.classes)}
+    with atomic_write(out) as file:
+        np.savez(file, **arrays)
+    terminal.say(f"Saved {len(features):,} embeddings of width {features.shape[1]} to {out}")

@@ -1,0 +1,189 @@
+"""`crl pretrain`."""
+
+import copy
+import logging
+import os
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+import pytorch_lightning as pl
+import torch
+from torch import nn
+
+from crl_lightning.augment.pipeline import UserPipeline
+from crl_lightning.callbacks import LastCheckpoint, Monitor, Progress, TrainingLog
+from crl_lightning.data import LabeledDataModule, PretrainDataModule, load_corpus
+from crl_lightning.errors import require
+from crl_lightning.evaluation.bounds import bound_scores
+from crl_lightning.files import plain
+from crl_lightning.imports import class_path
+from crl_lightning.methods import Method, method_class
+from crl_lightning.networks import Encoder, build_encoder
+from crl_lightning.workflows.config import PretrainConfig
+from crl_lightning.workflows.defaults import complete
+from crl_lightning.workflows.hardware import COMPILE_AFTER_VIEWS, Hardware, can_compile, global_rank
+from crl_lightning.workflows.launch import launch
+from crl_lightning.workflows.output import Output, announce, choose_folder, claim, conclude
+from crl_lightning.workflows.run import CHECKPOINT, Run, describe_encoder
+from crl_lightning.workflows.scoring import compare, describe_labels, probe_encoder
+from crl_lightning.workflows.settings import merge, parse_settings, read_settings, recipe_names
+
+log = logging.getLogger(__name__)
+
+FINAL_TUPLES = 100_000
+
+
+def pretrain(config: PretrainConfig | str | os.PathLike[str] | None = None, **settings: Any) -> Run:
+    """Pretrain an encoder, and score it beside the untrained one.
+
+    Args:
+        config: A recipe's name, a YAML file or a `PretrainConfig`.
+        settings: Fields of `PretrainConfig` that override it. A section is a dict or a config
+            object; `method` may be a name, `encoder` a module and `views["albumentations"]` a
+            pipeline. A module is copied, not changed.
+    """
+    chosen, backbone, pipeline = _read(config, settings)
+    hardware = Hardware.choose(chosen.devices, chosen.trainer)
+    options = dict(chosen.method)
+    kind = method_class(options.pop("name"))
+    corpus = load_corpus(
+        cast(str, chosen.data),
+        chosen.labeled,
+        use_groups=kind.datamodule_class.uses_groups,
+        split_seed=chosen.split_seed,
+    )
+    chosen = complete(
+        chosen, corpus, hardware, None if pipeline is None else UserPipeline(pipeline)
+    )
+    chosen.out = choose_folder(chosen.out, chosen.method["name"].rpartition(".")[2])
+    name, size = cast(str, chosen.encoder), cast(int, chosen.image_size)
+
+    torch.manual_seed(chosen.seed)
+    if backbone is None:
+        encoder = build_encoder(name, size, chosen.stem, chosen.encoder_args)
+    else:
+        encoder = Encoder(copy.deepcopy(backbone), size).train()
+    method = kind(encoder=encoder, optimizer=chosen.optimizer, **options)
+    data = method.datamodule(
+        corpus,
+        image_size=size,
+        batch_size=chosen.batch_size,
+        views=replace(chosen.views, albumentations=pipeline),
+        seed=chosen.seed,
+        workers=chosen.trainer.workers,
+    )
+    data.check_ranks(hardware.ranks)
+
+    spec = describe_encoder(encoder, name, chosen.stem, chosen.encoder_args)
+    with claim("pretrain", chosen, corpus, encoder=spec) as output:
+        already = output.finished
+        if not already:
+            job = _Pretraining(chosen, hardware, method, data, output)
+            announce(job.facts())
+            launch(job, hardware)
+        return conclude(output, already)
+
+
+def _read(config: Any, overrides: dict[str, Any]) -> tuple[PretrainConfig, nn.Module | None, Any]:
+    """The checked config, and the two objects that plain settings cannot hold."""
+    settings = merge(read_settings(config), plain(overrides))
+    if settings.get("data") is None:
+        require(
+            settings.get("labeled") is None and config not in recipe_names(),
+            "There are no images to pretrain on. Give --data.",
+        )
+        settings = merge(
+            read_settings("digits"), {k: v for k, v in settings.items() if k != "data"}
+        )
+    backbone = settings["encoder"] if isinstance(settings.get("encoder"), nn.Module) else None
+    if backbone is not None:
+        settings["encoder"] = class_path(type(backbone))
+    views = settings.get("views")
+    pipeline = views.pop("albumentations", None) if isinstance(views, dict) else None
+    return parse_settings(PretrainConfig, settings), backbone, pipeline
+
+
+@dataclass
+class _Pretraining:
+    """What each rank does."""
+
+    config: PretrainConfig
+    hardware: Hardware
+    method: Method
+    data: PretrainDataModule
+    output: Output
+
+    def __post_init__(self) -> None:
+        config, data = self.config, self.data
+        by_epochs = None if config.epochs is None else config.epochs * data.steps_per_epoch
+        self.steps = min(limit for limit in (by_epochs, config.max_steps) if limit is not None)
+        views = self.steps * data.views_per_step
+        data.preload = views > len(data.sampler.rows) * data.views_per_image
+        accelerator, asked = self.hardware.accelerator, config.trainer.compile
+        wanted = (
+            views / self.hardware.ranks >= COMPILE_AFTER_VIEWS[accelerator]
+            if asked is None
+            else asked
+        )
+        self.compiled = wanted and can_compile(accelerator)
+        if asked and not self.compiled:
+            log.warning(
+                "torch.compile does not work here (is there a C++ compiler?); going on without."
+            )
+
+    def facts(self) -> dict[str, str]:
+        config, data, start = self.config, self.data, self.output.resume_step
+        stem = f" with the {config.stem} stem" if config.stem else ""
+        length = f"{self.steps:,} steps of {data.batch_size}"
+        epochs = round(self.steps / data.steps_per_epoch, 1)
+        rate = f"{config.optimizer.name} at {config.optimizer.peak_rate(data.batch_size):.3g}"
+        return {
+            "data": f"{len(data.sampler.rows):,} of {len(data.corpus.data):,} images in {config.data}",
+            "labels": describe_labels(data.corpus),
+            "model": f"{config.method['name']}, {config.encoder}{stem}, {config.image_size} px",
+            "views": config.views.describe(),
+            "training": f"{length} ({epochs:g} epochs), {rate}"
+            + (f", resuming from step {start:,}" if start else ""),
+            "hardware": f"{self.hardware}, {'compiled' if self.compiled else 'not compiled'}, "
+            f"{data.worker_count(self.hardware.accelerator)} workers, "
+            f"images {'in memory' if data.in_memory else 'read from disk'}",
+        }
+
+    def __call__(self) -> None:
+        config, output = self.config, self.output
+        torch.manual_seed(config.seed * self.hardware.ranks + global_rank())  # for dropout
+        if self.compiled:
+            self.method.encoder.compile()  # in place, which keeps the weights' names
+            self.data.compile()
+        monitor, training = (
+            Monitor(config.monitor.every_n_steps),
+            TrainingLog(config.trainer.log_every_n_steps),
+        )
+        checkpoint = LastCheckpoint(output.folder / CHECKPOINT, output.stored)
+        callbacks: list[pl.Callback] = [training, checkpoint]
+        callbacks += [monitor] * config.monitor.enabled + [Progress()] * config.trainer.progress
+        with output.loggers() as loggers:
+            trainer = self.hardware.trainer(
+                max_steps=self.steps, max_epochs=-1, callbacks=callbacks, logger=loggers
+            )
+            resume = checkpoint.path if output.resume_step else None
+            trainer.fit(self.method, datamodule=self.data, ckpt_path=resume, weights_only=True)
+            if not self.steps:
+                checkpoint.save(trainer)
+            scores = self._final_scores() if self.data.corpus.has_labels else {}
+            output.finish(loggers, self.steps, scores, training.summary() | monitor.latest)
+
+    def _final_scores(self) -> dict[str, float]:
+        corpus, encoder = self.data.corpus, self.method.encoder
+        if self.config.trainer.progress:
+            announce({"scoring": "the trained and the untrained encoder"})
+        data = LabeledDataModule(
+            corpus, image_size=encoder.image_size, workers=self.config.trainer.workers
+        )
+        trained = probe_encoder(encoder, data, self.hardware, seed=self.config.seed)
+        bounds = bound_scores(self.method, trained.probe.test_features, FINAL_TUPLES)
+        baseline = trained.scores
+        if self.steps:
+            encoder.load_state_dict(self.output.stored["encoder"]["untrained"])
+            baseline = probe_encoder(encoder, data, self.hardware, seed=self.config.seed).scores
+        return compare(trained.scores, baseline, corpus) | bounds

@@ -1,0 +1,141 @@
+"""A run on disk, and the format of its checkpoint."""
+
+import copy
+import json
+import os
+import pickle
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from crl_lightning.data.record import SplitRecord
+from crl_lightning.errors import UserError, require
+from crl_lightning.networks import Encoder, build_encoder
+
+FORMAT_VERSION = 1
+CONFIG, CHECKPOINT, SUMMARY, METRICS = "config.yaml", "last.ckpt", "summary.json", "metrics.csv"
+_ENCODER_PREFIX = "encoder."
+
+
+class Encoders(NamedTuple):
+    """A run's encoder, and the same before its first step."""
+
+    trained: Encoder
+    untrained: Encoder
+
+
+def describe_encoder(untrained: Encoder, name: str, stem: str | None, args: Any) -> dict[str, Any]:
+    """A checkpoint's `encoder` entry: how to rebuild the network, and where it started."""
+    return {
+        "name": name,
+        "image_size": untrained.image_size,
+        "stem": stem,
+        "args": args,
+        "untrained": copy.deepcopy(untrained.state_dict()),
+        "test_output": untrained.test_output(),
+    }
+
+
+class Run:
+    """A run's folder, or a checkpoint from one. Nothing is read until it is asked for."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        path = Path(os.path.abspath(os.path.expanduser(path)))
+        self.checkpoint_path = path if path.is_file() else path / CHECKPOINT
+        self.path = self.checkpoint_path.parent
+
+    def __fspath__(self) -> str:
+        return str(self.path if self.checkpoint_path.name == CHECKPOINT else self.checkpoint_path)
+
+    def __repr__(self) -> str:
+        return f"Run({os.fspath(self)!r})"
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """The final values."""
+        require(
+            (self.path / SUMMARY).exists(), f"{self.path} has not finished: it has no {SUMMARY}."
+        )
+        return json.loads((self.path / SUMMARY).read_bytes())
+
+    @cached_property
+    def checkpoint(self) -> dict[str, Any]:
+        """The checkpoint, loaded without running any code from it."""
+        path = self.checkpoint_path
+        require(path.exists(), f"{path} does not exist. Give the --out folder of an earlier run.")
+        try:
+            checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        except (RuntimeError, EOFError, LookupError, OSError, pickle.UnpicklingError) as error:
+            raise UserError(
+                f"{path} is damaged, or is not a checkpoint. Use another copy."
+            ) from error
+        require(
+            isinstance(checkpoint, dict) and "format_version" in checkpoint,
+            f"{path} was not written by crl. Give the --out folder of an earlier run.",
+        )
+        require(
+            checkpoint["format_version"] <= FORMAT_VERSION,
+            f"{path} has format {checkpoint['format_version']}, and this release reads up to "
+            f"{FORMAT_VERSION}. Upgrade crl_lightning.",
+        )
+        return checkpoint
+
+    @property
+    def split(self) -> SplitRecord:
+        """What was held out and what was trained on."""
+        return SplitRecord.from_state_dict(self.checkpoint["split"])
+
+    @property
+    def pretraining(self) -> dict[str, Any]:
+        """The config of the pretraining behind this run, and its weights outside the encoder."""
+        if "pretraining" in self.checkpoint:
+            return self.checkpoint["pretraining"]
+        state = self.checkpoint["state_dict"]
+        head = {key: value for key, value in state.items() if not key.startswith(_ENCODER_PREFIX)}
+        return {"config": self.checkpoint["config"], "state_dict": head}
+
+    def encoder(self, backbone: nn.Module | None = None) -> Encoder:
+        """The trained encoder, in eval mode. See `encoders` for `backbone`."""
+        return self.encoders(backbone).trained
+
+    def encoders(self, backbone: nn.Module | None = None) -> Encoders:
+        """The trained and the untrained encoder, in eval mode.
+
+        A module that was passed to `pretrain` as an object, and that its class alone does not
+        rebuild, is given again as `backbone`. Its weights are neither used nor changed.
+        """
+        spec = self.checkpoint["encoder"]
+        cure = "Pass the same kind of module as encoder= in the Python API."
+        if backbone is not None:
+            untrained = Encoder(copy.deepcopy(backbone), spec["image_size"])
+        else:
+            try:
+                untrained = build_encoder(
+                    spec["name"], spec["image_size"], spec["stem"], spec["args"]
+                )
+            except UserError as error:
+                raise UserError(f"{error}\n{cure}") from error
+        trained = copy.deepcopy(untrained)
+        state = {
+            key.removeprefix(_ENCODER_PREFIX): value
+            for key, value in self.checkpoint["state_dict"].items()
+            if key.startswith(_ENCODER_PREFIX)
+        }
+        try:
+            untrained.load_state_dict(spec["untrained"])
+            trained.load_state_dict(state)
+        except RuntimeError as error:
+            cause = str(error).splitlines()[1].strip()[:200]
+            raise UserError(
+                f"The weights of {self.path} do not fit the encoder: {cause}\n{cure}"
+            ) from error
+        # Weights also fit a module built with, say, another activation.
+        stored = spec["test_output"]
+        require(
+            (untrained.test_output() - stored).norm() <= 1e-3 * stored.norm(),
+            f"{spec['name']} does not compute what it did when {self.path} was trained.\n{cure}",
+        )
+        return Encoders(trained.eval(), untrained.eval())

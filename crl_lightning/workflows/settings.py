@@ -1,0 +1,132 @@
+"""From recipes, YAML files, flags and keywords to a checked config."""
+
+import argparse
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import fields, is_dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from jsonargparse import ArgumentParser
+
+from crl_lightning.errors import UserError, require
+from crl_lightning.files import plain
+from crl_lightning.methods import METHODS, method_class
+from crl_lightning.workflows.config import FromRunConfig, PretrainConfig
+from crl_lightning.workflows.run import Run
+
+C = TypeVar("C")
+R = TypeVar("R", bound=FromRunConfig)
+Settings = dict[str, Any]
+RECIPES = Path(__file__).parents[1] / "configs"
+DEFAULT_METHOD = "simclr"
+
+
+def recipe_names() -> list[str]:
+    """The recipes that ship with the package."""
+    return sorted(path.stem for path in RECIPES.glob("*.yaml"))
+
+
+def read_settings(config: Any) -> Settings:
+    """The settings in a recipe, a YAML file, a config object or a dict; none for None."""
+    if not isinstance(config, str | os.PathLike):
+        return merge(plain(config or {}))
+    path = RECIPES / f"{config}.yaml" if config in recipe_names() else Path(config).expanduser()
+    require(
+        path.is_file(),
+        f"{config} is neither a file nor a recipe. The recipes are {', '.join(recipe_names())}.",
+    )
+    try:
+        settings = yaml.safe_load(path.read_bytes())
+    except yaml.YAMLError as error:
+        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+    require(isinstance(settings, dict | None), f"{path} must hold settings such as `epochs: 10`.")
+    return merge(settings or {})
+
+
+def merge(*layers: Mapping[str, Any]) -> Settings:
+    """Later layers win, setting by setting. `a.b: 1` is `a: {b: 1}`; a method may be a name."""
+    merged: Settings = {}
+    for layer in layers:
+        for key, value in layer.items():
+            section, dot, rest = str(key).partition(".")
+            if dot:
+                value = {rest: value}
+            elif section == "method" and isinstance(value, str):
+                value = {"name": value}
+            if isinstance(value, Mapping) and isinstance(merged.get(section), Mapping):
+                value = {**merged[section], **value}
+            merged[section] = value
+    return merged
+
+
+def method_name(settings: Settings) -> str:
+    """The method that `settings` ask for."""
+    method = settings.get("method") or {}
+    require(
+        isinstance(method, Mapping), f"method is {method}; give a name such as {DEFAULT_METHOD}."
+    )
+    return str(method.get("name", DEFAULT_METHOD))
+
+
+def build_parser(schema: type, method: str, **options: Any) -> ArgumentParser:
+    """A parser whose flags are the fields of `schema` and the method's constructor arguments."""
+    parser = ArgumentParser(exit_on_error=False, **options)
+    parser.add_class_arguments(schema, skip={"method", "run"}, as_group=False)
+    if schema is not PretrainConfig:
+        parser.add_argument("run", type=str, nargs="?", help="A run's folder or checkpoint.")
+    else:
+        parser.add_argument(
+            "--method.name",
+            type=str,
+            default=method,
+            help=f"{', '.join(METHODS)} or a class path; --method for short.",
+        )
+        parser.add_class_arguments(
+            method_class(method), "method", skip={"encoder", "optimizer"}, as_group=False
+        )
+    return parser
+
+
+@contextmanager
+def reporting_mistakes() -> Iterator[None]:
+    """Turn the parser's complaint into one line."""
+    try:
+        yield
+    except argparse.ArgumentError as error:
+        text = " ".join(str(error).split()).replace("Parser key", "Bad value for")
+        raise UserError(f"{text.partition(' Source: ')[0]}. --help lists the settings.") from error
+
+
+def parse_settings(schema: type[C], settings: Settings) -> C:
+    """Check `settings` against `schema` and build it."""
+    assert is_dataclass(schema)
+    settings = dict(settings)
+    for section in (field.name for field in fields(schema) if callable(field.default_factory)):
+        if settings.get(section) is None:  # a YAML heading with nothing under it
+            settings.pop(section, None)
+        else:
+            require(
+                isinstance(settings[section], Mapping),
+                f"{section} is {settings[section]!r}, but holds settings: write {section}.NAME.",
+            )
+    parser = build_parser(schema, method_name(settings))
+    with reporting_mistakes():
+        parsed = parser.parse_object(settings)
+    try:
+        return schema(**parser.instantiate(parsed).as_dict())
+    except ValueError as error:  # the parser wraps what a constructor raises
+        raise error.__cause__ if isinstance(error.__cause__, UserError) else error from None
+
+
+def from_run(schema: type[R], run: Any, config: Any, overrides: Settings) -> tuple[R, Run]:
+    """The checked config of a command that starts from a run, and that run."""
+    given = {} if run is None else {"run": run}
+    chosen = parse_settings(schema, merge(read_settings(config), plain(overrides | given)))
+    if not chosen.run:
+        raise UserError("No run was given. Name the --out folder of an earlier run first.")
+    source = Run(chosen.run)
+    chosen.run = os.fspath(source)
+    return chosen, source
