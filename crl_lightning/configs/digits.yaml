@@ -2,16 +2,19 @@
 data: sklearn:digits
 encoder: small_cnn
 image_size: 16
-epochs: 150
+batch_size: 128
+epochs: 100
+method:
+  temperature: 0.5
 views:
-  crop_scale: [1.0, 1.0]
-  crop_ratio: [1.0, 1.0]
+  crop_scale: [0.6, 1.0]
+  crop_ratio: [0.6, 1.6]
   flip: 0.0
   jitter: 0.0
   grayscale: 0.0
   blur: 0.0
   rotation: 20.0
-  shift: 0.12
+  shift: 0.08
   zoom: [0.8, 1.2]
   gamma: [0.5, 2.0]
-  noise: 0.1
+  noise: 0.15
