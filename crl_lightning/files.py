@@ -1,6 +1,7 @@
 """Writing files safely, and reducing values to what YAML and checkpoints can hold."""
 
 import dataclasses
+import enum
 import os
 import secrets
 from collections.abc import Iterator, Mapping
@@ -32,7 +33,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def plain(value: Any) -> Any:
-    """`value` with dataclasses, tuples, paths and NumPy values turned into built-in types."""
+    """`value` with dataclasses, tuples, enums, paths and NumPy values as built-in types."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {
             field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)
@@ -41,6 +42,8 @@ def plain(value: Any) -> Any:
         return {plain(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
+    if isinstance(value, enum.Enum):
+        return value.name
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
     return os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -47,7 +47,7 @@ def _resampling_matrix(
     outputs = torch.arange(size, device=start.device) + 0.5
     step = extent / size
     centres = start + torch.where(flip[:, None, None], size - outputs, outputs) * step
-    inside = ((inputs + 0.5 > start) & (inputs - 0.5 < start + extent)).float()
+    inside = ((inputs + 0.5).minimum(start + extent) - (inputs - 0.5).maximum(start)).clamp_(min=0)
     # A triangle of this half-width; its height drops out when the weights are normalised.
     weights = (step.clamp(min=1) - (inputs - centres).abs_()).clamp_(min=0).mul_(inside)
     return weights.div_(weights.sum(dim=1, keepdim=True))

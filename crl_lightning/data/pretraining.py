@@ -80,7 +80,7 @@ class PretrainDataModule(pl.LightningDataModule):
         self.check_ranks(1)
         self.feed = build_feed(self.corpus.data.images, views or ViewsConfig(), int(image_size))
         self.seed, self.workers, self.preload = int(seed), workers, preload
-        self._next_epoch = 0
+        self._resumed_at = 0
 
     def build_sampler(self) -> Sampler:
         """What a batch is made of."""
@@ -123,7 +123,14 @@ class PretrainDataModule(pl.LightningDataModule):
         if isinstance(self.feed, StandardFeed):
             self.feed.views.compile()
 
+    def batches_done(self) -> int:
+        """The position in the run. Lightning's own epoch count is unreliable after a resume."""
+        assert self.trainer is not None
+        # Workers may start before Lightning has restored its step.
+        return self.trainer.global_step * self.trainer.accumulate_grad_batches or self._resumed_at
+
     def setup(self, stage: str) -> None:
+        self._resumed_at = 0
         if self.feed.squares is not None and self.in_memory:
             self.feed.squares.preload(self.sampler.rows)
 
@@ -134,7 +141,7 @@ class PretrainDataModule(pl.LightningDataModule):
         return loader(
             _Batches(self, distributed.rank(), distributed.world_size()),
             workers,
-            sampler=_Positions(self.steps_per_epoch, self._next_epoch),
+            sampler=_Positions(self),
             persistent_workers=workers > 0,
             pin_memory=accelerator == "cuda",
         )
@@ -144,11 +151,10 @@ class PretrainDataModule(pl.LightningDataModule):
         return views.unflatten(0, (self.views_per_image * self.sampler.slots, -1))
 
     def state_dict(self) -> dict[str, Any]:
-        # Workers start before Lightning tells the sampler the epoch, so a resume must know it.
-        return {"next_epoch": self.trainer.current_epoch + 1 if self.trainer else 0}
+        return {"batches_done": self.batches_done()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._next_epoch = state_dict["next_epoch"]
+        self._resumed_at = state_dict["batches_done"]
 
 
 class UnlabeledDataModule(PretrainDataModule):
@@ -211,13 +217,15 @@ class _Batches:
 
 
 class _Positions(DistributedSampler[tuple[int, int]]):
-    """(epoch, index) for each step. Lightning leaves a `DistributedSampler` as it is."""
+    """An epoch's worth of (epoch, index). Lightning leaves a `DistributedSampler` as it is."""
 
-    def __init__(self, steps: int, epoch: int) -> None:
-        self.steps, self.epoch = steps, epoch
+    def __init__(self, data: PretrainDataModule) -> None:
+        self.data, self.epoch = data, 0
 
     def __len__(self) -> int:
-        return self.steps
+        return self.data.steps_per_epoch
 
     def __iter__(self) -> Iterator[tuple[int, int]]:
-        return ((self.epoch, index) for index in range(self.steps))
+        steps = len(self)
+        first = self.data.batches_done() if self.data.trainer else self.epoch * steps
+        return (divmod(position, steps) for position in range(first, first + steps))

@@ -15,6 +15,7 @@ GRADIENT_TOLERANCE = 1e-5
 ROUGH_TOLERANCE = 1e-3  # enough to rank penalties, and for curves
 _MAX_ITERATIONS = 2000
 _CURVATURE = 0.05  # a typical second derivative of the loss in one logit
+_LOSS_FLOOR = 1e-3
 _CHUNK_ELEMENTS = 2**24
 
 
@@ -65,9 +66,12 @@ class LogisticRegression:
 
         def objective() -> Tensor:
             weight = scaled * stretch
-            loss, weight_gradient, bias.grad = self._cross_entropy(weight, bias)
-            scaled.grad = (weight_gradient + penalty * weight) * stretch
-            return loss + penalty / 2 * weight.double().square().sum()
+            loss, weight_gradient, bias_gradient = self._cross_entropy(weight, bias)
+            loss += penalty / 2 * weight.double().square().sum() + _LOSS_FLOOR
+            # The logarithm has the same minimiser, and makes the tolerance a relative one.
+            scaled.grad = (weight_gradient + penalty * weight) * stretch / loss
+            bias.grad = bias_gradient / loss
+            return loss.log()
 
         optimizer.step(objective)
         self._weight, self._bias = scaled * stretch, bias.detach()

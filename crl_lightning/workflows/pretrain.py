@@ -138,7 +138,8 @@ class _Pretraining:
         epochs = round(self.steps / data.steps_per_epoch, 1)
         rate = f"{config.optimizer.name} at {config.optimizer.peak_rate(data.batch_size):.3g}"
         return {
-            "data": f"{len(data.sampler.rows):,} of {len(data.corpus.data):,} images in {config.data}",
+            "data": f"{len(data.sampler.rows):,} of {len(data.corpus.data):,} images "
+            f"in {config.data}",
             "labels": describe_labels(data.corpus),
             "model": f"{config.method['name']}, {config.encoder}{stem}, {config.image_size} px",
             "views": config.views.describe(),
