@@ -1,0 +1,49 @@
+import os
+import tarfile
+
+import pytest
+from hypothesis import settings
+
+from tests.support import SHARED, write_classes
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def logged_out_of_wandb(tmp_path_factory):
+    """Whoever runs the tests, W&B finds no account and keeps its files in a scratch folder."""
+    home = tmp_path_factory.mktemp("wandb-home")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("WANDB_")]:
+            patch.delenv(name)
+        patch.setenv("NETRC", str(home / "netrc"))
+        patch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
+        patch.setenv("WANDB_ERROR_REPORTING", "false")
+        patch.setenv("NO_ALBUMENTATIONS_UPDATE", "1")
+        for name in ("CONFIG", "CACHE", "DATA"):
+            patch.setenv(f"WANDB_{name}_DIR", str(home))
+        yield
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """Three classes of 30 images. Tests must not change it."""
+    return write_classes(tmp_path_factory.mktemp("photos"), {"ant": 30, "bee": 30, "cow": 30})
+
+
+@pytest.fixture(scope="session")
+def real_data(tmp_path_factory):
+    """Unpacks a public data set by name, or skips the test."""
+    folder = tmp_path_factory.mktemp("real")
+
+    def unpack(name):
+        archive = SHARED / "data" / f"{name}.tar.xz"
+        if not archive.exists():
+            pytest.skip(f"{archive} is absent")
+        if not (folder / name).exists():
+            with tarfile.open(archive) as tar:
+                tar.extractall(folder, filter="data")
+        return folder / name
+
+    return unpack

@@ -1,0 +1,55 @@
+import pytest
+
+from crl_lightning.data.listing import Declared, Listing
+from crl_lightning.data.manifest import read_manifest
+from crl_lightning.errors import UserError
+
+CLEAN = """path,label,group,split
+x/a.png,NA,007,train
+x/b.png,größe 1,7,test
+x/a.png,,"8, left",
+x/c.png,,,
+"""
+SAVED = {
+    "clean": CLEAN,
+    "byte-order mark": "\ufeff" + CLEAN,
+    "windows": CLEAN.replace("\n", "\r\n").replace("/", "\\"),
+    "semicolons": CLEAN.replace(",", ";").replace("8; left", "8, left"),
+    "tabs": CLEAN.replace(",", "\t").replace("8\t left", "8, left"),
+    "spaces and case": CLEAN.replace("path,label", "Path, LABEL ").replace(",test", ", Test"),
+    "title and blank rows": "Clips, March\n\n" + CLEAN.replace("test\n", "test\n,,,\n\n"),
+    "short rows": CLEAN.replace(",,,", ""),
+    "other columns": "".join(f"{n},{line}\n" for n, line in enumerate(CLEAN.splitlines())),
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_files_as_people_save_them_give_the_clean_result(tmp_path, form):
+    (tmp_path / "m.csv").write_bytes(SAVED[form].encode())
+    assert read_manifest(tmp_path / "m.csv") == Listing(
+        tmp_path,
+        paths=["x/a.png", "x/b.png", "x/c.png"],
+        labels=["NA", "größe 1", ""],
+        splits=[Declared.TRAIN, Declared.TEST, Declared.TRAIN],
+        members=[0, 1, 0],
+        groups=["007", "7", "8, left"],
+    )
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"file,group\na.png,1\n", "no `path` column"),
+        (CLEAN.encode("utf-16"), "not UTF-8"),
+        (b"path,group,group\n", "two group columns"),
+        (b"path,split\na.png,holdout\n", "line 2: the split is 'holdout'"),
+        (b"path,label\na.png,cat\n./a.png,dog\n", "line 3: a.png is labelled both"),
+        (b"path,group\na,b.png,1\n", "line 2 has more cells"),
+        (b"path,group\n,1\n", "line 2 has no path"),
+        (b'path,group\n"a.png,1\nb.png,2\n', "quotes"),
+    ],
+)
+def test_an_ambiguous_file_is_refused_with_its_cause(tmp_path, content, message):
+    (tmp_path / "m.csv").write_bytes(content)
+    with pytest.raises(UserError, match=message):
+        read_manifest(tmp_path / "m.csv")

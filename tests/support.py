@@ -1,0 +1,136 @@
+"""Small data sets, real processes and readers that the tests share."""
+
+import csv
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import cloudpickle
+import numpy as np
+import pytorch_lightning as pl
+import torch
+import torch.distributed as dist
+from PIL import Image
+from torch import nn
+
+from crl_lightning.networks import Encoder
+from crl_lightning.workflows.hardware import Hardware
+from crl_lightning.workflows.launch import launch
+
+ROOT = Path(__file__).parents[1]
+SHARED = ROOT.parent / "shared"
+COLORS = [(200, 60, 60), (60, 200, 60), (60, 60, 200), (200, 200, 60), (60, 200, 200), (9, 9, 9)]
+QUICK = {"wandb": {"mode": "disabled"}, "trainer": {"accelerator": "cpu", "progress": False}}
+
+
+def write_image(path, seed, color=(128, 128, 128), size=(16, 16)):
+    pixels = np.random.default_rng(seed).normal(color, 50, (*size, 3))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(path)
+    return path
+
+
+def write_classes(root, counts, seed=0, size=(16, 16)):
+    """A folder for each name in `counts`, of distinct noisy images in a colour of its own."""
+    for label, (name, count) in enumerate(counts.items()):
+        for index in range(count):
+            color = COLORS[label % len(COLORS)]
+            write_image(root / name / f"{index:03}.png", [seed, label, index], color, size)
+    return root
+
+
+def write_csv(path, header, rows):
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([header, *rows])
+    return path
+
+
+def read_metrics(folder):
+    with (Path(folder) / "metrics.csv").open() as file:
+        return [{k: float(v) for k, v in row.items() if v} for row in csv.DictReader(file)]
+
+
+def wandb_folders(folder):
+    return sorted((Path(folder) / "wandb").glob("offline-run-*"))
+
+
+def read_wandb(run_folder):
+    """The history rows of an offline run, through W&B's own reader."""
+    command = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", str(run_folder)]
+    lines = subprocess.run(command, capture_output=True, check=True, text=True).stdout
+    records = [json.loads(line) for line in lines.splitlines()]
+    return [record["history"]["item"] for record in records if record["type"] == "history"]
+
+
+class TinyNet(nn.Module):
+    """A user's module. It calls `.view`, which a channels-last input would break."""
+
+    def __init__(self, width=8, norm=True, dropout=0.0, activation="relu"):
+        super().__init__()
+        self.convolution = nn.Conv2d(3, width, 4, 4)
+        self.norm = nn.BatchNorm2d(width) if norm else nn.Identity()
+        self.dropout = nn.Dropout(dropout)
+        self.activation = activation
+
+    def forward(self, images):
+        maps = getattr(torch, self.activation)(self.norm(self.convolution(images)))
+        return self.dropout(maps.view(len(maps), -1))
+
+
+def tiny_encoder(seed=0, **options):
+    torch.manual_seed(seed)
+    return Encoder(TinyNet(**options), 8)
+
+
+def plain_trainer(**options):
+    """A Trainer as a user would make it, on as many CPU processes as are running."""
+    ranks = int(os.environ.get("WORLD_SIZE", 1))
+    defaults = {
+        "accelerator": "cpu",
+        "devices": ranks,
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
+    return pl.Trainer(**defaults | options)
+
+
+class Recorder(pl.loggers.Logger):
+    name, version = "recorder", 0
+
+    def __init__(self):
+        self.rows = []
+
+    def log_hyperparams(self, params):
+        self.hyperparams = params
+
+    def log_metrics(self, metrics, step=None):
+        self.rows.append({"step": step, **metrics})
+
+
+def on_ranks(function, ranks, backend="gloo"):
+    """What `function()` returns in each of `ranks` real processes that share a process group."""
+    cloudpickle.register_pickle_by_value(sys.modules[function.__module__])
+    with tempfile.TemporaryDirectory() as folder:
+        launch(partial(_rank, function, folder, backend), Hardware("cpu", ranks, 1, "32-true"))
+        return [torch.load(f"{folder}/{rank}", weights_only=False) for rank in range(ranks)]
+
+
+def _rank(function, folder, backend):
+    dist.init_process_group(backend)
+    torch.save(function(), f"{folder}/{dist.get_rank()}")
+
+
+def crl(*arguments, **options):
+    """Run the command in a process of its own."""
+    command = [sys.executable, str(ROOT / "train.py"), *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+
+
+def same_weights(first, second):
+    return first.keys() == second.keys() and all(torch.equal(first[k], second[k]) for k in first)

@@ -1,0 +1,44 @@
+"""What only a GPU can show. These skip without one."""
+
+import pytest
+import torch
+
+import crl_lightning as crl
+from crl_lightning.augment import StandardViews, ViewsConfig
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+OFF = {"wandb.mode": "disabled"}
+
+
+def test_views_on_the_gpu_equal_those_on_the_cpu():
+    images = torch.randint(
+        256, (16, 40, 40, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0)
+    )
+    arguments = images, torch.full((16, 2), 40), torch.arange(32).view(2, 16)
+    views = StandardViews(ViewsConfig(blur=0.5, rotation=10, noise=0.1), 32)
+    on_gpu = views(*(argument.cuda() for argument in arguments))
+    torch.testing.assert_close(on_gpu.cpu(), views(*arguments), rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize(("method", "compiled"), [("simclr", True), ("latent_class", False)])
+def test_the_main_job_on_one_gpu(photos, tmp_path, method, compiled):
+    settings = {"method": method, "epochs": 5, "devices": 1, "trainer.compile": compiled}
+    run = crl.pretrain(data=photos, out=tmp_path / "a", **settings, **OFF)
+    assert run.checkpoint["config"]["encoder"] == "resnet18"
+    assert crl.probe(run, out=tmp_path / "b", devices=1, **OFF).summary["probe/top1"] > 0.8
+    assert crl.embed(run, data=photos, out=tmp_path / "e.npz", devices=1).exists()
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_two_gpus_with_synchronised_batchnorm_train_what_one_does(photos, tmp_path):
+    settings = {
+        "encoder": "small_cnn",
+        "max_steps": 3,
+        "optimizer.name": "sgd",
+        "trainer.precision": "32-true",
+    }
+    one, two = (
+        crl.pretrain(data=photos, out=tmp_path / str(n), devices=n, **settings, **OFF).encoder()
+        for n in (1, 2)
+    )
+    torch.testing.assert_close(two.state_dict(), one.state_dict(), rtol=1e-2, atol=1e-3)

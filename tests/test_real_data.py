@@ -1,0 +1,38 @@
+"""Default settings must learn something from real images."""
+
+import json
+
+import numpy as np
+
+import crl_lightning
+from tests.support import QUICK, crl
+
+
+def test_the_default_job_learns_digits_with_no_arguments(tmp_path):
+    result = crl(cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    summary = json.loads((tmp_path / "runs" / "simclr-1" / "summary.json").read_text())
+    assert summary["fewshot/1"] >= 0.8
+    assert summary["bound/L_mu"] <= summary["bound/lemma_bound"] < summary["bound/ell0"]
+
+
+def test_flowers_on_two_processes(real_data, tmp_path):
+    flowers, two = real_data("flowers"), {**QUICK, "devices": 2}
+    run = crl_lightning.pretrain(data=flowers, out=tmp_path / "a", epochs=5, **two)
+    assert run.summary["fewshot/5"] > run.summary["untrained/fewshot/5"] + 0.04
+    probed = crl_lightning.probe(run, out=tmp_path / "b", **QUICK)
+    assert abs(probed.summary["probe/top1"] - run.summary["probe/top1"]) <= 2.01 / 90
+    arrays = np.load(crl_lightning.embed(run, data=flowers, out=tmp_path / "e.npz"))
+    assert arrays["embeddings"].shape == (450, 512)
+    assert all(
+        arrays["classes"][i] in path
+        for i, path in zip(arrays["labels"], arrays["paths"], strict=True)
+    )
+
+
+def test_cifar10(real_data, tmp_path):
+    run = crl_lightning.pretrain(
+        data=real_data("cifar10") / "test", out=tmp_path, epochs=3, **QUICK
+    )
+    for name in ("probe/top1", "knn/top1", "fewshot/5"):
+        assert run.summary[name] > run.summary[f"untrained/{name}"] + 0.04
