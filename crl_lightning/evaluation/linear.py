@@ -85,11 +85,12 @@ class LogisticRegression:
         for values, labels in zip(
             self._rotated.split(self._chunk), self._labels.split(self._chunk), strict=True
         ):
-            log_probabilities = F.linear(values, weight, bias).log_softmax(dim=1)
-            loss -= log_probabilities.gather(1, labels[:, None]).sum(dtype=torch.float64)
+            # Near-certain predictions lose their whole loss to rounding in float32.
+            log_probabilities = F.linear(values, weight, bias).log_softmax(1, torch.float64)
+            loss -= log_probabilities.gather(1, labels[:, None]).sum()
             residual = log_probabilities.exp_()
             residual[torch.arange(len(labels), device=labels.device), labels] -= 1
-            weight_gradient.addmm_(residual.T, values)
+            weight_gradient.addmm_(residual.T.float(), values)
             bias_gradient += residual.sum(dim=0)
         count = len(self._labels)
         return loss / count, weight_gradient / count, bias_gradient / count
