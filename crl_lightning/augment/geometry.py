@@ -38,33 +38,46 @@ def central_boxes(sizes: Tensor, ratio: tuple[float, float]) -> Tensor:
     return torch.cat([((sizes - extent) / 2).floor(), extent], dim=1)
 
 
-def _resampling_matrix(
-    start: Tensor, extent: Tensor, flip: Tensor, source: int, size: int
+def _resample_rows(
+    images: Tensor, start: Tensor, extent: Tensor, flip: Tensor, size: int, gain: float = 1.0
 ) -> Tensor:
-    """Antialiased bilinear weights [N, source, size] from `extent` pixels at `start` to `size`."""
-    start, extent = start[:, None, None], extent[:, None, None]
-    inputs = torch.arange(source, device=start.device)[:, None] + 0.5
-    outputs = torch.arange(size, device=start.device) + 0.5
+    """Resize the `extent` rows at `start` to `size`, bilinearly and antialiased, times `gain`.
+
+    `images` is [M, rows, ...] and the result [N, size, ...]: view n is taken from image n % M.
+    """
+    count, source = images.shape[:2]
+    device = images.device
+    start, extent = start[:, None], extent[:, None]
+    outputs = torch.arange(size, device=device) + 0.5
     step = extent / size
-    centres = start + torch.where(flip[:, None, None], size - outputs, outputs) * step
-    inside = ((inputs + 0.5).minimum(start + extent) - (inputs - 0.5).maximum(start)).clamp_(min=0)
-    # A triangle of this half-width; its height drops out when the weights are normalised.
-    weights = (step.clamp(min=1) - (inputs - centres).abs_()).clamp_(min=0).mul_(inside)
-    return weights.div_(weights.sum(dim=1, keepdim=True))
+    centres = start + torch.where(flip[:, None], size - outputs, outputs) * step
+    reach = step.clamp(min=1)
+    most_taps = math.ceil(2 * max(1, source / size))
+    taps = (centres - reach + 0.5).floor() + torch.arange(most_taps, device=device)[:, None, None]
+    inside = ((taps + 1).minimum(start + extent) - taps.maximum(start)).clamp_(min=0)
+    weights = (reach - (taps + 0.5 - centres).abs_()).clamp_(min=0).mul_(inside)
+    weights = weights * (gain / weights.sum(dim=0))
+    owners = torch.arange(len(start), device=device)[:, None] % count
+    rows = taps.clamp(0, source - 1).long() + owners * source
+    # Each output row is a weighted sum of a few input rows, which is what an embedding bag is.
+    result = F.embedding_bag(
+        rows.flatten(1).T,
+        images.contiguous().float().view(count * source, -1),
+        per_sample_weights=weights.flatten(1).T,
+        mode="sum",
+    )
+    return result.view(len(start), size, *images.shape[2:])
 
 
 def resized_crop(images: Tensor, boxes: Tensor, flip: Tensor, size: int) -> Tensor:
-    """Crop, resize and flip as two matrix products: uint8 [N, H, W, C] -> [N, C, size, size].
+    """Crop, resize and flip: uint8 [M, H, W, C] -> float32 [N, C, size, size] in [0, 1].
 
-    `boxes` [N, 4] holds top, left, height and width. The result is float32 in [0, 1].
+    `boxes` [N, 4] holds top, left, height and width. View n is taken from image n % M.
     """
-    count, height, width, channels = images.shape
-    rows = _resampling_matrix(boxes[:, 0], boxes[:, 2], torch.zeros_like(flip), height, size)
-    columns = _resampling_matrix(boxes[:, 1], boxes[:, 3], flip, width, size)
-    # Each product consumes the leading axis and appends the new one, so no copy is needed.
-    result = images.float().reshape(count, height, -1).mT @ rows.div_(255)
-    result = result.view(count, width, -1).mT @ columns
-    return result.view(count, channels, size, size)
+    top, left, height, width = boxes.unbind(dim=1)
+    narrowed = _resample_rows(images.permute(0, 2, 3, 1), left, width, flip, size, gain=1 / 255)
+    upright = narrowed.permute(0, 3, 2, 1)
+    return _resample_rows(upright, top, height, torch.zeros_like(flip), size).transpose(1, 2)
 
 
 def affine(images: Tensor, degrees: Tensor, shift: Tensor, zoom: Tensor) -> Tensor:

@@ -94,15 +94,16 @@ class StandardViews:
         """Apply drawn parameters. Stages that the config switches off cost nothing."""
         config = self.config
         stretch = torch.stack([images.shape[1] / sizes[:, 0], images.shape[2] / sizes[:, 1]], dim=1)
-        images = images.repeat(len(sizes) // len(images), 1, 1, 1)
         boxes = drawn.boxes * stretch.repeat(1, 2)
         views = geometry.resized_crop(images, boxes, drawn.flip, self.image_size)
         if config.rotation or config.shift or tuple(config.zoom) != _NEUTRAL:
             views = geometry.affine(views, drawn.degrees, drawn.shift, drawn.zoom)
+        planes: color.Planes = views.unbind(dim=1)
         if config.jitter:
-            views = color.jitter(views, plan, drawn.hue)
+            planes = color.jitter(planes, plan, drawn.hue)
         if config.grayscale:
-            views = color.grayscale(views, drawn.grey)
+            planes = color.grayscale(planes, drawn.grey)
+        views = torch.stack(list(planes), dim=1)
         if config.blur:  # SimCLR's kernel is a tenth of the side
             views = geometry.gaussian_blur(views, drawn.sigma, max(1, self.image_size // 20))
         if tuple(config.gamma) != _NEUTRAL:

@@ -54,7 +54,8 @@ def test_every_order_of_the_jitter_equals_torchvisions():
     image = random_images(1, 12, 12)[0][0].permute(2, 0, 1) / 255
     factors = [1.7, 1.5, 1.6, -0.31]
     plan = color.plan_jitter(torch.tensor([factors[:3]] * 24), orders)
-    results = color.jitter(image.expand(24, -1, -1, -1), plan, torch.full((24,), factors[3]))
+    planes = image[:, None].expand(-1, 24, -1, -1).unbind()
+    results = torch.stack(color.jitter(planes, plan, torch.full((24,), factors[3])), dim=1)
     for order, result in zip(orders, results, strict=True):
         expected = image
         for operation in order:
