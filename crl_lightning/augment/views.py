@@ -1,7 +1,7 @@
 """The standard views: SimCLR's augmentations as batched operations on the training device."""
 
 from collections.abc import Callable
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -45,7 +45,8 @@ class StandardViews:
 
     def compile(self) -> None:
         """Fuse the pixel work with `torch.compile`."""
-        self._render = torch.compile(self.render, dynamic=False)
+        fused_multiply_add: dict[str, Any] = {"cpp.enable_floating_point_contract_flag": "fast"}
+        self._render = torch.compile(self.render, dynamic=False, options=fused_multiply_add)
 
     def __call__(self, images: Tensor, sizes: Tensor, keys: Tensor) -> Tensor:
         """Make V views of each image: uint8 [N, H, W, 3] -> float32 [V * N, 3, S, S] in [0, 1].
