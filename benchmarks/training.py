@@ -14,7 +14,7 @@ from pathlib import Path
 from common import crl, per_second, print_table, run
 
 # encoder: batch, warm-up steps, the command's steps on a CPU
-JOBS = {"small_cnn": (256, 10, 400), "resnet18": (128, 3, 33)}
+JOBS = {"small_cnn": (256, 10, 720), "resnet18": (128, 3, 33)}
 CONTESTANTS = (
     "crl",
     "bare model",

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from torch import nn
+from torch import Tensor, nn
 from torchvision import models
 
 from crl_lightning.augment.config import SMALL_IMAGE_SIZE
@@ -20,6 +20,13 @@ def default_stem(image_size: int) -> Stem:
     return "small" if image_size <= SMALL_IMAGE_SIZE else "standard"
 
 
+class GlobalAveragePool(nn.Module):
+    """[N, C, H, W] -> [N, C]. torch's own copies the maps to another layout on the way back."""
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return maps.permute(0, 2, 3, 1).sum(dim=(1, 2)) / (maps.shape[2] * maps.shape[3])
+
+
 def small_cnn() -> nn.Sequential:
     """Five convolutions and average pooling: 512 features, and fast enough for a CPU."""
     layers: list[nn.Module] = []
@@ -28,7 +35,7 @@ def small_cnn() -> nn.Sequential:
         convolution = nn.Conv2d(inputs, outputs, kernel, stride, (kernel - 1) // 2, bias=False)
         layers += [convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
         inputs = outputs
-    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    return nn.Sequential(*layers, GlobalAveragePool())
 
 
 def resnet(name: str, stem: Stem) -> nn.Module:

@@ -25,8 +25,8 @@ from crl_lightning.data.parallel import local_ranks
 from crl_lightning.errors import UserError, require
 from crl_lightning.workflows.config import Precision, TrainerConfig
 
-# Views after which compiling has repaid its minute or so several times.
-COMPILE_AFTER_VIEWS = {"cpu": 3_000_000, "cuda": 20_000_000}
+# Views on each rank that repay compiling. A CPU pays 12 s and saves 9 microseconds a view.
+COMPILE_AFTER_VIEWS = {"cpu": 2_000_000, "cuda": 20_000_000}
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's malloc.h
 
 

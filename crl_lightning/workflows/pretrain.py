@@ -154,8 +154,10 @@ class _Pretraining:
         config, output = self.config, self.output
         torch.manual_seed(config.seed * self.hardware.ranks + global_rank())  # for dropout
         if self.compiled:
-            self.method.encoder.compile()  # in place, which keeps the weights' names
             self.data.compile()
+            # On a CPU, compiling does not speed up the built-in encoders.
+            if self.hardware.accelerator == "cuda" or config.trainer.compile:
+                self.method.encoder.compile()  # in place, which keeps the weights' names
         monitor, training = (
             Monitor(config.monitor.every_n_steps),
             TrainingLog(config.trainer.log_every_n_steps),
