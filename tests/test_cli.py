@@ -138,6 +138,7 @@ def test_flags_override_a_file_wherever_they_stand(photos, tmp_path):
         ("--config cifar10_cpu", "Give --data"),
         ("--config cifar11", "The recipes are cifar10_cpu"),
         ("--config job.yaml", "'epocs' is not accepted"),
+        ("--config empty.yaml", "must hold settings"),
         ("--config broken.yaml", "not valid YAML"),
         ("--epoch 3", "unrecognized arguments: --epoch"),
         ("--epochs", "expected one argument"),
@@ -164,6 +165,7 @@ def test_a_mistake_gets_a_short_message_and_leaves_nothing(
     monkeypatch.chdir(tmp_path)
     write_classes(tmp_path / "one", {"only": 4})
     (tmp_path / "empty").mkdir()
+    (tmp_path / "empty.yaml").touch()
     (tmp_path / "job.yaml").write_text("epocs: 3")
     (tmp_path / "broken.yaml").write_text("views:\n\tflip: 0")
     before = sorted(tmp_path.rglob("*"))

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from crl_lightning.data.listing import SPLIT_NAMES, Declared, Listing
+from crl_lightning.data.listing import SPLIT_NAMES, Declared, Listing, canonical
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".png", ".webp", ".tif", ".tiff"),
@@ -29,7 +29,7 @@ def list_folder(root: Path) -> Listing:
             split, below = Declared.TRAIN, parts[-1:]
         else:
             split, below = Declared.TRAIN, parts
-        listing.add("/".join(parts), below[0] if len(below) > 1 else "", split)
+        listing.add("/".join(parts), canonical(below[0]) if len(below) > 1 else "", split)
     return listing
 
 

@@ -1,5 +1,6 @@
 """What a source says about its files, before any is opened."""
 
+import unicodedata
 from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import Path
@@ -22,6 +23,11 @@ SPLIT_NAMES = {
     "test": Declared.TEST,
     "testing": Declared.TEST,
 }
+
+
+def canonical(name: str) -> str:
+    """One spelling for a class or group, whose accents macOS and Windows store differently."""
+    return unicodedata.normalize("NFC", name)
 
 
 @dataclass

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from crl_lightning.data.listing import SPLIT_NAMES, Declared, Listing
+from crl_lightning.data.listing import SPLIT_NAMES, Declared, Listing, canonical
 from crl_lightning.errors import UserError, require
 
 MANIFEST_SUFFIXES = (".csv", ".tsv")
@@ -27,6 +27,7 @@ def read_manifest(file: Path) -> Listing:
         if not path:
             raise UserError(f"{file}, line {line} has no path. Fill it in or delete the row.")
         path = os.path.normpath(path.replace("\\", "/"))
+        label, group = canonical(label), canonical(group)
         row = rows.get(path)
         if row is None:
             row = rows[path] = listing.add(path, label, split)

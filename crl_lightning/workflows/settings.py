@@ -42,8 +42,8 @@ def read_settings(config: Any) -> Settings:
         settings = yaml.safe_load(path.read_bytes())
     except yaml.YAMLError as error:
         raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
-    require(isinstance(settings, dict | None), f"{path} must hold settings such as `epochs: 10`.")
-    return merge(settings or {})
+    require(isinstance(settings, dict), f"{path} must hold settings such as `epochs: 10`.")
+    return merge(settings)
 
 
 def merge(*layers: Mapping[str, Any]) -> Settings:

@@ -18,6 +18,7 @@ SAVED = {
     "tabs": CLEAN.replace(",", "\t").replace("8\t left", "8, left"),
     "spaces and case": CLEAN.replace("path,label", "Path, LABEL ").replace(",test", ", Test"),
     "title and blank rows": "Clips, March\n\n" + CLEAN.replace("test\n", "test\n,,,\n\n"),
+    "decomposed accents": CLEAN.replace("ö", "o\u0308"),
     "short rows": CLEAN.replace(",,,", ""),
     "other columns": "".join(f"{n},{line}\n" for n, line in enumerate(CLEAN.splitlines())),
 }
