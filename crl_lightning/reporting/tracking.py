@@ -6,12 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from pytorch_lightning.loggers import WandbLogger
 
-if TYPE_CHECKING:
-    import wandb
+from crl_lightning.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -60,14 +59,18 @@ def public_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     return public
 
 
-def choose_mode(requested: str | None) -> str:
-    """The requested mode, or W&B's own setting; but offline for a user who is not logged in."""
+def choose_mode(requested: str | None) -> Any:
+    """The requested mode, or W&B's own setting; but offline unless the server accepts a login."""
     import wandb
 
     mode = requested or wandb.setup().settings.mode
-    if mode in ("online", "shared") and not wandb.login(prompt=False, verify=False):
+    if mode not in ("online", "shared"):
+        return mode
+    try:
+        return mode if wandb.login(prompt=False, verify=True) else "offline"
+    except wandb.Error as error:
+        log.warning("Logging to W&B offline. %s", str(error).splitlines()[0])
         return "offline"
-    return mode
 
 
 @contextmanager
@@ -86,10 +89,9 @@ def wandb_logger(
 
     config = config or WandbConfig()
     folder.mkdir(parents=True, exist_ok=True)
-    defaults = wandb.setup().settings
-
-    def start(mode: Any) -> "wandb.Run":
-        return wandb.init(
+    defaults, mode = wandb.setup().settings, choose_mode(config.mode)
+    try:
+        run = wandb.init(
             dir=folder,
             id=run_id,
             resume="allow" if run_id and mode == "online" else None,
@@ -101,14 +103,13 @@ def wandb_logger(
             config=public_settings(settings or {}),
             mode=mode,
             reinit="create_new",
-            settings=wandb.Settings(silent=True, init_timeout=30, **_PRIVATE),
+            settings=wandb.Settings(silent=True, **_PRIVATE),
         )
-
-    try:
-        run = start(choose_mode(config.mode))
     except wandb.Error as error:
-        log.warning("W&B is not available (%s). Logging offline.", str(error).splitlines()[0])
-        run = start("offline")
+        raise UserError(
+            f"W&B did not start the run: {str(error).splitlines()[0]}\n"
+            "Check --wandb.project and --wandb.entity, or use --wandb.mode offline."
+        ) from error
     run.define_metric(STEP)
     run.define_metric("*", step_metric=STEP)
     try:

@@ -1,5 +1,8 @@
+import json
 import subprocess
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -39,16 +42,27 @@ def test_only_numbers_and_known_words_are_public():
 
 
 @pytest.mark.parametrize(
-    ("variables", "mode"), [({}, "online"), ({"WANDB_MODE": "offline"}, "offline")]
+    ("status", "variables", "mode"),
+    [(200, {}, "online"), (200, {"WANDB_MODE": "offline"}, "offline"), (401, {}, "offline")],
 )
-def test_a_logged_in_user_is_online_unless_they_say_otherwise(
-    tmp_path, monkeypatch, variables, mode
+def test_a_user_is_online_if_logged_in_and_not_saying_otherwise(
+    monkeypatch, status, variables, mode
 ):
-    (tmp_path / "netrc").write_text(f"machine 127.0.0.1:9\nlogin user\npassword {KEY}\n")
-    for name, value in (variables | {"NETRC": str(tmp_path / "netrc")}).items():
-        monkeypatch.setenv(name, value)
-    code = "from crl_lightning.reporting.tracking import choose_mode; print(choose_mode(None))"
-    result = subprocess.run(
-        [sys.executable, "-c", code], capture_output=True, text=True, check=True
-    )
-    assert result.stdout.strip() == mode
+    class Account(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(
+                json.dumps({"data": {"viewer": {"id": "1", "entity": "team"}}}).encode()
+            )
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Account) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        account = {"WANDB_BASE_URL": f"http://127.0.0.1:{server.server_port}", "WANDB_API_KEY": KEY}
+        for name, value in (account | variables).items():
+            monkeypatch.setenv(name, value)
+        code = "from crl_lightning.reporting.tracking import choose_mode; print(choose_mode(None))"
+        result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+        server.shutdown()
+    assert result.stdout.strip() == mode, result.stderr
