@@ -48,14 +48,18 @@ class Catalog:
         return Groups(rows, self.labels[rows], self.classes)
 
 
-def source_name(source: Source) -> str:
+def source_name(source: Source | Catalog) -> str:
     """A name for the source that holds from any working directory."""
+    if isinstance(source, Catalog):
+        return source.name
     require(os.fspath(source), "The path of the data is empty. Give a folder or a CSV file.")
     return DIGITS if source == DIGITS else os.path.abspath(os.path.expanduser(source))
 
 
-def open_catalog(source: Source) -> Catalog:
+def open_catalog(source: Source | Catalog) -> Catalog:
     """Read a folder, a manifest, or `sklearn:digits`."""
+    if isinstance(source, Catalog):
+        return source
     name = source_name(source)
     if name == DIGITS:
         return _digits()

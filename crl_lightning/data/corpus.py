@@ -57,8 +57,8 @@ class Corpus:
 
 
 def load_corpus(
-    data: Source,
-    labeled: Source | None = None,
+    data: Source | Catalog,
+    labeled: Source | Catalog | None = None,
     *,
     use_groups: bool = False,
     split_seed: int = 0,
@@ -73,12 +73,11 @@ def load_corpus(
         split_seed: Decides the splits that the data does not declare.
         inherited: An earlier run's split, which is kept.
     """
-    separate = labeled is not None and source_name(labeled) != source_name(data)
     # The labelled set is the small one, so its mistakes are found first.
     scored = open_catalog(labeled if labeled is not None else data)
     if labeled is not None:
         _check_classes(scored)
-    catalog = open_catalog(data) if separate else scored
+    catalog = scored if source_name(data) == scored.name else open_catalog(data)
     groups = None
     if use_groups:
         groups = catalog.groups if catalog.groups.names else catalog.classes_as_groups()

@@ -1,5 +1,6 @@
 """Images for scoring: no random views, and each exactly once over all the ranks."""
 
+import logging
 import math
 from typing import NamedTuple
 
@@ -15,7 +16,9 @@ from crl_lightning.data.catalog import Catalog, Source
 from crl_lightning.data.corpus import Corpus, load_corpus
 from crl_lightning.data.images import Squares
 from crl_lightning.data.parallel import decoding_workers, loader
-from crl_lightning.data.record import Role
+from crl_lightning.data.record import Role, SplitRecord
+
+log = logging.getLogger(__name__)
 
 
 class LabeledBatch(NamedTuple):
@@ -87,8 +90,17 @@ class LabeledDataModule(pl.LightningDataModule):
     ) -> None:
         super().__init__()
         self.corpus = data if isinstance(data, Corpus) else load_corpus(data, data)
+        self._split_given = isinstance(data, Corpus)
         self.classes = self.corpus.labeled.classes
         self.image_size, self.batch_size, self.workers = image_size, batch_size, workers
+
+    def inherit(self, record: SplitRecord) -> None:
+        """Keep the split of the pretraining that `record` describes, unless one was given."""
+        if not self._split_given:
+            catalog = self.corpus.labeled
+            self.corpus = load_corpus(catalog, catalog, inherited=record)
+            if seen := self.corpus.reported_but_seen():
+                log.warning("Pretraining saw %d of the held-out images or their groups.", seen)
 
     def train_dataloader(self) -> DataLoader[LabeledBatch]:
         return self._loader(Role.TRAIN, Role.MONITOR, Role.VALIDATION)

@@ -126,8 +126,8 @@ class PretrainDataModule(pl.LightningDataModule):
     def batches_done(self) -> int:
         """The position in the run. Lightning's own epoch count is unreliable after a resume."""
         assert self.trainer is not None
-        # Workers may start before Lightning has restored its step.
-        return self.trainer.global_step * self.trainer.accumulate_grad_batches or self._resumed_at
+        # Workers may start before Lightning has restored its count.
+        return self.trainer.fit_loop.total_batch_idx + 1 or self._resumed_at
 
     def setup(self, stage: str) -> None:
         self._resumed_at = 0
@@ -181,7 +181,7 @@ class LatentClassDataModule(PretrainDataModule):
         block_size: int = 1,
         **options: Any,
     ) -> None:
-        self.rho, self.negatives, self.block_size = rho, negatives or 0, block_size
+        self.rho, self.negatives, self.block_size = rho, negatives, block_size
         super().__init__(*args, **options)
 
     def build_sampler(self) -> Sampler:
@@ -195,7 +195,7 @@ class LatentClassDataModule(PretrainDataModule):
             corpus.pretrain_rows,
             corpus.data.hashes,
             self.rho,
-            self.negatives,
+            self.negatives or 0,
             self.block_size,
         )
 

@@ -20,20 +20,22 @@ class Role(IntEnum):
 
 @dataclass(frozen=True)
 class SplitRecord:
-    """One entry for each distinct image that a run or its ancestors have met, sorted by hash."""
+    """One entry for each image and group that a run or its ancestors have met, sorted by hash."""
 
     hashes: np.ndarray
     units: np.ndarray
     roles: np.ndarray
     settled: np.ndarray  # its unit had labels when it was split, so its role is final
-    trained: np.ndarray  # something was fitted to it, or chosen on it
+    trained: np.ndarray  # an image that something was fitted to, or chosen on
+    paired: np.ndarray  # a group from which training drew its pairs
+    memberships: np.ndarray  # [2, E]: the (image, group) pairs of entries that make the units
     used_labels: bool
 
     @classmethod
     def empty(cls) -> "SplitRecord":
         """The record of a run with no ancestor."""
-        nothing = np.zeros(0, np.int64)
-        return cls(nothing, nothing, nothing, nothing.astype(bool), nothing.astype(bool), False)
+        numbers, flags = np.zeros(0, np.int64), np.zeros(0, bool)
+        return cls(numbers, numbers, numbers, flags, flags, flags, numbers.reshape(2, 0), False)
 
     def state_dict(self) -> dict[str, Any]:
         """The record as tensors, for a checkpoint."""

@@ -9,7 +9,6 @@ from typing import Literal, Protocol
 import numpy as np
 
 from crl_lightning.data.catalog import Groups
-from crl_lightning.data.units import distinct_pairs
 from crl_lightning.errors import require
 
 Rho = Literal["frequencies", "uniform"] | dict[str, float]
@@ -70,7 +69,9 @@ class LatentClassSampler:
         # Copies count once, or an anchor could meet itself under another name.
         _, first, content = np.unique(hashes[rows], return_index=True, return_inverse=True)
         contents = content[np.searchsorted(rows, groups.rows[allowed])]
-        ids, contents, _ = distinct_pairs(groups.ids[allowed], contents)
+        ids, contents = np.divmod(
+            np.unique(groups.ids[allowed] * len(first) + contents), len(first)
+        )
         self._members = rows[first][contents]
         present, self._starts, self._sizes = np.unique(ids, return_index=True, return_counts=True)
 

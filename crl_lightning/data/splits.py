@@ -1,5 +1,10 @@
-"""Deciding what is held out, so that no copy or group mate of a held-out image is trained on."""
+"""Deciding what is held out, so that no copy or group mate of a held-out image is trained on.
 
+Images and groups are nodes of one graph, known by the hash of their content or name. So they are
+recognised in both catalogues, and in an earlier run's record.
+"""
+
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +14,7 @@ from crl_lightning.augment.randomness import uniform
 from crl_lightning.data.catalog import UNLABELED, Catalog, Groups
 from crl_lightning.data.listing import Declared
 from crl_lightning.data.record import Role, SplitRecord
+from crl_lightning.data.scan import content_hash
 from crl_lightning.data.units import draw_units, groups_that_are_classes, link
 
 HELD_OUT_SHARE = 0.2
@@ -23,6 +29,13 @@ class Split(NamedTuple):
     record: SplitRecord
 
 
+class _Graph(NamedTuple):
+    hashes: np.ndarray
+    memberships: np.ndarray
+    paired: np.ndarray
+    used_labels: bool
+
+
 def split(
     data: Catalog,
     labeled: Catalog,
@@ -35,32 +48,17 @@ def split(
 
     `training_groups` are the groups of `data` from which a method draws its pairs, if it does.
     """
-    hashes = np.unique(np.concatenate([data.hashes, labeled.hashes, inherited.hashes]))
+    graph = _graph(data, labeled, labels, training_groups, inherited)
+    hashes = graph.hashes
     in_data, in_labeled, in_record = (
         np.searchsorted(hashes, source.hashes) for source in (data, labeled, inherited)
     )
-    has_label = labels != UNLABELED
-    image_labels = np.full(len(hashes), UNLABELED)
-    image_labels[in_labeled[has_label]] = labels[has_label]
+    unit_of = link(len(hashes), graph.memberships)
+    units, has_label = unit_of[in_labeled], labels != UNLABELED
 
-    memberships = [(in_record, inherited.units)]
-    used_labels = inherited.used_labels
-    data_groups = data.groups if training_groups is None else training_groups
-    for places, groups in ((in_data, data_groups), (in_labeled, labeled.groups)):
-        images = places[groups.rows]
-        classes = groups_that_are_classes(images, groups.ids, image_labels)
-        binding = ~np.isin(groups.ids, classes)  # a class is split within, not held out whole
-        memberships.append((images[binding], groups.ids[binding]))
-        if groups is training_groups and has_label.any():
-            overlaps = (image_labels[images] != UNLABELED).any()
-            used_labels |= (
-                len(classes) > 0 if overlaps else set(labeled.classes) <= set(groups.names)
-            )
-    unit_of = link(len(hashes), memberships)
-
-    def by_unit(images: np.ndarray, values: np.ndarray) -> np.ndarray:
+    def by_unit(nodes: np.ndarray, values: np.ndarray) -> np.ndarray:
         largest = np.zeros(len(hashes), values.dtype)
-        np.maximum.at(largest, unit_of[images], values)
+        np.maximum.at(largest, unit_of[nodes], values)
         return largest
 
     has_test = (has_label & (labeled.splits == Declared.TEST)).any()
@@ -72,10 +70,9 @@ def split(
     )
     settled = by_unit(in_record, inherited.settled)
     # Content alone decides the order, so names and file order do not; unseen images go first.
-    shuffled = uniform(torch.from_numpy(hashes) + seed, 1)[:, 0].double().numpy()
-    priority = by_unit(np.arange(len(hashes)), shuffled) + by_unit(in_record, inherited.trained)
-
-    units = unit_of[in_labeled]
+    content = by_unit(in_labeled, labeled.hashes.view(np.uint64)).view(np.int64)
+    shuffled = uniform(torch.from_numpy(content) + seed, 1)[:, 0].double().numpy()
+    priority = shuffled + by_unit(in_record, inherited.trained)
 
     def hold_out(role: Role, share: float) -> None:
         free = has_label & (roles[units] < role)
@@ -97,14 +94,58 @@ def split(
         if given[role]:
             labeled_roles[(labeled_roles == role) & (declared != role)] = Role.UNUSED
     settled[units[has_label]] = True
-    trained = np.zeros(len(hashes), bool)
-    trained[in_record] = inherited.trained
     record = SplitRecord(
-        hashes,
-        unit_of,
-        roles[unit_of].astype(np.int8),
-        settled[unit_of],
-        trained,
-        bool(used_labels),
+        **graph._asdict(),
+        units=unit_of,
+        roles=roles[unit_of].astype(np.int8),
+        settled=settled[unit_of],
+        trained=np.isin(hashes, inherited.hashes[inherited.trained]),
     )
     return Split(roles[unit_of[in_data]], labeled_roles, record)
+
+
+def _name_hashes(names: Sequence[str]) -> np.ndarray:
+    return np.array(
+        [content_hash(name.encode(errors="surrogateescape")) for name in names], np.int64
+    )
+
+
+def _memberships(catalog: Catalog, groups: Groups) -> np.ndarray:
+    return np.stack([catalog.hashes[groups.rows], _name_hashes(groups.names)[groups.ids]])
+
+
+def _graph(
+    data: Catalog,
+    labeled: Catalog,
+    labels: np.ndarray,
+    training_groups: Groups | None,
+    inherited: SplitRecord,
+) -> _Graph:
+    """The nodes and the memberships that bind them. A group that is a class binds nothing."""
+    data_groups = data.groups if training_groups is None else training_groups
+    sources = [_memberships(data, data_groups), inherited.hashes[inherited.memberships]]
+    if labeled.groups is not data_groups:
+        sources.append(_memberships(labeled, labeled.groups))
+    class_hashes = _name_hashes(labeled.classes)
+    known = [data.hashes, labeled.hashes, inherited.hashes, class_hashes]
+    hashes = np.unique(np.concatenate([*known, *(source[1] for source in sources)]))
+    sources = [np.searchsorted(hashes, source) for source in sources]
+
+    has_label = labels != UNLABELED
+    labelings = np.stack([np.searchsorted(hashes, labeled.hashes), labels])[:, has_label]
+    namesakes = np.searchsorted(hashes, class_hashes)
+    classes = np.concatenate(
+        [groups_that_are_classes(len(hashes), source, labelings, namesakes) for source in sources]
+    )
+    paired = np.isin(hashes, inherited.hashes[inherited.paired])
+    if training_groups is not None:
+        paired[sources[0][1]] = True
+    images, groups = np.concatenate(sources, axis=1)
+    # With no image in common, the names are all there is to go by.
+    disjoint = has_label.any() and not np.isin(images[paired[groups]], labelings[0]).any()
+    used_labels = (
+        inherited.used_labels or paired[classes].any() or (disjoint and paired[namesakes].all())
+    )
+    binding = np.unique((images * len(hashes) + groups)[~np.isin(groups, classes)])
+    memberships = np.stack(np.divmod(binding, len(hashes))).astype(np.int32)
+    return _Graph(hashes, memberships, paired, bool(used_labels))

@@ -1,55 +1,45 @@
 """Units: the sets of images that a split must keep together."""
 
-from collections.abc import Iterable
-
 import numpy as np
-from scipy.sparse import coo_array
+from scipy.sparse import csr_array
 from scipy.sparse.csgraph import connected_components
 
-from crl_lightning.data.catalog import UNLABELED
-
-_AGREEMENT = 0.9  # leaves room for a few copies filed under two classes
+_AGREEMENT = 0.9  # leaves room for a few images filed differently in two sources
 
 
-def link(count: int, memberships: Iterable[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
-    """A unit number for each of `count` images, given (images, their groups) pairs of arrays.
+def _edges(pairs: np.ndarray, shape: tuple[int, int]) -> csr_array:
+    """The distinct pairs [2, E] as a sparse array, which takes memory for the pairs alone."""
+    return csr_array((np.ones(pairs.shape[1], bool), tuple(pairs)), shape).astype(np.int32)
+
+
+def link(nodes: int, memberships: np.ndarray) -> np.ndarray:
+    """A unit number for each node, given (image, group) pairs of nodes [2, E].
 
     Images of one group share a unit, as do groups that share an image.
     """
-    sources, targets = [np.arange(count)], [np.arange(count)]
-    for images, groups in memberships:
-        _, first, group_index = np.unique(groups, return_index=True, return_inverse=True)
-        sources.append(images)
-        targets.append(images[first][group_index])
-    edges = np.concatenate(sources), np.concatenate(targets)
-    graph = coo_array((np.ones(len(edges[0]), bool), edges), shape=(count, count))
-    return connected_components(graph, directed=False)[1].astype(np.int64)
+    return connected_components(_edges(memberships, (nodes, nodes)), directed=False)[1]
 
 
 def groups_that_are_classes(
-    images: np.ndarray, groups: np.ndarray, labels: np.ndarray
+    nodes: int, memberships: np.ndarray, labelings: np.ndarray, namesakes: np.ndarray
 ) -> np.ndarray:
-    """The groups that coincide with a class, provided that every class has one; otherwise none.
+    """The groups that are classes under another heading, or none if that is not so throughout.
 
-    Image `images[i]` is in group `groups[i]`, and `labels` has an entry for each image.
+    Takes (image, group) and (image, class) pairs, and the node that bears each class's name.
+    Either each class has a group with exactly its labelled images, or each class that has grouped
+    images has them in the group of its own name.
     """
-    known = labels[images] != UNLABELED
-    images, groups = distinct_pairs(images[known], groups[known])[:2]
-    pair_groups, pair_labels, overlap = distinct_pairs(groups, labels[images])
-    class_sizes = np.bincount(labels[np.unique(images)])
-    larger = np.maximum(np.bincount(groups)[pair_groups], class_sizes[pair_labels])
-    matches = overlap >= _AGREEMENT * larger
-    everywhere = len(np.unique(pair_labels[matches])) == np.count_nonzero(class_sizes) > 1
-    return pair_groups[matches & everywhere]
+    members = _edges(memberships, (nodes, nodes))
+    labels = _edges(labelings, (nodes, len(namesakes)))
+    overlap = (members.T @ labels).tocoo()
+    groups, classes, shared = overlap.row, overlap.col, overlap.data
+    labeled_members = members.T @ (labels.sum(axis=1) > 0)
+    grouped = labels.T @ (members.sum(axis=1) > 0)
 
-
-def distinct_pairs(
-    first: np.ndarray, second: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The distinct pairs of non-negative integers, sorted, as two arrays, and their counts."""
-    span = second.max(initial=0) + 1
-    codes, counts = np.unique(first * span + second, return_counts=True)
-    return codes // span, codes % span, counts
+    same = (shared == labels.sum(axis=0)[classes]) & (shared == labeled_members[groups])
+    named = (groups == namesakes[classes]) & (shared >= _AGREEMENT * grouped[classes])
+    everywhere = len(np.unique(classes[same])) == len(namesakes)
+    return groups[(same & everywhere) | (named & (named.sum() == np.count_nonzero(grouped)))]
 
 
 def draw_units(

@@ -40,6 +40,9 @@ def test_hidden_and_foreign_files_change_neither_classes_nor_counts(tmp_path, ca
         [("bus/a.png", "bus", 0), ("train/a.png", "train", 0)],
         [("train/cat/a.png", "cat", 0), ("unlabeled/a.png", None, 0)],
         [("Test/a.png", None, 2), ("extra/a.png", None, 0), ("train/cat/a.png", "cat", 0)],
+        [("forged/a.png", "forged", 0), ("valid/a.png", "valid", 0)],
+        [("test/valid/a.png", "valid", 2), ("train/test/a.png", "test", 0)],
+        [("cat/test/a.png", "cat", 2), ("cat/train/a.png", "cat", 0), ("dog/val/a.png", "dog", 1)],
         [("cat/a.png", "cat", 0), ("valid/cat/a.png", "cat", 1)],
     ],
 )

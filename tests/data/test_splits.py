@@ -107,6 +107,50 @@ def test_a_held_out_frame_takes_its_whole_clip_with_it(photos, tmp_path):
     assert later.reported_but_seen() == 0
 
 
+@pytest.mark.parametrize("use_groups", [False, True])
+def test_a_group_is_known_by_its_name_in_both_files_and_in_later_runs(photos, tmp_path, use_groups):
+    paths = sorted(photos.rglob("*.png"))
+    rows = [
+        (p, f"patient {int(p.stem) % 5}", p.parent.name, "test" * (int(p.stem) % 5 == 0))
+        for p in paths
+    ]
+    data = write_csv(tmp_path / "data.csv", ["path", "group"], [row[:2] for row in rows[::2]])
+    labeled = write_csv(tmp_path / "labeled.csv", ["path", "group", "label", "split"], rows[1::2])
+    corpus = load_corpus(data, labeled, use_groups=use_groups)
+    assert corpus.pretrain_rows.tolist() == [row for row in range(45) if row % 5]
+    blind = load_corpus(data, use_groups=use_groups).record(pretrained=True)
+    assert load_corpus(labeled, labeled, inherited=blind).reported_but_seen() == 9
+
+
+@pytest.mark.parametrize("burst", [8, 29])
+def test_the_only_group_of_a_class_is_not_mistaken_for_the_class(photos, tmp_path, burst):
+    paths = sorted(photos.rglob("*.png"))
+    rows = [(p, p.parent.name, f"burst {p.parent.name}" * (int(p.stem) < burst)) for p in paths]
+    corpus = load_corpus(write_csv(tmp_path / "m.csv", ["path", "label", "group"], rows))
+    for roles in corpus.roles.reshape(3, 30):
+        assert len(set(roles[:burst])) == 1
+
+
+def test_an_image_in_two_class_folders_does_not_stop_the_classes_being_split(tmp_path):
+    write_classes(tmp_path, {"a": 20, "b": 5, "c": 20})
+    shutil.copy(tmp_path / "b" / "000.png", tmp_path / "c" / "copy.png")
+    corpus = load_corpus(tmp_path, use_groups=True)
+    assert corpus.split.used_labels
+    assert set(corpus.labeled.labels[corpus.rows(Role.REPORTED)]) == {0, 1, 2}
+
+
+def test_a_probe_finds_out_that_the_groups_were_its_labels(photos, tmp_path):
+    rows = [(path, path.parent.name) for path in photos.rglob("*.png")]
+    groups_only = load_corpus(
+        write_csv(tmp_path / "m.csv", ["path", "group"], rows), use_groups=True
+    )
+    others = write_classes(tmp_path / "others", {"ant": 5, "bee": 5}, seed=1)
+    assert not groups_only.split.used_labels
+    for labeled, seen in [(photos, 18), (others, 0)]:
+        later = load_corpus(labeled, labeled, inherited=groups_only.record(pretrained=True))
+        assert (later.split.used_labels, later.reported_but_seen()) == (True, seen)
+
+
 image = st.tuples(st.integers(0, 39), st.integers(-1, 2), st.sampled_from([0] * 12 + [1, 2]))
 membership = st.tuples(st.integers(0, 29), st.integers(0, 14))
 
