@@ -166,7 +166,7 @@ def test_a_mistake_gets_a_short_message_and_leaves_nothing(
     write_classes(tmp_path / "one", {"only": 4})
     (tmp_path / "empty").mkdir()
     (tmp_path / "empty.yaml").touch()
-    (tmp_path / "job.yaml").write_text("epocs: 3")
+    (tmp_path / "job.yaml").write_text("data: one\nepocs: 3")
     (tmp_path / "broken.yaml").write_text("views:\n\tflip: 0")
     before = sorted(tmp_path.rglob("*"))
     assert main(arguments.format(photos=photos).split()) == 2

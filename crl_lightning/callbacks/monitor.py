@@ -67,7 +67,10 @@ class Monitor(pl.Callback):
         if not len(fit_rows) or not len(scored_rows):
             return
         rows, size = np.union1d(fit_rows, scored_rows), _method(pl_module).encoder.image_size
-        self._batches = list(scoring_loader(data.corpus.labeled, rows, size, pl_module.device.type))
+        accelerator = pl_module.device.type
+        self._batches = list(
+            scoring_loader(data.corpus.labeled, rows, size, accelerator, workers=data.workers)
+        )
         self._scored_rows = torch.from_numpy(scored_rows)
         self._interval = self.every_n_steps or check_interval(len(rows), size, data.views_per_step)
         if trainer.global_step == 0:

@@ -2,8 +2,7 @@
 data: sklearn:digits
 encoder: small_cnn
 image_size: 16
-batch_size: 128
-epochs: 100
+epochs: 150
 method:
   temperature: 0.5
 views:

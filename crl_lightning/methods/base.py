@@ -74,8 +74,18 @@ class Method(pl.LightningModule):
         return loss
 
     def setup(self, stage: str) -> None:
-        if stage == "fit" and self.sync_batchnorm and self.trainer.world_size > 1:
+        if stage != "fit":
+            return
+        if (data := self.pretraining_data) is not None:
+            self.encoder.split = data.corpus.record(pretrained=True)
+        if self.sync_batchnorm and self.trainer.world_size > 1:
             self._synchronize_batchnorm(self.trainer.strategy.root_device.type)
+
+    @property
+    def pretraining_data(self) -> PretrainDataModule | None:
+        """The DataModule being fitted, unless the user brought a loader of their own."""
+        data = getattr(self.trainer, "datamodule", None)
+        return data if isinstance(data, PretrainDataModule) else None
 
     def _synchronize_batchnorm(self, accelerator: str) -> None:
         # Statistics taken on one rank alone leak which views belong together.
@@ -91,16 +101,13 @@ class Method(pl.LightningModule):
             )
 
     def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
-        config = self.optimizer_config
-        data = getattr(self.trainer, "datamodule", None)
+        config, data = self.optimizer_config, self.pretraining_data
         require(
-            isinstance(data, PretrainDataModule) or config.lr_scaling == "none",
+            data is not None or config.lr_scaling == "none",
             "The rate follows the global batch, which only this package's DataModules report. "
             'With your own loader, pass OptimizerConfig(lr=..., lr_scaling="none").',
         )
-        batch_size = (
-            data.batch_size if isinstance(data, PretrainDataModule) else REFERENCE_BATCH_SIZE
-        )
+        batch_size = REFERENCE_BATCH_SIZE if data is None else data.batch_size
         steps = self.trainer.estimated_stepping_batches
         require(
             0 <= steps < math.inf, "The cosine schedule needs an end. Set max_epochs or max_steps."

@@ -61,22 +61,27 @@ class LatentClass(Method):
         self.rho, self.normalize, self.gather = rho, normalize, gather
 
     def datamodule(self, corpus: Corpus, **options: Any) -> PretrainDataModule:
-        return super().datamodule(
-            corpus, rho=self.rho, negatives=self.negatives, block_size=self.block_size, **options
+        return super().datamodule(corpus, **self._sampling(), **options)
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        data = self.pretraining_data
+        require(
+            data is None
+            or all(getattr(data, name, "") == value for name, value in self._sampling().items()),
+            "LatentClass needs a LatentClassDataModule with the same rho, negatives and "
+            "block_size. Its datamodule method makes one.",
         )
+
+    def _sampling(self) -> dict[str, Any]:
+        return {"rho": self.rho, "negatives": self.negatives, "block_size": self.block_size}
 
     def project(self, features: Tensor) -> Tensor:
         return loss_space(self.head(features), self.normalize)
 
     def compute_loss(self, views: Tensor) -> Tensor:
-        slots = 1 + self.block_size * (1 + (self.negatives or 0))
-        require(
-            len(views) == slots,
-            f"The batch has {len(views)} images an example and the method expects {slots}. "
-            "Give the DataModule the same negatives and block_size.",
-        )
         embeddings = self.head(self.encoder(views.flatten(0, 1))).unflatten(0, views.shape[:2])
-        blocks = embeddings[1:].unflatten(0, (-1, self.block_size))
+        blocks = embeddings[1:].unflatten(0, (1 + (self.negatives or 0), self.block_size))
         return latent_class_loss(
             embeddings[0],
             blocks[0],

@@ -42,7 +42,8 @@ class LinearProbe(pl.LightningModule):
         self.automatic_optimization = False
         self.encoder = encoder.requires_grad_(False).eval()
         self.head = nn.Linear(encoder.width, num_classes)
-        self.register_buffer("fitted_penalty", torch.tensor(torch.nan))
+        self.register_buffer("fitted_penalty", torch.tensor(0.0))
+        self.classes: list[str] = []
         self._batches: list[Features] = []
 
     def train(self, mode: bool = True) -> Self:
@@ -59,15 +60,45 @@ class LinearProbe(pl.LightningModule):
     def configure_optimizers(self) -> Any:
         return []  # the head is solved for, not stepped
 
+    def setup(self, stage: str) -> None:
+        data = self._data()
+        if self.encoder.split is not None:
+            data.inherit(self.encoder.split)
+        if stage == "fit":
+            self.classes = data.classes
+        require(self.classes, "The probe has not been fitted. Call Trainer.fit first.")
+        require(
+            data.classes == self.classes and len(data.classes) == self.head.out_features,
+            f"The probe has {self.head.out_features} classes, {self.classes[:5]}, and the data "
+            f"{len(data.classes)}, {data.classes[:5]}. Give both the same.",
+        )
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["classes"] = self.classes
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.classes = checkpoint["classes"]
+
     def training_step(self, batch: LabeledBatch) -> None:
         self._batches.append(encode(self.encoder, batch).to("cpu"))
 
-    def on_train_epoch_end(self) -> None:
+    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if batch_idx + 1 == self.trainer.num_training_batches:
+            self._solve()
+            # Count the solution as a step, or checkpoint callbacks see nothing new to save.
+            loop = self.trainer.fit_loop.epoch_loop.manual_optimization
+            loop.optim_step_progress.increment_completed()
+            self.trainer.should_stop = True
+
+    def _data(self) -> LabeledDataModule:
         data = getattr(self.trainer, "datamodule", None)
         if not isinstance(data, LabeledDataModule):
             raise UserError("LinearProbe needs a LabeledDataModule, which knows the splits.")
+        return data
+
+    def _solve(self) -> None:
         features = self._collect()
-        roles = torch.from_numpy(data.corpus.roles)[features.rows]
+        roles = torch.from_numpy(self._data().corpus.roles)[features.rows]
         classes = self.head.out_features
         penalty = self.penalty or choose_penalty(
             features.select(roles == Role.TRAIN).to(self.device),
@@ -79,7 +110,6 @@ class LinearProbe(pl.LightningModule):
         self.head.load_state_dict(head._asdict())
         self.fitted_penalty.fill_(penalty)
         copy_from_rank_zero([*self.head.parameters(), self.fitted_penalty])
-        self.trainer.should_stop = True
 
     def test_step(self, batch: LabeledBatch) -> None:
         self.training_step(batch)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -42,6 +43,7 @@ class Encoder(nn.Module):
 
     mean: Tensor
     std: Tensor
+    split: Any = None  # the `SplitRecord` of its pretraining, where known, for a probe to keep
 
     def __init__(self, backbone: nn.Module, image_size: int, channels_last: bool = False) -> None:
         super().__init__()

@@ -1,6 +1,7 @@
 """`crl embed`."""
 
 import os
+import zipfile
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -42,14 +43,24 @@ def embed(
     chosen, source = from_run(EmbedConfig, run, config, settings)
     require(chosen.data is not None, "There are no images to embed. Give --data.")
     out = Path(chosen.out or "").expanduser()
-    # No input is an .npz file, so none can be written over.
     require(out.suffix == ".npz" and not out.is_dir(), "Give --out a file name that ends in .npz.")
+    require(
+        not out.exists() or _holds_embeddings(out),
+        f"{out} exists and holds something other than embeddings. Choose another --out.",
+    )
     trainer = replace(chosen.trainer, precision=chosen.trainer.precision or "32-true")
     hardware = Hardware.choose(chosen.devices, trainer)
     embedder = _Embedder(source.encoder(encoder), open_catalog(cast(str, chosen.data)), chosen)
     out.parent.mkdir(parents=True, exist_ok=True)
     launch(partial(_embed, embedder, hardware, out), hardware)
     return out
+
+
+def _holds_embeddings(path: Path) -> bool:
+    if not zipfile.is_zipfile(path):
+        return False
+    with np.load(path) as arrays:
+        return {"embeddings"} <= set(arrays) <= {"embeddings", "paths", "labels", "classes"}
 
 
 class _Embedder(pl.LightningModule):

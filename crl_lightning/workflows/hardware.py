@@ -88,8 +88,12 @@ class Hardware:
     def __str__(self) -> str:
         return f"{self.ranks} x {self.accelerator}, {self.precision}"
 
-    def trainer(self, **options: Any) -> pl.Trainer:
-        """A Trainer that does nothing unasked: no logger, bar or checkpoint of its own."""
+    def trainer(self, unused_parameters: bool = False, **options: Any) -> pl.Trainer:
+        """A Trainer that does nothing unasked: no logger, bar or checkpoint of its own.
+
+        `unused_parameters` allows layers that the loss never reaches, at a small cost in DDP.
+        """
+        ddp = "ddp_find_unused_parameters_true" if unused_parameters else "ddp"
         defaults: dict[str, Any] = {
             "logger": False,
             "enable_progress_bar": False,
@@ -99,7 +103,7 @@ class Hardware:
             accelerator=self.accelerator,
             devices=self.devices,
             num_nodes=self.num_nodes,
-            strategy="ddp" if self.ranks > 1 else "auto",
+            strategy=ddp if self.ranks > 1 else "auto",
             precision=self.precision,
             plugins=[AtomicCheckpointIO(), launcher_environment() or LightningEnvironment()],
             benchmark=self.accelerator == "cuda",

@@ -75,15 +75,19 @@ def _run(job: Callable[[], None]) -> None:
 
 
 def _supervise(ranks: list[subprocess.Popen[bytes]], folder: Path) -> None:
+    def failed(rank: int) -> bool:
+        # Not by status: gloo's threads can abort the interpreter as it exits, after the work.
+        return ranks[rank].poll() is not None and not (folder / f"done-{rank}").exists()
+
     deadline = float("inf")
-    while any(status != 0 for status in [process.poll() for process in ranks]):
+    while any(process.poll() is None or failed(rank) for rank, process in enumerate(ranks)):
         mistakes = sorted(folder.glob("mistake-*"))
         if mistakes:
             deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
             if len(mistakes) == len(ranks) or time.monotonic() > deadline:
                 raise UserError(mistakes[0].read_text(encoding="utf-8"))
         for rank, process in enumerate(ranks):
-            if process.returncode and not mistakes:
+            if failed(rank) and not mistakes:
                 raise ChildProcessError(f"Rank {rank} ended with status {process.returncode}.")
         time.sleep(0.05)
 
@@ -99,6 +103,7 @@ def _be_a_rank(folder: Path) -> None:
         job = pickle.load(file)
     try:
         _run(job)
+        (folder / f"done-{os.environ['RANK']}").touch()
     except UserError as error:
         write_text(folder / f"mistake-{os.environ['RANK']}", str(error))
         watcher.join()  # leaving now would fail the others' collectives, with tracebacks

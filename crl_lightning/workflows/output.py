@@ -112,9 +112,11 @@ def claim(command: str, config: Any, corpus: Corpus, **stored: Any) -> Iterator[
             _refuse_other_run(folder, settings)
         if (folder / CHECKPOINT).exists():
             earlier = Run(folder).checkpoint
+            _refuse_other_settings(folder, earlier["config"], settings)  # config.yaml can be edited
             require(
                 earlier["fingerprint"] == stored["fingerprint"],
-                f"{folder} holds a run whose inputs have since changed. Choose another --out.",
+                f"{folder} holds a run whose inputs (images, labels or starting weights) have "
+                "since changed. Choose another --out.",
             )
             stored |= {name: earlier[name] for name in ("run_id", "encoder")}
             output.resume_step = earlier["global_step"]
@@ -129,19 +131,25 @@ def claim(command: str, config: Any, corpus: Corpus, **stored: Any) -> Iterator[
 def _refuse_other_run(folder: Path, settings: Mapping[str, Any]) -> None:
     require(not folder.is_file(), f"{folder} is a file. Give --out a folder.")
     if (folder / CONFIG).exists():
-        old, new = _identity(read_settings(folder / CONFIG)), _identity(settings)
-        for name in new | old:
-            require(
-                old.get(name) == new.get(name),
-                f"{folder} holds a different run: its {name} is {old.get(name)}, not "
-                f"{new.get(name)}. Choose another --out.",
-            )
+        _refuse_other_settings(folder, read_settings(folder / CONFIG), settings)
     else:
         for name in (CHECKPOINT, SUMMARY, METRICS):
             require(
                 not (folder / name).exists(),
                 f"{folder} already has a {name}. Choose another --out.",
             )
+
+
+def _refuse_other_settings(
+    folder: Path, stored: Mapping[str, Any], given: Mapping[str, Any]
+) -> None:
+    old, new = _identity(stored), _identity(given)
+    for name in new | old:
+        require(
+            old.get(name) == new.get(name),
+            f"{folder} holds a different run: its {name} is {old.get(name)}, not "
+            f"{new.get(name)}. Choose another --out.",
+        )
 
 
 def _identity(settings: Mapping[str, Any]) -> dict[str, Any]:

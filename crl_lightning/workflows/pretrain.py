@@ -1,6 +1,7 @@
 """`crl pretrain`."""
 
 import copy
+import hashlib
 import logging
 import os
 from dataclasses import dataclass, replace
@@ -24,9 +25,9 @@ from crl_lightning.workflows.defaults import complete
 from crl_lightning.workflows.hardware import COMPILE_AFTER_VIEWS, Hardware, can_compile, global_rank
 from crl_lightning.workflows.launch import launch
 from crl_lightning.workflows.output import Output, announce, choose_folder, claim, conclude
-from crl_lightning.workflows.run import CHECKPOINT, Run, describe_encoder
+from crl_lightning.workflows.run import CHECKPOINT, OBJECT, OBJECT_CURE, Run, describe_encoder
 from crl_lightning.workflows.scoring import compare, describe_labels, probe_encoder
-from crl_lightning.workflows.settings import merge, parse_settings, read_settings, recipe_names
+from crl_lightning.workflows.settings import merge, parse_settings, read_settings
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +76,8 @@ def pretrain(config: PretrainConfig | str | os.PathLike[str] | None = None, **se
     data.check_ranks(hardware.ranks)
 
     spec = describe_encoder(encoder, name, chosen.stem, chosen.encoder_args)
-    with claim("pretrain", chosen, corpus, encoder=spec) as output:
+    start = "" if backbone is None else _fingerprint(encoder)  # the config cannot describe it
+    with claim("pretrain", chosen, corpus, encoder=spec, fingerprint=start) as output:
         already = output.finished
         if not already:
             job = _Pretraining(chosen, hardware, method, data, output)
@@ -84,12 +86,19 @@ def pretrain(config: PretrainConfig | str | os.PathLike[str] | None = None, **se
         return conclude(output, already)
 
 
+def _fingerprint(module: nn.Module) -> str:
+    digest = hashlib.sha256(str([type(layer).__name__ for layer in module.modules()]).encode())
+    for tensor in (*module.parameters(), *module.buffers()):
+        digest.update(tensor.detach().double().numpy().tobytes())
+    return digest.hexdigest()
+
+
 def _read(config: Any, overrides: dict[str, Any]) -> tuple[PretrainConfig, nn.Module | None, Any]:
     """The checked config, and the two objects that plain settings cannot hold."""
     settings = merge(read_settings(config), plain(overrides))
     if settings.get("data") is None:
         require(
-            settings.get("labeled") is None and config not in recipe_names(),
+            config is None and settings.get("labeled") is None,
             "There are no images to pretrain on. Give --data.",
         )
         settings = merge(
@@ -97,7 +106,12 @@ def _read(config: Any, overrides: dict[str, Any]) -> tuple[PretrainConfig, nn.Mo
         )
     backbone = settings["encoder"] if isinstance(settings.get("encoder"), nn.Module) else None
     if backbone is not None:
-        settings["encoder"] = class_path(type(backbone))
+        settings["encoder"] = OBJECT + class_path(type(backbone))
+    else:
+        require(
+            not str(settings.get("encoder")).startswith(OBJECT),
+            f"This run's encoder was a Python object. {OBJECT_CURE}",
+        )
     views = settings.get("views")
     pipeline = views.pop("albumentations", None) if isinstance(views, dict) else None
     return parse_settings(PretrainConfig, settings), backbone, pipeline
@@ -167,7 +181,13 @@ class _Pretraining:
         callbacks += [monitor] * config.monitor.enabled + [Progress()] * config.trainer.progress
         with output.loggers() as loggers:
             trainer = self.hardware.trainer(
-                max_steps=self.steps, max_epochs=-1, callbacks=callbacks, logger=loggers
+                unused_parameters=any(
+                    "." in cast(str, name) for name in (config.encoder, config.method["name"])
+                ),
+                max_steps=self.steps,
+                max_epochs=-1,
+                callbacks=callbacks,
+                logger=loggers,
             )
             resume = checkpoint.path if output.resume_step else None
             trainer.fit(self.method, datamodule=self.data, ckpt_path=resume, weights_only=True)

@@ -17,6 +17,8 @@ from crl_lightning.networks import Encoder, build_encoder
 
 FORMAT_VERSION = 1
 CONFIG, CHECKPOINT, SUMMARY, METRICS = "config.yaml", "last.ckpt", "summary.json", "metrics.csv"
+OBJECT = "object:"  # before the class path of an encoder that was given as a module
+OBJECT_CURE = "Pass the same kind of module as encoder= in the Python API."
 _ENCODER_PREFIX = "encoder."
 
 
@@ -108,16 +110,17 @@ class Run:
         rebuild, is given again as `backbone`. Its weights are neither used nor changed.
         """
         spec = self.checkpoint["encoder"]
-        cure = "Pass the same kind of module as encoder= in the Python API."
+        name, cure = spec["name"].removeprefix(OBJECT), OBJECT_CURE
         if backbone is not None:
             untrained = Encoder(copy.deepcopy(backbone), spec["image_size"])
         else:
             try:
-                untrained = build_encoder(
-                    spec["name"], spec["image_size"], spec["stem"], spec["args"]
-                )
+                untrained = build_encoder(name, spec["image_size"], spec["stem"], spec["args"])
             except UserError as error:
-                raise UserError(f"{error}\n{cure}") from error
+                cause = f"{name} does not rebuild it" if name != spec["name"] else error
+                raise UserError(
+                    f"Cannot load the encoder of {self.path}: {cause}\n{cure}"
+                ) from error
         trained = copy.deepcopy(untrained)
         state = {
             key.removeprefix(_ENCODER_PREFIX): value
@@ -136,6 +139,7 @@ class Run:
         stored = spec["test_output"]
         require(
             (untrained.test_output() - stored).norm() <= 1e-3 * stored.norm(),
-            f"{spec['name']} does not compute what it did when {self.path} was trained.\n{cure}",
+            f"{name} does not compute what it did when {self.path} was trained.\n{cure}",
         )
+        trained.split = untrained.split = self.split
         return Encoders(trained.eval(), untrained.eval())

@@ -7,12 +7,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from pytorch_lightning.callbacks import LambdaCallback
+from pytorch_lightning.callbacks import LambdaCallback, ModelCheckpoint
 from torch import nn
 from torch.utils.data import DataLoader
 
 from crl_lightning.augment import ViewsConfig
-from crl_lightning.callbacks import Monitor
+from crl_lightning.callbacks import LastCheckpoint, Monitor
 from crl_lightning.data import (
     LabeledDataModule,
     LatentClassDataModule,
@@ -71,10 +71,26 @@ def test_groups_of_one_image_train(tmp_path):
     assert math.isfinite(trainer.callback_metrics["train/loss"])
 
 
-def test_a_datamodule_of_another_shape_is_refused(photos):
-    with pytest.raises(UserError, match="same negatives and block_size"):
-        data = LatentClassDataModule(photos, image_size=8, negatives=2)
-        plain_trainer(max_steps=1).fit(LatentClass(tiny_encoder()), data)
+@pytest.mark.parametrize("options", [{"negatives": 2}, {"rho": "uniform"}, None])
+def test_a_datamodule_that_samples_otherwise_is_refused(photos, options):
+    kind = LatentClassDataModule if options else UnlabeledDataModule
+    with pytest.raises(UserError, match="same rho, negatives and block_size"):
+        plain_trainer(max_steps=1).fit(
+            LatentClass(tiny_encoder()), kind(photos, image_size=8, **options or {})
+        )
+
+
+def test_gradient_accumulation_skips_no_batch(photos):
+    def batches(accumulate):
+        seen = []
+        spy = LambdaCallback(
+            on_train_batch_start=lambda trainer, method, views, index: seen.append(views)
+        )
+        trainer = plain_trainer(max_epochs=2, accumulate_grad_batches=accumulate, callbacks=spy)
+        trainer.fit(SimCLR(tiny_encoder()), UnlabeledDataModule(photos, image_size=8))
+        return torch.stack(seen)
+
+    assert torch.equal(batches(3), batches(1))
 
 
 def test_a_users_own_loader_works_with_a_fixed_rate():
@@ -162,3 +178,24 @@ def test_the_probe_is_refitted_on_all_of_train_and_on_none_of_val(tmp_path):
     assert len(data.corpus.rows(Role.VALIDATION)) == 12
     paths = [data.corpus.labeled.images.path(row) for row in probe.train_features.rows]
     assert paths == sorted(map(str, (tmp_path / "train").rglob("*.png")))
+
+
+def test_the_probe_keeps_the_split_of_the_pretraining(photos):
+    encoder, corpus = tiny_encoder(), load_corpus(photos, split_seed=5)
+    plain_trainer(max_steps=1).fit(SimCLR(encoder), UnlabeledDataModule(corpus, image_size=8))
+    labeled = LabeledDataModule(photos, image_size=8)
+    plain_trainer(max_epochs=1).fit(LinearProbe(encoder, 3), labeled)
+    np.testing.assert_array_equal(labeled.corpus.roles, corpus.roles)
+
+
+def test_callbacks_save_the_fitted_probe_and_it_refuses_other_classes(photos, tmp_path):
+    callbacks = [ModelCheckpoint(tmp_path, "theirs"), LastCheckpoint(tmp_path / "ours.ckpt")]
+    trainer = plain_trainer(max_epochs=1, callbacks=callbacks, enable_checkpointing=True)
+    data = LabeledDataModule(photos, image_size=8)
+    trainer.fit(LinearProbe(tiny_encoder(), 3), data)
+    others = write_classes(tmp_path / "others", {"ant": 5, "cow": 5, "dog": 5})
+    for name in ("theirs.ckpt", "ours.ckpt"):
+        probe = LinearProbe.load_from_checkpoint(tmp_path / name, encoder=tiny_encoder())
+        assert plain_trainer().test(probe, data, verbose=False)[0]["probe/top1"] == 1
+        with pytest.raises(UserError, match="Give both the same"):
+            plain_trainer().test(probe, LabeledDataModule(others, image_size=8))

@@ -144,9 +144,14 @@ def test_an_out_that_holds_another_run_is_never_touched(photos, tmp_path, capsys
     with filelock.FileLock(out / ".lock"), pytest.raises(crl.UserError, match="Another job"):
         crl.pretrain(data=data, out=out, **TINY)
     write_image(data / "ant" / "000.png", seed=99)
-    with pytest.raises(crl.UserError, match="inputs have since changed"):
+    with pytest.raises(crl.UserError, match="have since changed"):
         crl.pretrain(data=data, out=out, **TINY)
     assert contents(out) == before
+    (out / "config.yaml").write_text(
+        (out / "config.yaml").read_text().replace("epochs: 2", "epochs: 3")
+    )
+    with pytest.raises(crl.UserError, match="its epochs is 2, not 3"):
+        crl.pretrain(out / "config.yaml")
     (out / "config.yaml").unlink()
     with pytest.raises(crl.UserError, match="already has a last"):
         crl.pretrain(data=data, out=out, **TINY)
@@ -176,8 +181,8 @@ def test_the_same_command_resumes_to_the_same_weights_and_wandb_id(photos, tmp_p
         for run in (resumed, straight)
     ]
     assert untimed[0] == untimed[1]
-    ids = {folder.name.split("-")[-1] for folder in wandb_folders(resumed)}
-    assert ids == {resumed.checkpoint["run_id"]}
+    files = [path.name for path in resumed.path.glob("wandb/offline-run-*/*.wandb")]
+    assert files == [f"run-{resumed.checkpoint['run_id']}.wandb"] * 2
     assert read_wandb(wandb_folders(resumed)[-1])[-1]["trainer/global_step"] == 16
 
 
@@ -190,8 +195,21 @@ def test_a_module_object_is_copied_and_is_only_rebuilt_if_it_comes_out_the_same(
         run.encoder()
     with pytest.raises(crl.UserError, match="do not fit the encoder"):
         run.encoder(TinyNet(activation="tanh", norm=False))
+    with pytest.raises(crl.UserError, match="was a Python object"):
+        crl.pretrain(tmp_path / "config.yaml", out=tmp_path / "again")
+    with pytest.raises(crl.UserError, match="starting weights"):
+        crl.pretrain(data=photos, out=tmp_path, **TINY | {"encoder": TinyNet(width=4)})
     restored = run.encoder(TinyNet(activation="tanh")).backbone.convolution.weight
     assert torch.equal(restored, weights(run)["encoder.backbone.convolution.weight"])
+
+
+def test_a_module_with_an_unused_layer_trains_on_two_processes(photos, tmp_path):
+    module = TinyNet()
+    module.classifier = torch.nn.Linear(32, 10)
+    run = crl.pretrain(data=photos, out=tmp_path, devices=2, **TINY | {"encoder": module})
+    trained = run.encoder(module).backbone
+    assert torch.equal(trained.classifier.weight, module.classifier.weight)
+    assert not torch.equal(trained.convolution.weight, module.convolution.weight)
 
 
 @pytest.mark.parametrize("compiler", ["present", "absent"])

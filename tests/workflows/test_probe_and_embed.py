@@ -64,6 +64,15 @@ def test_embed_writes_every_readable_input_in_order_without_pickle(run, tmp_path
     np.testing.assert_allclose(arrays["embeddings"], run.encoder()(images).detach(), atol=1e-5)
 
 
+def test_embed_replaces_embeddings_and_nothing_else(run, photos, tmp_path):
+    np.savez(tmp_path / "old.npz", embeddings=[0])
+    np.savez(tmp_path / "mine.npz", embeddings=[0], notes=[1])
+    assert len(np.load(crl.embed(run, data=photos, out=tmp_path / "old.npz"))["embeddings"]) == 90
+    with pytest.raises(crl.UserError, match="something other than embeddings"):
+        crl.embed(run, data=photos, out=tmp_path / "mine.npz")
+    assert np.load(tmp_path / "mine.npz")["notes"] == [1]
+
+
 def test_scores_on_images_that_pretraining_saw_say_so(photos, tmp_path, capsys):
     unlabeled = write_csv(tmp_path / "m.csv", ["path"], [[path] for path in photos.rglob("*.png")])
     run = crl.pretrain(data=unlabeled, out=tmp_path / "a", max_steps=1, **QUICK)
