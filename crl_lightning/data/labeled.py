@@ -63,9 +63,10 @@ def scoring_loader(
     """This rank's batches of `rows`."""
     batch_size = batch_size or (256 if image_size <= SMALL_IMAGE_SIZE else 64)
     batches = _Batches(Squares(catalog.images, image_size), catalog.labels, rows, batch_size)
+    ranks, rank = distributed.world_size(), distributed.rank()
     if workers is None:
         workers = 0 if catalog.images.pixels is not None else decoding_workers(accelerator)
-    ranks, rank = distributed.world_size(), distributed.rank()
+        workers = min(workers, len(batches) // ranks // 2)  # one batch cannot repay a process
     sampler: DistributedSampler[int] = DistributedSampler(batches, ranks, rank, shuffle=False)  # type: ignore[arg-type]
     return loader(batches, workers, sampler=sampler, pin_memory=accelerator == "cuda")
 

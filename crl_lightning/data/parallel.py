@@ -1,6 +1,8 @@
 """Spreading one-off work over the cores that this process may use."""
 
 import os
+import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -9,6 +11,17 @@ from torch.utils.data import DataLoader
 
 T = TypeVar("T")
 MAX_WORKERS = 16
+
+
+def _let_collectives_settle() -> None:
+    if torch.distributed.is_initialized():
+        time.sleep(0.02)
+
+
+# These Pythons can deadlock a worker forked while another thread enters the interpreter (CPython's
+# gh-112275), as gloo's threads do just after a collective.
+if sys.version_info < (3, 11, 10) and hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_let_collectives_settle)
 
 
 def cores_per_rank() -> int:
