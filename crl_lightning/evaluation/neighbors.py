@@ -13,13 +13,17 @@ def knn_accuracy(train: Features, test: Features, k: int = KNN_NEIGHBORS) -> flo
     """Top-1 of a vote among the k most cosine-similar, each weighted by exp(similarity / T)."""
     bank = F.normalize(train.values)
     classes = int(train.labels.max()) + 1
-    predictions = []
-    for queries in test.values.split(max(1, _CHUNK_ELEMENTS // len(bank))):
-        similarity, nearest = (F.normalize(queries) @ bank.T).topk(min(k, len(bank)))
+    chunk = max(1, _CHUNK_ELEMENTS // len(bank))
+    # One buffer: a new one for each chunk fragments the heap, by a gigabyte on CIFAR-10.
+    buffer = bank.new_empty(min(chunk, len(test.labels)), len(bank))
+    correct = 0
+    for queries, labels in zip(test.values.split(chunk), test.labels.split(chunk), strict=True):
+        similarities = torch.mm(F.normalize(queries), bank.T, out=buffer[: len(queries)])
+        similarity, nearest = similarities.topk(min(k, len(bank)))
         votes = similarity.new_zeros(len(queries), classes)
         votes.scatter_add_(1, train.labels[nearest], ((similarity - 1) / KNN_TEMPERATURE).exp())
-        predictions.append(votes.argmax(dim=1))
-    return float((torch.cat(predictions) == test.labels).double().mean())
+        correct += int((votes.argmax(dim=1) == labels).sum())
+    return correct / len(test.labels)
 
 
 def few_shot_accuracy(
