@@ -1,6 +1,6 @@
-"""The bound on the mean classifier's binary loss, from the contrastive loss with one negative:
+"""The ladder from the mean classifier's binary loss up to the contrastive loss with one negative:
 
-ell0 * err_binary <= L_mu <= L_neq <= (L_un_1 - tau * ell0) / (1 - tau) = lemma_bound
+ell0 * err_binary <= L_mu <= L_neq_block<b> <= L_neq <= (L_un_1 - tau * ell0) / (1 - tau)
 """
 
 import math
@@ -8,140 +8,84 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+from scipy.optimize import minimize_scalar
 from torch import Tensor
 
-from crl_lightning.losses import LossName, margin_loss
-from crl_lightning.theory.pools import ClassPools, Mode
+from crl_lightning.errors import require
+from crl_lightning.losses import LossName
+from crl_lightning.theory.dice import Dice, Estimate, chance_loss, jensen_terms
+from crl_lightning.theory.pools import ClassPools
 
-TIE = 1e-12  # a margin this small is an error, so a collapsed encoder scores 1, not 0
-_CHUNK_ELEMENTS = 2**20
-
-
-class _Estimate(NamedTuple):
-    mean: float
-    standard_error: float = 0.0
+_TEMPERATURE_RANGE = (1e-3, 1e2)  # times the mean squared norm
 
 
-def binary_bounds(
-    embeddings: Tensor,
-    labels: Tensor,
-    temperature: float = 1.0,
-    *,
-    loss: LossName = "logistic",
-    mode: Mode = "loo",
-    rho: Sequence[float] | None = None,
-    tuples: int = 100_000,
-    seed: int = 0,
+class _Margins(NamedTuple):
+    """Tuples' margins [M, 1], and what each is on average over its positives and negatives."""
+
+    dice: Dice
+    drawn: Tensor
+    centres: Tensor
+
+
+def _margins(pools: ClassPools, collide: bool, block: int, tuples: int, seed: int) -> _Margins:
+    dice = Dice(pools, Dice.outcomes(pools, 2 - collide, 1 + 2 * block), tuples, seed)
+    classes = dice.classes(pools.rho * (pools.rho if collide else 1 - pools.rho))
+    anchors = pools.members(classes, dice.places(pools.counts[classes]))
+    own_sizes = pools.pool_sizes(anchors).expand(-1, block)
+    positives = pools.classmates(anchors, dice.places(own_sizes))
+    if collide:
+        negatives = pools.classmates(anchors, dice.places(own_sizes))
+        centres = torch.zeros(dice.count, dtype=torch.float64)
+    else:
+        rivals = dice.rivals(pools.rho, classes)
+        negatives = pools.members(rivals, dice.places(pools.counts[rivals].expand(-1, block)))
+        centres = pools.own_scores[anchors[:, 0]] - pools.scores(anchors[:, 0], pools.means, rivals)
+    positive, negative = (pools.scores(anchors[:, 0], pools.g, b) for b in (positives, negatives))
+    return _Margins(dice, (positive - negative)[:, None], centres[:, None])
+
+
+def ladder(
+    pools: ClassPools, l_mu: float, loss: LossName, blocks: Sequence[int], tuples: int, seed: int
 ) -> dict[str, float]:
-    """The chain above for same-class pairs of `embeddings` [N, D], used as given.
-
-    `rho` weighs the classes in sorted label order, by default by their frequencies. `L_un_1` is
-    exact when there are at most `tuples` (anchor, positive, negative) triples. Otherwise it is
-    sampled, and `L_un_1_se` and `lemma_bound_se` are standard errors. The rest is always exact.
-    """
-    pools = ClassPools(embeddings, labels, temperature, mode, rho)
-    tau, ell0 = pools.tau, float(_ell(torch.zeros((), dtype=torch.float64), loss))
-    l_mu, err_binary = _mean_classifier(pools, loss)
-    if float(pools.counts.double().square().sum()) * len(labels) <= tuples:
-        same, different = _exact_losses(pools, loss)
-    else:
-        generator = torch.Generator().manual_seed(seed)
-        same = _sampled_loss(pools, loss, ell0, True, tuples, generator)
-        different = _sampled_loss(pools, loss, l_mu, False, tuples, generator)
-    l_un = tau * same.mean + (1 - tau) * different.mean
-    error = math.hypot(tau * same.standard_error, (1 - tau) * different.standard_error)
-    return {
-        "tau": tau,
-        "ell0": ell0,
-        "L_un_1": l_un,
-        "L_un_1_se": error,
-        "L_mu": l_mu,
-        "lemma_bound": (l_un - tau * ell0) / (1 - tau),
-        "lemma_bound_se": error / (1 - tau),
-        "err_binary": err_binary,
-    }
-
-
-def _ell(margins: Tensor, loss: LossName) -> Tensor:
-    return margin_loss(margins[..., None], loss)
-
-
-def _slope(margins: Tensor, loss: LossName) -> Tensor:
-    return -(margins < 1).double() if loss == "hinge" else -torch.sigmoid(-margins)
-
-
-def _mean_classifier(pools: ClassPools, loss: LossName) -> tuple[float, float]:
-    """L_mu and err_binary, over every anchor and rival class."""
-    total_loss = total_error = 0.0
-    for rows in torch.arange(len(pools.g)).split(max(1, _CHUNK_ELEMENTS // len(pools.rho))):
-        margins = pools.own_scores[rows, None] - pools.g[rows] @ pools.means.T
-        weights = pools.anchor_weights[rows, None] * pools.rho / (1 - pools.tau)
-        weights.scatter_(1, pools.labels[rows, None], 0.0)
-        total_loss += float((weights * _ell(margins, loss)).sum())
-        total_error += float(weights[margins <= TIE].sum())
-    return total_loss, total_error
-
-
-def _exact_losses(pools: ClassPools, loss: LossName) -> tuple[_Estimate, _Estimate]:
-    """The loss given that the negative's class is, and is not, the anchor's, over every triple."""
-    same = different = 0.0
-    for anchor, label in enumerate(pools.labels):
-        scores = pools.g @ pools.g[anchor]
-        places = torch.arange(int(pools.counts[label]) - pools.left_out)
-        own = pools.classmates(torch.tensor(anchor), places)
-        by_negative = _ell(scores[own, None] - scores, loss).mean(dim=0)
-        weight = pools.anchor_weights[anchor]
-        same += float(weight * pools.rho[label] * by_negative[own].mean())
-        different += float(
-            weight * (pools.anchor_weights * by_negative)[pools.labels != label].sum()
+    """Every rung above `l_mu`, with single examples and with averaged blocks of them."""
+    require(all(block > 1 for block in blocks), f"blocks is {blocks}; use sizes of 2 or more.")
+    tau, ell0 = pools.tau, chance_loss(loss)
+    values = {"tau": tau, "ell0": ell0}
+    for block in (1, *blocks):
+        collision_gap, jensen_gap = (
+            dice.estimate(jensen_terms(drawn, centres, loss)[1])
+            for collide in (True, False)
+            for dice, drawn, centres in [_margins(pools, collide, block, tuples, seed + collide)]
         )
-    return _Estimate(same / pools.tau), _Estimate(different / (1 - pools.tau))
+        l_eq, l_neq = collision_gap.shifted(ell0), jensen_gap.shifted(l_mu)
+        parts = l_eq.shifted(0, tau), l_neq.shifted(0, 1 - tau)
+        l_un = Estimate(sum(p.mean for p in parts), math.hypot(*(p.standard_error for p in parts)))
+        suffix = f"_block{block}" * (block > 1)
+        values |= l_neq.named(f"L_neq{suffix}")
+        values |= l_un.shifted(-tau * ell0, 1 / (1 - tau)).named(f"lemma_bound{suffix}")
+        if block == 1:
+            values |= l_un.named("L_un_1") | l_eq.named("L_eq")
+            values |= parts[0].named("collision_part") | parts[1].named("non_collision_part")
+            values |= collision_gap.named("collision_gap") | jensen_gap.named("jensen_gap")
+    return values
 
 
-def _sampled_loss(
-    pools: ClassPools,
-    loss: LossName,
-    floor: float,
-    same_class: bool,
-    tuples: int,
-    generator: torch.Generator,
-) -> _Estimate:
-    """`floor`, the exact loss at the mean margin m, plus the sampled gap of Jensen's inequality.
+def tightest_scale(pools: ClassPools, loss: LossName, tuples: int, seed: int) -> float:
+    """The temperature, relative to the pools' own, at which `lemma_bound` is least."""
+    samples = [_margins(pools, collide, 1, tuples, seed + collide) for collide in (True, False)]
+    if max(float(sample.drawn.abs().max()) for sample in samples) == 0:
+        return 1.0
 
-    Each term ell(z) - ell(m) - ell'(m)(z - m) is non-negative, so the chain holds on every draw.
-    """
+    def contrastive_loss(log_scale: float) -> float:  # convex in 1 / T, so it has one minimum
+        scale = math.exp(log_scale)
+        equal, different = (
+            dice.estimate(torch.add(*jensen_terms(drawn / scale, centres / scale, loss))).mean
+            for dice, drawn, centres in samples
+        )
+        return pools.tau * equal + (1 - pools.tau) * different
 
-    def uniform() -> Tensor:
-        return torch.rand(tuples, generator=generator, dtype=torch.float64)
-
-    def place(sizes: Tensor) -> Tensor:
-        return (uniform() * sizes).long()
-
-    rho = pools.rho
-    classes = torch.multinomial(
-        rho * (rho if same_class else 1 - rho), tuples, True, generator=generator
+    size = float(pools.g.norm(dim=1).square().mean())
+    low, high = (math.log(size * factor) for factor in _TEMPERATURE_RANGE)
+    return math.exp(
+        minimize_scalar(contrastive_loss, bounds=(low, high), options={"xatol": 0.01}).x
     )
-    anchors = pools.members(classes, place(pools.counts[classes]))
-    pool_sizes = pools.counts[classes] - pools.left_out
-    positives = pools.classmates(anchors, place(pool_sizes))
-    if same_class:
-        negatives = pools.classmates(anchors, place(pool_sizes))
-        centre = torch.zeros(tuples, dtype=torch.float64)
-    else:
-        # Invert rho's distribution function with the anchor's class cut out.
-        ends = rho.cumsum(0)
-        points = uniform() * (1 - rho[classes])
-        points += rho[classes] * (points >= (ends - rho)[classes])
-        rivals = torch.searchsorted(ends, points, right=True).clamp(max=len(rho) - 1)
-        negatives = pools.members(rivals, place(pools.counts[rivals]))
-        centre = pools.own_scores[anchors] - _dots(pools.g, anchors, pools.means, rivals)
-    g = pools.g
-    margins = _dots(g, anchors, g, positives) - _dots(g, anchors, g, negatives)
-    gaps = _ell(margins, loss) - _ell(centre, loss) - _slope(centre, loss) * (margins - centre)
-    return _Estimate(floor + float(gaps.mean()), float(gaps.std()) / math.sqrt(tuples))
-
-
-def _dots(left: Tensor, left_rows: Tensor, right: Tensor, right_rows: Tensor) -> Tensor:
-    chunk = max(1, _CHUNK_ELEMENTS // left.shape[1])
-    pairs = zip(left_rows.split(chunk), right_rows.split(chunk), strict=True)
-    return torch.cat([torch.linalg.vecdot(left[i], right[j]) for i, j in pairs])

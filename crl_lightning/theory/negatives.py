@@ -1,0 +1,83 @@
+"""Contrastive losses with k negatives, which several anchors share so that scoring is a matmul."""
+
+import torch
+from torch import Tensor
+
+from crl_lightning.losses import LossName, margin_loss
+from crl_lightning.theory.dice import Dice, Estimate, jensen_terms
+from crl_lightning.theory.pools import ClassPools, chunks
+
+_MOST_SHARED, _FEWEST_GROUPS = 256, 100
+
+
+class _Tuples:
+    """Groups of `anchors` [G, share], each group with its `negatives` [G, k]."""
+
+    def __init__(self, pools: ClassPools, k: int, positives: int, tuples: int, seed: int) -> None:
+        share = max(1, min(k, _MOST_SHARED, tuples // _FEWEST_GROUPS))
+        dice = Dice(pools, Dice.outcomes(pools, 1 + k, 1 + k + positives), tuples, seed, share)
+        self.pools, self.dice = pools, dice
+        self.anchors, self.negatives = (
+            pools.members(classes, dice.places(pools.counts[classes]))
+            for classes in [dice.classes(pools.rho, dice.share), dice.classes(pools.rho, k)]
+        )
+        self.chunks = chunks(dice.count, k * max(dice.share, pools.g.shape[1]))
+        if pools.left_out and dice.exact:
+            sizes = pools.pool_sizes(self.anchors).double()
+            classmate = pools.labels[self.negatives] == pools.labels[self.anchors]
+            factors = (self.negatives != self.anchors) * (1 + classmate / sizes)
+            dice.weights *= factors.prod(dim=1)
+
+    def scores(self, groups: slice) -> list[Tensor]:
+        """The anchors' scores for each view of their negatives: [groups, share, k] a view."""
+        pools, anchors, negatives = self.pools, self.anchors[groups], self.negatives[groups]
+        scores = [pools.g[anchors] @ view[negatives].mT for view in pools.views]
+        if pools.left_out and not self.dice.exact:
+            # An anchor that meets itself draws a classmate instead, which is the law of `loo`.
+            met = (anchors[:, :, None] == negatives[:, None]).nonzero(as_tuple=True)
+            own = anchors[met[:2]]
+            others = pools.classmates(own, self.dice.places(pools.pool_sizes(own)))
+            for part, view in zip(scores, pools.views, strict=True):
+                part[met] = torch.linalg.vecdot(pools.g[own], view[others])
+        return scores
+
+
+def latent_losses(
+    pools: ClassPools, k: int, loss: LossName, tuples: int, seed: int
+) -> tuple[Estimate, Estimate]:
+    """L_un_k, whose positive is a classmate, and J_k, in which class means stand in for both."""
+    drawn = _Tuples(pools, k, 1, tuples, seed)
+    dice, anchors = drawn.dice, drawn.anchors
+    classmates = pools.classmates(anchors, dice.places(pools.pool_sizes(anchors)))
+    positives = pools.scores(anchors.flatten(), pools.g, classmates.view(-1, 1)).view_as(anchors)
+    terms = torch.empty(2, dice.count, dtype=torch.float64)
+    for groups in drawn.chunks:
+        own, classes = anchors[groups], pools.labels[drawn.negatives[groups]]
+        centres = pools.own_scores[own][..., None] - pools.g[own] @ pools.means[classes].mT
+        centres.masked_fill_(pools.labels[own][..., None] == classes[:, None], 0)
+        margins = positives[groups, :, None] - drawn.scores(groups)[0]
+        terms[:, groups] = torch.stack(jensen_terms(margins, centres, loss)).mean(dim=2)
+    return dice.estimate(terms.sum(dim=0)), dice.estimate(terms[0])
+
+
+def view_loss(
+    pools: ClassPools,
+    positives: Tensor,
+    k: int,
+    loss: LossName,
+    tuples: int,
+    seed: int,
+    joint: bool,
+) -> Estimate:
+    """L_aug: each row's positive has the score `positives` [N].
+
+    If `joint`, all the views of a negative enter one loss; otherwise one of them does, at random.
+    """
+    drawn = _Tuples(pools, k, 0, tuples, seed)
+    terms = torch.empty(drawn.dice.count, dtype=torch.float64)
+    for groups in drawn.chunks:
+        scores = drawn.scores(groups)
+        stacked = torch.cat(scores, dim=-1)[None] if joint else torch.stack(scores)
+        margins = positives[drawn.anchors[groups]][..., None] - stacked
+        terms[groups] = margin_loss(margins, loss).mean(dim=(0, 2))
+    return drawn.dice.estimate(terms)

@@ -1,0 +1,64 @@
+"""Published bounds on the mean classifier's cross-entropy, to set beside ours.
+
+All but Bao's need equally likely classes. One that divides by zero is infinite.
+"""
+
+import math
+from functools import cache
+
+import numpy as np
+
+from crl_lightning.theory.dice import Estimate
+from crl_lightning.theory.pools import ClassPools
+
+
+def _norm_term(pools: ClassPools) -> float:
+    """K = 2 ln cosh B."""
+    limit = pools.squared_norm_limit()
+    return 2 * (float(np.logaddexp(limit, -limit)) - math.log(2))
+
+
+@cache
+def _coverage(classes: int, draws: int) -> float:
+    """The chance that `draws` uniform draws include every class."""
+    if draws < classes:
+        return 0.0
+    seen = np.arange(classes + 1) / classes
+    chances = (seen == 0).astype(float)
+    for _ in range(draws):
+        chances = chances * seen + np.roll(chances * (1 - seen), 1)
+    return float(chances[-1])
+
+
+def _over(estimate: Estimate, denominator: float) -> Estimate:
+    if denominator < 1e-300:
+        return Estimate(math.inf)
+    return estimate.shifted(0, 1 / denominator)
+
+
+def latent_bounds(pools: ClassPools, l_un: Estimate, col: float, k: int) -> dict[str, Estimate]:
+    """Those for same-class positives. Bao's bounds `CE_no_prior`, which is `CE` for uniform rho."""
+    classes, likeliest = len(pools.rho), float(pools.rho.max())
+    bao = l_un.shifted(math.log(classes**2 * likeliest / k) + _norm_term(pools))
+    if not pools.uniform:
+        return {"bao": bao}
+    no_collision, coverage = (1 - 1 / classes) ** k, _coverage(classes, k + 1)
+    harmonic = sum(1 / j for j in range(1, classes))
+    return {
+        "arora": _over(l_un.shifted(-col), no_collision * coverage),
+        "nozawa": _over(l_un.shifted(-col / 2, 2), coverage),
+        "ash": _over(
+            l_un.shifted(-col, 2 * max(1, 2 * (classes - 1) * harmonic / k)), no_collision
+        ),
+        "bao": bao,
+    }
+
+
+def van_elst(pools: ClassPools, l_aug: Estimate, negatives: int) -> Estimate:
+    """The one for views as positives. Its own correction assumes that views keep their label."""
+    distance = sum(
+        float((pools.g[rows] - pools.own_means(rows)).norm(dim=1) @ pools.anchor_weights[rows])
+        for rows in pools.chunks()
+    )
+    sigma = math.sqrt(pools.squared_norm_limit()) * distance
+    return l_aug.shifted(sigma + math.log(len(pools.rho) / negatives) + _norm_term(pools))

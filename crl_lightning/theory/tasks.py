@@ -1,0 +1,58 @@
+"""The mean classifier on tasks of a few classes, drawn from rho on condition that they differ."""
+
+import itertools
+import math
+
+import torch
+from torch import Tensor
+
+from crl_lightning.losses import LossName, margin_loss
+from crl_lightning.theory.dice import Dice, Estimate
+from crl_lightning.theory.pools import TIE, ClassPools, chunks
+
+
+def task_scores(
+    pools: ClassPools, ways: int, loss: LossName, tuples: int, seed: int
+) -> tuple[Estimate, Estimate]:
+    """The mean loss and accuracy among `ways` classes, each of which is the label equally often."""
+    tasks = math.comb(len(pools.rho), ways)
+    largest = int(pools.counts.max())
+    dice = Dice(pools, tasks * largest, max(2, math.ceil(tuples / ways)), seed)
+    if dice.exact:
+        listed = torch.tensor(list(itertools.combinations(range(len(pools.rho)), ways)))
+        choice, places = dice.digits(tasks, 1)[:, 0], dice.digits(largest, 1)
+        dice.weights *= pools.rho.log()[listed].sum(dim=1).softmax(dim=0)[choice]
+        classes = listed[choice]
+        sizes = pools.counts[classes]
+        shares, places = (places < sizes).double() / (ways * sizes), places % sizes
+    else:
+        classes = _distinct_classes(pools.rho, dice.uniform(ways, dice.count))
+        places = dice.places(pools.counts[classes])
+        shares = torch.full(classes.shape, 1 / ways, dtype=torch.float64)
+    anchors = pools.members(classes, places)
+    terms = torch.empty(2, dice.count, dtype=torch.float64)
+    for rows in chunks(dice.count, ways * max(ways, pools.g.shape[1])):
+        scores = pools.g[anchors[rows]] @ pools.means[classes[rows]].mT
+        margins = pools.own_scores[anchors[rows]][..., None] - scores
+        margins.diagonal(dim1=1, dim2=2).fill_(torch.inf)
+        results = torch.stack([margin_loss(margins, loss), margins.amin(dim=2) > TIE])
+        terms[:, rows] = (results * shares[rows]).sum(dim=2)
+    return dice.estimate(terms[0]), dice.estimate(terms[1])
+
+
+def _distinct_classes(rho: Tensor, points: Tensor) -> Tensor:
+    """Sets of classes [M, ways], each as likely as the product of its rho, from [ways, M] points.
+
+    `tails[j][c]` is the log of the total weight of the sets of j classes from c onwards. So a
+    set's first class, and then each next one, can be drawn by inverting it.
+    """
+    nothing = rho.new_full((1,), -torch.inf)
+    tails = [rho.new_zeros(len(rho) + 1)]
+    for _ in points:
+        starting_at = rho.log() + tails[-1][1:]
+        tails.append(torch.cat([starting_at.flip(0).logcumsumexp(0).flip(0), nothing]))
+    first, chosen = torch.zeros(points.shape[1], dtype=torch.long), []
+    for tail, point in zip(reversed(tails), points, strict=False):
+        first = torch.searchsorted(-tail, -tail[first] - (-point).log1p(), right=True)
+        chosen.append(first - 1)
+    return torch.stack(chosen, dim=1)
