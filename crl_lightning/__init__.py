@@ -5,24 +5,32 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from crl_lightning.errors import UserError as UserError
+    from crl_lightning.workflows.config import DiagnoseConfig as DiagnoseConfig
     from crl_lightning.workflows.config import EmbedConfig as EmbedConfig
     from crl_lightning.workflows.config import PretrainConfig as PretrainConfig
     from crl_lightning.workflows.config import ProbeConfig as ProbeConfig
+    from crl_lightning.workflows.diagnose import diagnose as diagnose
     from crl_lightning.workflows.embed import embed as embed
     from crl_lightning.workflows.pretrain import pretrain as pretrain
     from crl_lightning.workflows.probe import probe as probe
+    from crl_lightning.workflows.report import report as report
     from crl_lightning.workflows.run import Run as Run
+    from crl_lightning.workflows.workspace import workspace as workspace
 
 __version__ = "0.1.0"
 
 _HOMES = {
     "UserError": "errors",
+    "DiagnoseConfig": "workflows.config",
     "EmbedConfig": "workflows.config",
     "PretrainConfig": "workflows.config",
     "ProbeConfig": "workflows.config",
+    "diagnose": "workflows.diagnose",
     "embed": "workflows.embed",
     "pretrain": "workflows.pretrain",
     "probe": "workflows.probe",
+    "report": "workflows.report",
+    "workspace": "workflows.workspace",
     "Run": "workflows.run",
 }
 __all__ = list(_HOMES)

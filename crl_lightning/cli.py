@@ -1,6 +1,7 @@
 """The `crl` command: parsing and exit codes only. Listing the commands imports no torch."""
 
 import argparse
+import itertools
 import logging
 import os
 import sys
@@ -14,15 +15,20 @@ COMMANDS = {
     "pretrain": "pretrain an encoder, watch its scores and bounds, and probe it (the default)",
     "probe": "score a run's frozen encoder on labelled images",
     "embed": "write a run's features of images to an .npz file",
+    "diagnose": "measure the bounds, certificates and health of a run or an .npz file",
+    "report": "write a run's report, finished or not, or compare several runs",
+    "workspace": "publish the dashboard to a W&B project",
 }
 HELP = "\n".join(
     [
         "usage: crl [COMMAND] [--help] [OPTIONS]\n\ncommands:",
-        *(f"  {name:<10}{text}" for name, text in COMMANDS.items()),
+        *(f"  {name:<11}{text}" for name, text in COMMANDS.items()),
         "\nexamples:",
         "  crl pretrain --data photos/ --labeled labeled/ --out runs/a",
         "  crl probe runs/a --data labeled/ --out runs/a-probe",
         "  crl embed runs/a --data photos/ --out photos.npz",
+        "  crl diagnose --embeddings any.npz --temperature 0.5 --out bounds",
+        "  crl report runs/a runs/b --out compare.html",
     ]
 )
 
@@ -55,7 +61,11 @@ def _parse(command: str, arguments: list[str]) -> dict[str, Any]:
     """The flags that were given, as keywords for the command's function."""
     from crl_lightning.workflows import settings
 
-    schema = getattr(crl_lightning, f"{command.title()}Config")
+    schema = getattr(crl_lightning, f"{command.title()}Config", None)
+    if schema is None:  # the function's own arguments are its flags
+        parser = settings.function_parser(getattr(crl_lightning, command), prog=f"crl {command}")
+        with settings.reporting_mistakes():
+            return parser.parse_args(arguments, defaults=False).as_dict()
     arguments = [
         word.replace("--method", "--method.name", 1)
         if word.partition("=")[0] == "--method"
@@ -74,4 +84,18 @@ def _parse(command: str, arguments: list[str]) -> dict[str, Any]:
         )
         recipes = ", ".join(settings.recipe_names())
         parser.add_argument("--config", help=f"A YAML file, or a recipe for pretrain: {recipes}.")
-        return parser.parse_args(arguments, defaults=False).as_dict()
+        return parser.parse_args(_switched_on(arguments, parser), defaults=False).as_dict()
+
+
+def _switched_on(arguments: list[str], parser: argparse.ArgumentParser) -> list[str]:
+    """Read a true-or-false flag that has no value as true."""
+    switches = {
+        flag
+        for action in parser._actions
+        if isinstance(action.default, bool)
+        for flag in action.option_strings
+    }
+    return [
+        f"{word}=true" if word in switches and following.startswith("-") else word
+        for word, following in itertools.pairwise([*arguments, "-"])
+    ]

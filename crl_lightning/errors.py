@@ -1,8 +1,19 @@
-"""The error that a user can fix."""
+"""The errors that a user can fix."""
 
 
 class UserError(ValueError):
     """A mistake in the data or the settings. The message names the cause and the cure."""
+
+
+class Diverged(UserError):
+    """Numbers that are no longer finite. `what` ends in its verb, as in "the loss is"."""
+
+    cure = "lower --optimizer.lr or raise --method.temperature, and use a new --out"
+
+    def __init__(self, what: str, step: int | None = None) -> None:
+        self.step = step
+        self.evidence = f"{what} not finite" + ("" if step is None else f" by step {step}")
+        super().__init__(f"Training diverged: {self.evidence}. L{self.cure[1:]}.")
 
 
 def require(condition: object, message: str) -> None:

@@ -120,9 +120,14 @@ def build_optimizer(module: nn.Module, config: OptimizerConfig, batch_size: int)
     return torch.optim.AdamW(groups, rate, betas=(momentum, 0.999), fused=True)
 
 
+def warmup_length(total_steps: int, warmup: float) -> int:
+    """The steps over which the rate rises."""
+    return round(warmup * total_steps)
+
+
 def warmup_cosine(optimizer: Optimizer, total_steps: int, warmup: float) -> LambdaLR:
     """Per step: up linearly over `warmup` of the steps, then down to zero by a cosine."""
-    warmup_steps = round(warmup * total_steps)
+    warmup_steps = warmup_length(total_steps, warmup)
 
     def factor(step: int) -> float:
         if step < warmup_steps:

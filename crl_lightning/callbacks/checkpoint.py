@@ -10,7 +10,7 @@ import pytorch_lightning as pl
 import torch
 from pytorch_lightning.plugins.io import TorchCheckpointIO
 
-from crl_lightning.callbacks.common import diverged
+from crl_lightning.errors import Diverged
 from crl_lightning.files import atomic_write
 
 _TRAINING_PER_SAVE = 100
@@ -61,7 +61,7 @@ class LastCheckpoint(pl.Callback):
         state = trainer.lightning_module.state_dict().values()
         finite = all(value.isfinite().all() for value in state if isinstance(value, torch.Tensor))
         if not trainer.strategy.reduce_boolean_decision(finite):
-            raise diverged("the weights are", trainer.global_step)
+            raise Diverged("the weights are", trainer.global_step)
         trainer.save_checkpoint(self.path, weights_only=False)
         self._saved_at, now = trainer.global_step, time.monotonic()
         self._due = now + _TRAINING_PER_SAVE * (now - started)

@@ -1,12 +1,14 @@
 """What the callbacks read from a Trainer and write to it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.loggers import Logger, WandbLogger
 
 from crl_lightning.data import PretrainDataModule
 from crl_lightning.errors import UserError
+from crl_lightning.evaluation.verdict import Verdict
 
 
 def log_metrics(trainer: pl.Trainer, metrics: Mapping[str, float]) -> None:
@@ -28,9 +30,11 @@ def pretraining_data(trainer: pl.Trainer, callback: pl.Callback) -> PretrainData
     return data
 
 
-def diverged(what: str, step: int) -> UserError:
-    """The error for numbers that are no longer finite."""
-    return UserError(
-        f"Training diverged: {what} not finite by step {step}. "
-        "Lower --optimizer.lr or raise --method.temperature, and use a new --out."
-    )
+def log_verdict(loggers: Iterable[Logger], verdict: Verdict, previous: Verdict | None) -> None:
+    """Show `verdict` in W&B, with an alert if it is bad and `previous` was not the same."""
+    news = previous is None or (previous.state, previous.bad) != (verdict.state, verdict.bad)
+    for run in (logger.experiment for logger in loggers if isinstance(logger, WandbLogger)):
+        run.summary.update({"verdict": verdict.state, "verdict/text": verdict.sentence})
+        if verdict.bad and news:
+            title = f"{verdict.state.capitalize()} at step {verdict.step}"
+            run.alert(title, verdict.sentence, level="ERROR")

@@ -1,79 +1,77 @@
-"""Scores and bounds on the monitoring split, from step 0."""
+"""Health, scores, bounds and a verdict, from step 0."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import pytorch_lightning as pl
-import torch
 
-from crl_lightning.callbacks.common import log_metrics, pretraining_data
-from crl_lightning.data import Corpus
-from crl_lightning.data.labeled import LabeledBatch, scoring_loader
-from crl_lightning.data.record import Role
-from crl_lightning.distributed import copy_from_rank_zero
-from crl_lightning.errors import UserError
-from crl_lightning.evaluation.accuracy import probe_scores
-from crl_lightning.evaluation.bounds import Representation, bound_scores
-from crl_lightning.evaluation.features import collect, encode
-from crl_lightning.evaluation.linear import DEFAULT_PENALTY, ROUGH_TOLERANCE, LogisticRegression
-from crl_lightning.evaluation.neighbors import neighbor_scores
+from crl_lightning.callbacks.common import log_metrics, log_verdict, pretraining_data
+from crl_lightning.errors import Diverged, UserError
+from crl_lightning.evaluation.representation import Representation
+from crl_lightning.evaluation.verdict import Judge, Verdict
+from crl_lightning.evaluation.watch import Check, Device, Watch, method_setting
 
-FIT_IMAGES, SCORED_IMAGES, CLASSES = 2000, 1000, 100
 TRAINING_PER_CHECK = 20
 _FEWEST_STEPS = 50  # with very large batches, a check's fixed costs outweigh its images
 _SCORING_PIXELS = 32**2
-_DRAWS, _TUPLES = 20, 10_000
+_FORWARD_SHARE = 0.5
 
 
-def check_interval(images: int, image_size: int, views_per_step: int) -> int:
-    """Steps that are at least `TRAINING_PER_CHECK` times the work of a check on `images`.
+def check_interval(encoded: int, scored: int, image_size: int, views_per_step: int) -> int:
+    """Steps that are at least `TRAINING_PER_CHECK` times the work of a check.
 
-    Encoding an image is counted as training on one view, and scoring it as training on a view of
-    32 pixels. Both overestimate.
+    Encoding an image is counted as half of training on one view, and scoring it as training on a
+    view of 32 pixels.
     """
-    work = images * (1 + _SCORING_PIXELS / image_size**2)
+    work = _FORWARD_SHARE * encoded + scored * _SCORING_PIXELS / image_size**2
     return max(_FEWEST_STEPS, math.ceil(TRAINING_PER_CHECK * work / views_per_step))
 
 
 class Monitor(pl.Callback):
-    """Logs `monitor/...` before training, at intervals and at the end, on a fixed subsample.
+    """Logs `monitor/...` before training, at intervals and at the end, on fixed samples.
 
-    It keeps no trained state and draws no global random numbers, so training is the same without
-    it. Without labels it does nothing.
+    It draws no global random numbers, so training is the same without it. `verdict` is the latest
+    one, and a bad one raises a W&B alert. Without labels it measures health alone.
 
     Args:
         every_n_steps: The interval; by default from `check_interval`.
+        listener: Called on rank 0 with each verdict, and its check unless training diverged.
     """
 
-    def __init__(self, every_n_steps: int | None = None) -> None:
-        self.every_n_steps = every_n_steps
+    def __init__(
+        self,
+        every_n_steps: int | None = None,
+        listener: Callable[[Verdict, Check | None], None] | None = None,
+    ) -> None:
+        self.every_n_steps, self.listener = every_n_steps, listener
+        self.judge = Judge()
         self.latest: dict[str, float] = {}
+        self.verdict: Verdict | None = None
+        self.check: Check | None = None
+        self._watch: Watch | None = None
         self._interval = 1
-        self._checked_at = -1
-        self._batches: list[LabeledBatch] = []
-        self._scored_rows = torch.zeros(0)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"latest": self.latest}
+        verdict = self.verdict and self.verdict._asdict()
+        return {"latest": self.latest, "judge": self.judge.state_dict(), "verdict": verdict}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.latest = state_dict["latest"]
+        if state_dict.get("verdict"):
+            self.judge.load_state_dict(state_dict["judge"])
+            self.verdict = Verdict(**state_dict["verdict"])
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        data = pretraining_data(trainer, self)
-        fit_rows, scored_rows = _subsample(data.corpus)
-        self._batches, self._checked_at = [], -1
-        if not len(fit_rows) or not len(scored_rows):
-            return
-        rows, size = np.union1d(fit_rows, scored_rows), _method(pl_module).encoder.image_size
-        accelerator = pl_module.device.type
-        self._batches = list(
-            scoring_loader(data.corpus.labeled, rows, size, accelerator, workers=data.workers)
+        data, size = pretraining_data(trainer, self), _method(pl_module).encoder.image_size
+        device = Device(pl_module.device, trainer.precision_plugin.forward_context, data.workers)
+        self._watch = watch = Watch(data.corpus, size, data.positives(), device)
+        self._interval = self.every_n_steps or check_interval(
+            watch.encoded, watch.scored, size, data.views_per_step
         )
-        self._scored_rows = torch.from_numpy(scored_rows)
-        self._interval = self.every_n_steps or check_interval(len(rows), size, data.views_per_step)
+        self.check = None
         if trainer.global_step == 0:
+            self.judge, self.verdict = Judge(), None
             self._check(trainer, pl_module)
 
     def on_train_batch_end(
@@ -83,45 +81,44 @@ class Monitor(pl.Callback):
         if remaining == 0 or (
             trainer.global_step % self._interval == 0 and remaining >= self._interval
         ):
-            self._check(trainer, pl_module)
+            self._check(trainer, pl_module, finished=remaining == 0)
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._check(trainer, pl_module)  # in case training was stopped early
+        self._check(trainer, pl_module, finished=True)  # in case training was stopped early
+        self._watch = None
 
-    def _check(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if not self._batches or trainer.global_step == self._checked_at:
+    def on_exception(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException
+    ) -> None:
+        if isinstance(exception, Diverged):
+            self._announce(trainer, Verdict.of_divergence(exception, trainer.global_step), None)
+
+    def _check(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, finished: bool = False
+    ) -> None:
+        step, method = trainer.global_step, _method(pl_module)
+        if self._watch is None or (self.check is not None and self.check.step == step):
             return
-        self._checked_at = trainer.global_step
-        method = _method(pl_module)
-        copy_from_rank_zero(method.buffers())  # as DDP does before each forward
-        with trainer.precision_plugin.forward_context():
-            features = collect([encode(method.encoder, batch) for batch in self._batches])
-        scored = torch.isin(features.rows, self._scored_rows)
-        features = features._replace(labels=features.labels.unique(return_inverse=True)[1])
-        fit, held_out = (features.select(mask).to(pl_module.device) for mask in (~scored, scored))
-        problem = LogisticRegression(fit, int(features.labels.max()) + 1)
-        scores = probe_scores(problem.solve(DEFAULT_PENALTY, ROUGH_TOLERANCE), held_out)
-        scores |= neighbor_scores(fit, held_out, _DRAWS) | bound_scores(method, held_out, _TUPLES)
-        self.latest = {f"monitor/{name}": value for name, value in scores.items()}
+        contrast = method.contrast(pretraining_data(trainer, self).batch_size, trainer.world_size)
+        setting = method_setting(method, contrast)
+        self.check = check = self._watch.check(step, method.encoder, method, setting)
+        # Rounding could part the ranks at a threshold, and they must all stop or all go on.
+        verdict = trainer.strategy.broadcast(
+            self.judge.verdict(check, method.warmup_steps, finished)
+        )
+        self.latest = {f"monitor/{k}": v for k, v in (check.scores | verdict.scores).items()}
         log_metrics(trainer, self.latest)
+        self._announce(trainer, verdict, check)
+
+    def _announce(self, trainer: pl.Trainer, verdict: Verdict, check: Check | None) -> None:
+        if trainer.is_global_zero:
+            log_verdict(trainer.loggers, verdict, self.verdict)
+            if self.listener is not None:
+                self.listener(verdict, check)
+        self.verdict = verdict
 
 
 def _method(module: pl.LightningModule) -> Representation:
     if not isinstance(module, Representation):
-        raise UserError("Monitor needs a module with encoder, temperature, loss and project.")
+        raise UserError("Monitor needs a Method, or a module that is a Representation.")
     return module
-
-
-def _subsample(corpus: Corpus) -> tuple[np.ndarray, np.ndarray]:
-    """Rows to fit on and rows to score, of the commonest classes, chosen by content."""
-    labels, hashes = corpus.labeled.labels, corpus.labeled.hashes
-    fit, scored = corpus.rows(Role.TRAIN), corpus.rows(Role.MONITOR, Role.VALIDATION)
-    counts = np.bincount(labels[fit])
-    classes = np.argsort(-counts, kind="stable")[: min(CLASSES, np.count_nonzero(counts))]
-
-    def choose(rows: np.ndarray, limit: int) -> np.ndarray:
-        rows = rows[np.isin(labels[rows], classes)]
-        # The split was drawn from a mix of these hashes, so their own order is independent of it.
-        return rows[np.argsort(hashes[rows], kind="stable")[:limit]]
-
-    return choose(fit, FIT_IMAGES), choose(scored, SCORED_IMAGES)

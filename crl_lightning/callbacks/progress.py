@@ -8,6 +8,8 @@ import pytorch_lightning as pl
 from rich import progress
 from rich.console import Console
 
+from crl_lightning.callbacks.monitor import Monitor
+
 _SHOWN = {
     "train/loss": "loss {:.3f}",
     "train/images_per_s": "{:,.0f} images/s",
@@ -17,7 +19,14 @@ _SECONDS_PER_LINE = 30
 
 
 class Progress(pl.Callback):
-    """Shows the whole run's steps, the latest loss, rate and kNN score, and the time left."""
+    """Shows the whole run's steps, the latest loss, rate and kNN score, and the time left.
+
+    With a `monitor`, it also prints each verdict until the last, which is the caller's to show.
+    """
+
+    def __init__(self, monitor: Monitor | None = None) -> None:
+        self.monitor = monitor
+        self._verdict_shown = -1
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         console = Console(stderr=True, quiet=not trainer.is_global_zero)
@@ -42,6 +51,10 @@ class Progress(pl.Callback):
         ]
         text = "  ".join([f"step {step}/{total}", *parts, f"{timedelta(seconds=round(left))} left"])
         self._bar.update(self._task, completed=step, description=text)
+        verdict = self.monitor and self.monitor.verdict
+        if verdict and self._verdict_shown < verdict.step < total:
+            self._verdict_shown = verdict.step
+            self._bar.console.out(f"step {verdict.step}  {verdict.sentence}", highlight=False)
         if self._bar.disable and (now >= self._next_line or step == total):
             self._bar.console.out(text, highlight=False)
             self._next_line = now + _SECONDS_PER_LINE

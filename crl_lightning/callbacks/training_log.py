@@ -7,8 +7,9 @@ from typing import Any
 import pytorch_lightning as pl
 import torch
 
-from crl_lightning.callbacks.common import diverged, log_metrics, pretraining_data
+from crl_lightning.callbacks.common import log_metrics, pretraining_data
 from crl_lightning.distributed import mean_over_ranks
+from crl_lightning.errors import Diverged
 
 
 class TrainingLog(pl.Callback):
@@ -56,7 +57,7 @@ class TrainingLog(pl.Callback):
             return
         loss = float(mean_over_ranks(torch.stack(self._losses).mean()))
         if not math.isfinite(loss):
-            raise diverged("the loss is", step)
+            raise Diverged("the loss is", step)
         now = time.perf_counter()
         images = len(self._losses) * pretraining_data(trainer, self).batch_size
         seconds = now - self._since

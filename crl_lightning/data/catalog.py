@@ -78,16 +78,17 @@ def open_catalog(source: Source | Catalog) -> Catalog:
     )
 
     images, hashes, rows = scan(listing)
-    labels, classes = _index([listing.labels[row] for row in rows])
+    labels, classes = index_names([listing.labels[row] for row in rows])
     new_rows = np.full(len(listing.paths), -1)
     new_rows[rows] = np.arange(len(rows))
     members = new_rows[listing.members]
     readable = np.flatnonzero(members >= 0)
-    groups = Groups(members[readable], *_index([listing.groups[i] for i in readable]))
+    groups = Groups(members[readable], *index_names([listing.groups[i] for i in readable]))
     return Catalog(name, images, hashes, labels, classes, np.array(listing.splits)[rows], groups)
 
 
-def _index(names: list[str]) -> tuple[np.ndarray, list[str]]:
+def index_names(names: list[str]) -> tuple[np.ndarray, list[str]]:
+    """Each name's place among the sorted distinct ones, and those. An empty name has none."""
     distinct = sorted(set(names) - {""})
     index = {"": UNLABELED} | {name: place for place, name in enumerate(distinct)}
     return np.array([index[name] for name in names], np.int64), distinct
@@ -100,7 +101,7 @@ def _digits() -> Catalog:
     pixels = np.round(digits.images * (255 / 16)).astype(np.uint8)[..., None].repeat(3, axis=-1)
     images = Images(Path(), None, np.full((len(pixels), 2), 8, np.int32), pixels)
     hashes = np.array([content_hash(image.tobytes()) for image in pixels])
-    labels, classes = _index([str(digit) for digit in digits.target])
+    labels, classes = index_names([str(digit) for digit in digits.target])
     nobody = np.zeros(0, np.int64)
     return Catalog(
         DIGITS, images, hashes, labels, classes, np.zeros_like(labels), Groups(nobody, nobody, [])

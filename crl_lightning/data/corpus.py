@@ -14,6 +14,7 @@ from crl_lightning.errors import UserError, require
 log = logging.getLogger(__name__)
 
 MAX_CLASSES = 25_000
+_FOLDER_CURE = "Put each class in its own folder, or add a label column."
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,10 @@ class Corpus:
         """The rows of `labeled` with any of these roles."""
         return np.flatnonzero(np.isin(self.roles, roles))
 
+    def unreported_rows(self) -> np.ndarray:
+        """The rows of `data` on which to measure health: all of them if none may be trained on."""
+        return self.pretrain_rows if len(self.pretrain_rows) else np.arange(len(self.data))
+
     def record(self, pretrained: bool) -> SplitRecord:
         """The split with the probe's training added, and the encoder's if `pretrained`."""
         used = self.labeled.hashes[self.rows(Role.TRAIN, Role.MONITOR, Role.VALIDATION)]
@@ -43,10 +48,13 @@ class Corpus:
             used = np.concatenate([used, self.data.hashes[self.pretrain_rows]])
         return replace(self.split, trained=self.split.trained | np.isin(self.split.hashes, used))
 
+    def units(self, rows: np.ndarray) -> np.ndarray:
+        """A number for each of `labeled`'s `rows`, which its copies and its groups share."""
+        return self.split.units[np.searchsorted(self.split.hashes, self.labeled.hashes[rows])]
+
     def reported_but_seen(self) -> int:
         """How many reported images an earlier run trained on, themselves or through their group."""
-        reported = self.labeled.hashes[self.rows(Role.REPORTED)]
-        units = self.split.units[np.searchsorted(self.split.hashes, reported)]
+        units = self.units(self.rows(Role.REPORTED))
         return int(np.isin(units, self.split.units[self.split.trained]).sum())
 
     def fingerprint(self) -> str:
@@ -76,7 +84,7 @@ def load_corpus(
     # The labelled set is the small one, so its mistakes are found first.
     scored = open_catalog(labeled if labeled is not None else data)
     if labeled is not None:
-        _check_classes(scored)
+        check_classes(scored)
     catalog = scored if source_name(data) == scored.name else open_catalog(data)
     groups = None
     if use_groups:
@@ -91,7 +99,7 @@ def load_corpus(
         return Corpus(catalog, rows, groups, scored, roles.labeled_roles, roles.record)
 
     try:
-        _check_classes(scored)
+        check_classes(scored)
         corpus = build(scored.labels)
         require(
             corpus.has_labels,
@@ -108,13 +116,13 @@ def load_corpus(
     return corpus
 
 
-def _check_classes(catalog: Catalog) -> None:
+def check_classes(catalog: Catalog, cure: str = _FOLDER_CURE) -> None:
+    """Refuse labels that cannot be scored."""
     count = len(catalog.classes)
     found = f"only one class, {catalog.classes[0]!r}" if count else "no labels"
     require(
         count > 1,
-        f"{catalog.name} has {found}; scoring needs two classes or more. "
-        "Put each class in its own folder, or add a label column.",
+        f"{catalog.name} has {found}; scoring needs two classes or more. {cure}",
     )
     require(
         count <= MAX_CLASSES,

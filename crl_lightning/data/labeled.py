@@ -52,6 +52,17 @@ class _Batches:
         )
 
 
+def scoring_batch_size(image_size: int) -> int:
+    """Images a forward pass, unless the user says."""
+    return 256 if image_size <= SMALL_IMAGE_SIZE else 64
+
+
+def scoring_workers(catalog: Catalog, accelerator: str, batches: int) -> int:
+    """Loader processes for one pass over so many batches, unless the user says."""
+    workers = 0 if catalog.images.pixels is not None else decoding_workers(accelerator)
+    return min(workers, batches // 2)  # one batch cannot repay a process
+
+
 def scoring_loader(
     catalog: Catalog,
     rows: np.ndarray,
@@ -61,12 +72,11 @@ def scoring_loader(
     workers: int | None = None,
 ) -> DataLoader[LabeledBatch]:
     """This rank's batches of `rows`."""
-    batch_size = batch_size or (256 if image_size <= SMALL_IMAGE_SIZE else 64)
+    batch_size = batch_size or scoring_batch_size(image_size)
     batches = _Batches(Squares(catalog.images, image_size), catalog.labels, rows, batch_size)
     ranks, rank = distributed.world_size(), distributed.rank()
     if workers is None:
-        workers = 0 if catalog.images.pixels is not None else decoding_workers(accelerator)
-        workers = min(workers, len(batches) // ranks // 2)  # one batch cannot repay a process
+        workers = scoring_workers(catalog, accelerator, len(batches) // ranks)
     sampler: DistributedSampler[int] = DistributedSampler(batches, ranks, rank, shuffle=False)  # type: ignore[arg-type]
     return loader(batches, workers, sampler=sampler, pin_memory=accelerator == "cuda")
 

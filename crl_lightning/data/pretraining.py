@@ -1,7 +1,7 @@
 """DataModules for pretraining. The training step receives views [slots, N, 3, S, S] in [0, 1]."""
 
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import pytorch_lightning as pl
 import torch
@@ -14,6 +14,7 @@ from crl_lightning.data.catalog import Source
 from crl_lightning.data.corpus import Corpus, load_corpus
 from crl_lightning.data.feeds import ImageBatch, StandardFeed, build_feed
 from crl_lightning.data.parallel import decoding_workers, loader
+from crl_lightning.data.positives import EXAMPLES, POSITIVES, Positives, distinct_rows
 from crl_lightning.data.samplers import LatentClassSampler, Rho, Sampler, ShuffledSampler, view_keys
 from crl_lightning.errors import require
 
@@ -78,13 +79,21 @@ class PretrainDataModule(pl.LightningDataModule):
             f"Use --batch_size {images} or less, or leave it out.",
         )
         self.check_ranks(1)
-        self.feed = build_feed(self.corpus.data.images, views or ViewsConfig(), int(image_size))
+        self.views, self.image_size = views or ViewsConfig(), int(image_size)
+        self.feed = build_feed(self.corpus.data.images, self.views, self.image_size)
         self.seed, self.workers, self.preload = int(seed), workers, preload
         self._resumed_at = 0
 
     def build_sampler(self) -> Sampler:
         """What a batch is made of."""
         raise NotImplementedError
+
+    def positives(self) -> Positives:
+        """A fixed sample of what training treats as alike: here, views of one image."""
+        catalog = self.corpus.data
+        rows = distinct_rows(catalog, self.sampler.rows, EXAMPLES)
+        sources = catalog.hashes[rows]
+        return Positives(catalog, self.feed, rows[None], POSITIVES, sources, self.image_size)
 
     @property
     def steps_per_epoch(self) -> int:
@@ -198,6 +207,11 @@ class LatentClassDataModule(PretrainDataModule):
             self.negatives or 0,
             self.block_size,
         )
+
+    def positives(self) -> Positives:
+        sampler = cast(LatentClassSampler, self.sampler)
+        rows, groups = sampler.classmates(min(EXAMPLES, len(sampler.rows)), POSITIVES)
+        return Positives(self.corpus.data, self.feed, rows, 1, groups, self.image_size)
 
 
 class _Batches:

@@ -92,6 +92,14 @@ class LatentClassSampler:
         cumulative = np.cumsum(weights)
         self._cumulative = cumulative / cumulative[-1]
 
+    def classmates(self, examples: int, size: int) -> tuple[np.ndarray, np.ndarray]:
+        """Fixed rows [size, examples] and each example's group. Rows differ if the group allows."""
+        rng = np.random.default_rng(0)
+        chosen = np.searchsorted(self._cumulative, rng.random(examples), "right")
+        sizes = self._sizes[chosen]
+        places = [np.resize(rng.choice(n, min(n, size), replace=False), size) for n in sizes]
+        return self._members[self._starts[chosen] + np.transpose(places)], chosen
+
     def draw(self, seed: int, epoch: int, index: int, batch_size: int) -> np.ndarray:
         rng = np.random.default_rng([seed, _TUPLES, epoch, index])
         chosen = np.searchsorted(

@@ -1,5 +1,7 @@
 """The probe's accuracies, as shares of images."""
 
+import torch
+from torch import Tensor
 from torchmetrics import MetricCollection
 from torchmetrics.classification import MulticlassAccuracy
 
@@ -27,3 +29,10 @@ def probe_scores(head: LinearHead, features: Features) -> dict[str, float]:
     ):
         metrics.update(head.logits(values.to(head.weight.device)).cpu(), labels.cpu())
     return {name: float(value) for name, value in metrics.compute().items()}
+
+
+def probe_correct(head: LinearHead, features: Features) -> Tensor:
+    """Whether the head's first choice is right, for each image: bool [N] on the CPU."""
+    chunks = features.values.split(_CHUNK)
+    choices = [head.logits(values.to(head.weight.device)).argmax(dim=1) for values in chunks]
+    return torch.cat(choices).cpu() == features.labels.cpu()

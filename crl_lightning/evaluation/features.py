@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from crl_lightning.data.labeled import LabeledBatch
+from crl_lightning.data.positives import PositiveBatch, Positives
 from crl_lightning.distributed import gather_objects
-from crl_lightning.errors import require
+from crl_lightning.errors import Diverged
 from crl_lightning.networks import Encoder, evaluating, to_float
 
 
@@ -45,9 +46,19 @@ def collect(parts: Iterable[Features]) -> Features:
     batches = [batch for of_rank in everything for batch in of_rank]
     batches.sort(key=lambda batch: batch.rows[:1].tolist())  # each holds a run of sorted rows
     features = Features(*map(torch.cat, zip(*batches, strict=True)))
-    require(
-        features.values.isfinite().all(),
-        "The encoder's features are not finite: training has diverged. "
-        "Lower --optimizer.lr or raise --method.temperature.",
-    )
+    if not features.values.isfinite().all():
+        raise Diverged("the encoder's features are")
     return features
+
+
+def encode_positives(
+    encoder: Encoder, positives: Positives, batches: Iterable[PositiveBatch]
+) -> Tensor:
+    """The features [positives, examples, D] of all ranks' `batches`. Each must call this."""
+    parts = []
+    for batch in batches:
+        views = positives.render(batch, encoder.mean.device)
+        with evaluating(encoder):
+            values = encoder(views.flatten(0, 1)).float().unflatten(0, views.shape[:2])
+        parts.append(Features(values.transpose(0, 1), batch.places, batch.places).to("cpu"))
+    return collect(parts).values.transpose(0, 1)

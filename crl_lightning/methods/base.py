@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from crl_lightning.data import Corpus, PretrainDataModule, UnlabeledDataModule
 from crl_lightning.errors import require
+from crl_lightning.evaluation.representation import Contrast
 from crl_lightning.files import plain
 from crl_lightning.losses import LossName
 from crl_lightning.networks import Encoder
@@ -18,6 +19,7 @@ from crl_lightning.optim import (
     OptimizerConfig,
     build_optimizer,
     warmup_cosine,
+    warmup_length,
 )
 
 log = logging.getLogger(__name__)
@@ -31,6 +33,8 @@ class Method(pl.LightningModule):
 
     datamodule_class: ClassVar[type[PretrainDataModule]] = UnlabeledDataModule
     loss: LossName = "logistic"
+    norm_limit: float | None = None  # the longest that `project` can return, if that is known
+    warmup_steps: int = 0
 
     def __init__(
         self,
@@ -58,6 +62,10 @@ class Method(pl.LightningModule):
     def project(self, features: Tensor) -> Tensor:
         """Encoder features [N, D] -> the embeddings that the loss compares."""
         return features
+
+    def contrast(self, batch_size: int, ranks: int) -> Contrast | None:
+        """The negatives of the loss at this global batch, if it has any."""
+        return None
 
     def datamodule(self, corpus: Corpus, **options: Any) -> PretrainDataModule:
         """A DataModule that gives the batches `compute_loss` expects."""
@@ -114,6 +122,7 @@ class Method(pl.LightningModule):
         )
         optimizer = build_optimizer(self, config, batch_size * self.trainer.accumulate_grad_batches)
         scheduler = warmup_cosine(optimizer, int(steps), float(config.warmup))
+        self.warmup_steps = warmup_length(int(steps), float(config.warmup))
         return {
             "optimizer": optimizer,
             "lr_scheduler": {"scheduler": scheduler, "interval": "step"},
@@ -122,3 +131,4 @@ class Method(pl.LightningModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # One Path or NumPy number would stop the file loading with weights_only=True.
         checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = plain(self.hparams)
+        checkpoint["warmup_steps"] = self.warmup_steps

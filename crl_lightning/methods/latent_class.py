@@ -7,6 +7,7 @@ from torch import Tensor
 from crl_lightning.data import Corpus, LatentClassDataModule, PretrainDataModule
 from crl_lightning.data.samplers import Rho
 from crl_lightning.errors import require
+from crl_lightning.evaluation.representation import Contrast
 from crl_lightning.losses import LossName, latent_class_loss
 from crl_lightning.losses.precision import loss_space
 from crl_lightning.methods.base import Method
@@ -59,6 +60,7 @@ class LatentClass(Method):
         self.head = projection_head(encoder.width, hidden_dim, output_dim)
         self.loss, self.negatives, self.block_size = loss, negatives, block_size
         self.rho, self.normalize, self.gather = rho, normalize, gather
+        self.norm_limit = 1.0 if normalize else None
 
     def datamodule(self, corpus: Corpus, **options: Any) -> PretrainDataModule:
         return super().datamodule(corpus, **self._sampling(), **options)
@@ -78,6 +80,9 @@ class LatentClass(Method):
 
     def project(self, features: Tensor) -> Tensor:
         return loss_space(self.head(features), self.normalize)
+
+    def contrast(self, batch_size: int, ranks: int) -> Contrast:
+        return Contrast(self.negatives or (batch_size if self.gather else batch_size // ranks) - 1)
 
     def compute_loss(self, views: Tensor) -> Tensor:
         embeddings = self.head(self.encoder(views.flatten(0, 1))).unflatten(0, views.shape[:2])

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from crl_lightning.evaluation.representation import Contrast
 from crl_lightning.losses import nt_xent
 from crl_lightning.losses.precision import loss_space
 from crl_lightning.methods.base import Method
@@ -22,6 +23,8 @@ class SimCLR(Method):
         sync_batchnorm: Whether BatchNorm uses the global batch on GPUs.
     """
 
+    norm_limit = 1.0
+
     def __init__(
         self,
         encoder: Encoder,
@@ -39,6 +42,10 @@ class SimCLR(Method):
 
     def project(self, features: Tensor) -> Tensor:
         return loss_space(self.head(features), normalize=True)
+
+    def contrast(self, batch_size: int, ranks: int) -> Contrast:
+        images = batch_size if self.gather else batch_size // ranks
+        return Contrast(images - 1, views=2, of_views=True)
 
     def compute_loss(self, views: Tensor) -> Tensor:
         # One forward for both views, or BatchNorm's statistics would tell them apart.

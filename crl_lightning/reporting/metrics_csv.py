@@ -13,6 +13,12 @@ from pytorch_lightning.utilities import rank_zero_only
 from crl_lightning.files import write_text
 
 
+def read_rows(path: Path) -> list[dict[str, Any]]:
+    """The file's whole rows. A kill, or a job that is still writing, can cut the last."""
+    text = path.read_text(encoding="utf-8")
+    return list(csv.DictReader(text[: text.rfind("\n")].splitlines()))
+
+
 class MetricsCSV(Logger):
     """Writes each row at once. A resumed run keeps the file's rows up to `resume_step`."""
 
@@ -47,8 +53,7 @@ class MetricsCSV(Logger):
         first_write = not self._columns
         if not self.path.exists() or (first_write and self._resume_step is None):
             return []
-        text = self.path.read_text(encoding="utf-8")
-        rows = list(csv.DictReader(text[: text.rfind("\n")].splitlines()))  # a kill can cut a line
+        rows = read_rows(self.path)
         if first_write and self._resume_step is not None:
             return [row for row in rows if int(row["step"]) <= self._resume_step]
         return rows

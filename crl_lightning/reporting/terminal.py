@@ -7,13 +7,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-_SCORES = {
-    "probe/top1": "linear probe, top-1",
-    "probe/top5": "linear probe, top-5",
-    "knn/top1": "kNN",
-    "fewshot/1": "1-shot",
-    "fewshot/5": "5-shot",
-}
+from crl_lightning.evaluation.advice import advise
+from crl_lightning.reporting.glossary import CERTIFICATES, SCORES, show
 
 
 def _console() -> Console:
@@ -32,17 +27,55 @@ def print_facts(facts: Mapping[str, Any]) -> None:
         say(f"{name:<10} {value}")
 
 
-def print_scores(summary: Mapping[str, Any]) -> None:
-    """Print trained beside untrained, and the bound."""
-    if "probe/top1" not in summary:
+def print_results(summary: Mapping[str, Any]) -> None:
+    """Print trained beside untrained, the bounds, the certificates and, last, the verdict."""
+    if "probe/top1" in summary:
+        _print_scores(summary)
+    elif "step" in summary:
         say("No scores: the data has no usable labels. Give --labeled, or run crl probe later.")
-        return
+    if "bound/temperature" in summary:
+        _print_bounds(summary)
+    if left_out := summary.get("bound/classes_left_out"):
+        say(f"Classes left out of the bounds for having too few examples: {left_out:,}")
+    if "certificate/delta" in summary:
+        declared = ", as you declared the data unseen" * summary["certificate/declared_unseen"]
+        say(f"Certified, each with probability {1 - summary['certificate/delta']:g}{declared}:")
+        for name in (name for name in CERTIFICATES if f"certificate/{name}" in summary):
+            say(f"  {CERTIFICATES[name]} is at most {_bound(summary, f'certificate/{name}')}")
+    elif "certificate/withheld" in summary:
+        say(f"No certificates. {summary['certificate/withheld']}")
+    for line in advise(summary)[:1]:
+        say(line)
+    if "verdict/text" in summary:
+        say(f"\n{summary['verdict/text']}")
+
+
+def _bound(summary: Mapping[str, Any], name: str) -> str:
+    return show(summary, name) + " (vacuous)" * bool(summary.get(f"{name}_vacuous"))
+
+
+def _print_bounds(summary: Mapping[str, Any]) -> None:
+    table = Table("Mean classifier", "temperature", "loss", "bound", "chance", box=box.SIMPLE_HEAD)
+    tasks = {
+        "pairs of classes": ("L_mu", "lemma_bound", "ell0"),
+        "all classes": ("CE", "CE_bound", "H"),
+    }
+    best = " (best on these rows)" if summary["bound/best/descriptive"] else " (best)"
+    for task, names in tasks.items():
+        for prefix, note in (("bound/", ""), ("bound/best/", best)):
+            if prefix + names[1] in summary:
+                cells = [_bound(summary, prefix + name) for name in names]
+                table.add_row(task, f"{summary[f'{prefix}temperature']:g}{note}", *cells)
+    _console().print(table)
+
+
+def _print_scores(summary: Mapping[str, Any]) -> None:
     mark = " (used labels)" if summary["used_labels"] else ""
     table = Table(box=box.SIMPLE_HEAD)
     table.add_column(f"{summary['data/reported']:,} held-out images")
     for heading in (f"trained{mark}", "untrained", "change"):
         table.add_column(heading, justify="right")
-    for name, title in _SCORES.items():
+    for name, title in SCORES.items():
         trained, untrained = summary[name], summary[f"untrained/{name}"]
         table.add_row(
             title, f"{trained:.1%}", f"{untrained:.1%}", f"{100 * (trained - untrained):+.1f}"
@@ -52,11 +85,4 @@ def print_scores(summary: Mapping[str, Any]) -> None:
         say(
             f"{summary['data/reported_seen']:,} of these images, or others of their groups, were "
             "trained on before they were held out, so the scores may be optimistic."
-        )
-    if "bound/lemma_bound" in summary:
-        bound, chance = summary["bound/lemma_bound"], summary["bound/ell0"]
-        verdict = "vacuous: chance is" if bound >= chance else "chance is"
-        say(
-            f"Mean classifier on class pairs: error {summary['bound/err_binary']:.1%}, "
-            f"loss {summary['bound/L_mu']:.3f} <= bound {bound:.3f} ({verdict} {chance:.3f})"
         )

@@ -14,7 +14,7 @@ from crl_lightning.errors import UserError
 
 log = logging.getLogger(__name__)
 
-STEP = "trainer/global_step"
+STEP, PROJECT = "trainer/global_step", "crl_lightning"
 _SECTIONS = ("method", "optimizer", "views", "trainer", "monitor")
 _SAFE_TEXT = ("name", "encoder", "stem", "loss", "rho", "lr_scaling", "precision", "accelerator")
 _PRIVATE: dict[str, Any] = {
@@ -59,10 +59,17 @@ def public_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     return public
 
 
-def choose_mode(requested: str | None) -> Any:
-    """The requested mode, or W&B's own setting; but offline unless the server accepts a login."""
+def import_wandb() -> Any:
+    """The client, with its error reports off unless the user wants them: they can quote paths."""
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     import wandb
 
+    return wandb
+
+
+def choose_mode(requested: str | None) -> Any:
+    """The requested mode, or W&B's own setting; but offline unless the server accepts a login."""
+    wandb = import_wandb()
     mode = requested or wandb.setup().settings.mode
     if mode not in ("online", "shared"):
         return mode
@@ -84,10 +91,7 @@ def wandb_logger(
     tags: Sequence[str] = (),
 ) -> Iterator[WandbLogger]:
     """A logger for a new W&B run kept in `folder`, finished on leaving. Use it on rank 0 only."""
-    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # its reports can quote paths
-    import wandb
-
-    config = config or WandbConfig()
+    wandb, config = import_wandb(), config or WandbConfig()
     folder.mkdir(parents=True, exist_ok=True)
     defaults, mode = wandb.setup().settings, choose_mode(config.mode)
     try:
@@ -95,7 +99,7 @@ def wandb_logger(
             dir=folder,
             id=run_id,
             resume="allow" if run_id and mode == "online" else None,
-            project=config.project or defaults.project or "crl_lightning",
+            project=config.project or defaults.project or PROJECT,
             entity=config.entity,
             name=config.name,
             job_type=job_type,

@@ -4,10 +4,15 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from crl_lightning.augment import ViewsConfig
+from crl_lightning.data.samplers import Rho
 from crl_lightning.errors import require
+from crl_lightning.evaluation.certificates import CertificateConfig
+from crl_lightning.losses import LossName
 from crl_lightning.networks import Stem
 from crl_lightning.optim import OptimizerConfig
 from crl_lightning.reporting import WandbConfig
+from crl_lightning.theory.bounds import MAX_NEGATIVES
+from crl_lightning.theory.pools import Mode
 
 Precision = Literal["32-true", "bf16-mixed", "16-mixed"]
 MAX_IMAGE_SIZE = 2048
@@ -49,18 +54,24 @@ class TrainerConfig:
 
 @dataclass
 class MonitorConfig:
-    """Scores and bounds during training.
+    """Health, scores, bounds and verdicts during training.
 
     Args:
         enabled: Whether to check at all. The final scores are made either way.
         every_n_steps: Steps between checks; by default twenty times a check's work.
+        stop_on_plateau: Whether three plateaued checks in a row anneal the rate and end the run.
     """
 
     enabled: bool = True
     every_n_steps: int | None = None
+    stop_on_plateau: bool = False
 
     def __post_init__(self) -> None:
         _at_least(self, "monitor.", every_n_steps=1)
+        require(
+            self.enabled or not self.stop_on_plateau,
+            "monitor.stop_on_plateau needs the checks. Leave monitor.enabled on.",
+        )
 
 
 @dataclass
@@ -103,6 +114,7 @@ class PretrainConfig:
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     views: ViewsConfig = field(default_factory=ViewsConfig)
     monitor: MonitorConfig = field(default_factory=MonitorConfig)
+    certificate: CertificateConfig = field(default_factory=CertificateConfig)
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
 
@@ -153,6 +165,7 @@ class ProbeConfig(FromRunConfig):
     penalty: float | None = None
     seed: int = 0
     split_seed: int = 0
+    certificate: CertificateConfig = field(default_factory=CertificateConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
 
     def __post_init__(self) -> None:
@@ -164,3 +177,44 @@ class ProbeConfig(FromRunConfig):
 @dataclass
 class EmbedConfig(FromRunConfig):
     """Write a run's features of every readable image to an .npz file."""
+
+
+@dataclass
+class DiagnoseConfig(FromRunConfig):
+    """Measure the bounds, certificates and health of a run, or of anybody's embeddings.
+
+    Args:
+        embeddings: In place of a run, an .npz file with the arrays embeddings and labels.
+        temperature: Divides the dot products; by default the run's own, and 1 for a file.
+        k: The number of negatives; by default the run's own, and 510 for a file.
+        loss: The loss of the margins; by default the run's own, and logistic for a file.
+        mode: loo leaves each anchor out of its own class; plugin keeps it, and is optimistic.
+        rho: The classes' weights: by size, uniform, or a weight for each name.
+        normalize: Whether to scale a file's rows to unit length.
+        norm_limit: A length, known in advance, that a file's rows never exceed.
+        seed: Decides the few-shot examples.
+        split_seed: Decides the held-out examples, where neither the data nor the run does.
+    """
+
+    embeddings: str | None = None
+    temperature: float | None = None
+    k: int | None = None
+    loss: LossName | None = None
+    mode: Mode = "loo"
+    rho: Rho = "frequencies"
+    normalize: bool = False
+    norm_limit: float | None = None
+    seed: int = 0
+    split_seed: int = 0
+    certificate: CertificateConfig = field(default_factory=CertificateConfig)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _at_least(self, k=1, seed=0, split_seed=0)
+        require((self.k or 1) <= MAX_NEGATIVES, f"k is {self.k}; use {MAX_NEGATIVES:,} or less.")
+        for name in ("temperature", "norm_limit"):
+            value = getattr(self, name)
+            require(
+                value is None or 1e-30 <= value <= 1e30,
+                f"{name} is {value}; use a positive number.",
+            )

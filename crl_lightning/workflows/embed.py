@@ -22,7 +22,7 @@ from crl_lightning.reporting import terminal
 from crl_lightning.workflows.config import EmbedConfig
 from crl_lightning.workflows.hardware import Hardware
 from crl_lightning.workflows.launch import launch
-from crl_lightning.workflows.settings import from_run
+from crl_lightning.workflows.settings import command_settings, source_run
 
 
 def embed(
@@ -40,7 +40,8 @@ def embed(
         encoder: The module, if the run's cannot be rebuilt from its class path.
         settings: Fields of `EmbedConfig` that override `config`; `data` and `out` are required.
     """
-    chosen, source = from_run(EmbedConfig, run, config, settings)
+    chosen = command_settings(EmbedConfig, run, config, settings)
+    source = source_run(chosen)
     require(chosen.data is not None, "There are no images to embed. Give --data.")
     out = Path(chosen.out or "").expanduser()
     require(out.suffix == ".npz" and not out.is_dir(), "Give --out a file name that ends in .npz.")

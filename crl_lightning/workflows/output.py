@@ -1,5 +1,6 @@
 """Taking an `--out` folder without harming what it holds, and writing a run's results to it."""
 
+import hashlib
 import itertools
 import json
 import secrets
@@ -10,19 +11,26 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import numpy as np
 import yaml
 from pytorch_lightning.loggers import Logger
 
+from crl_lightning.callbacks.common import log_verdict
 from crl_lightning.data import Corpus
-from crl_lightning.errors import UserError, require
+from crl_lightning.data.record import Role
+from crl_lightning.errors import Diverged, UserError, require
+from crl_lightning.evaluation.verdict import Verdict
 from crl_lightning.files import plain, write_text
 from crl_lightning.reporting import MetricsCSV, WandbConfig, terminal, tracking
+from crl_lightning.reporting.findings import FINDINGS, Findings
+from crl_lightning.reporting.page import REPORT, is_report, write_report
+from crl_lightning.reporting.record import CONFIG, METRICS, SUMMARY, flat_settings
 from crl_lightning.workflows.hardware import global_rank, launcher_environment
-from crl_lightning.workflows.run import CHECKPOINT, CONFIG, FORMAT_VERSION, METRICS, SUMMARY, Run
+from crl_lightning.workflows.run import CHECKPOINT, FORMAT_VERSION, Run
 from crl_lightning.workflows.settings import read_settings
 
 # Settings that may change between two starts of one run.
-_INCIDENTAL = ("out", "devices", "trainer", "monitor", "wandb")
+_INCIDENTAL = ("out", "devices", "trainer", "monitor", "certificate", "wandb")
 
 
 def choose_folder(out: str | None, name: str) -> str:
@@ -43,6 +51,7 @@ class Output:
 
     folder: Path
     stored: dict[str, Any]
+    facts: dict[str, Any]
     resume_step: int | None = None
 
     @property
@@ -51,10 +60,11 @@ class Output:
         return (self.folder / SUMMARY).exists()
 
     @contextmanager
-    def loggers(self) -> Iterator[list[Logger]]:
-        """`metrics.csv` and W&B on rank 0, and nothing on the other ranks."""
+    def recording(self) -> Iterator[tuple[list[Logger], Findings]]:
+        """The findings and, on rank 0 alone, `metrics.csv` and W&B. A divergence gets a report."""
+        findings = Findings(self.folder, self.facts, self.resume_step)
         if global_rank():
-            yield []
+            yield [], findings
             return
         config = self.stored["config"]
         with tracking.wandb_logger(
@@ -63,42 +73,66 @@ class Output:
             settings=config,
             run_id=self.stored["run_id"],
             job_type=self.stored["command"],
-            tags=["used labels"] if self.stored["split"]["used_labels"] else [],
+            tags=["used labels"] if self.facts["used_labels"] else [],
         ) as logger:
             terminal.print_facts({"W&B": tracking.describe(logger)})
-            yield [MetricsCSV(self.folder / METRICS, self.resume_step), logger]
+            try:
+                yield [MetricsCSV(self.folder / METRICS, self.resume_step), logger], findings
+            except Diverged as error:
+                findings.add(Verdict.of_divergence(error, findings.step))
+                write_report([self.folder], self.folder / REPORT)
+                raise
 
     def finish(
         self,
         loggers: list[Logger],
         step: int,
-        scores: Mapping[str, float],
+        scores: Mapping[str, Any],
         logged: Mapping[str, float],
+        verdict: Verdict,
+        previous: Verdict | None = None,
     ) -> None:
-        """Log the final `scores`; they and the values already `logged` are the summary."""
+        """Log the final `scores` and `verdict`; with those `logged`, they are the summary."""
         if global_rank():
             return
-        used_labels = bool(self.stored["split"]["used_labels"])
+        final = {**scores, **verdict_scores(verdict), "used_labels": self.facts["used_labels"]}
+        numbers = {
+            name: float(value) for name, value in final.items() if not isinstance(value, str)
+        }
         for logger in loggers:
-            logger.log_metrics({**scores, "used_labels": int(used_labels)}, step=step)
-        summary = {"step": step, **logged, **scores, "used_labels": used_labels}
-        write_text(self.folder / SUMMARY, json.dumps(summary, indent=2) + "\n")
+            logger.log_metrics(numbers, step=step)
+        log_verdict(loggers, verdict, previous)
+        write_summary(self.folder, {"step": step, **logged, **final})
+
+
+def verdict_scores(verdict: Verdict) -> dict[str, Any]:
+    """The verdict's entries in the summary."""
+    return {"verdict": verdict.state, "verdict/text": verdict.sentence, **verdict.scores}
+
+
+def scoring_facts(corpus: Corpus) -> dict[str, Any]:
+    """What the report must know from the start. `scored_on` identifies the reported split."""
+    reported = np.sort(corpus.labeled.hashes[corpus.rows(Role.REPORTED)])
+    return {
+        "used_labels": corpus.split.used_labels,
+        "scored_on": hashlib.sha256(reported.astype("<i8").tobytes()).hexdigest()[:16],
+    }
+
+
+def write_config(folder: Path, config: Any) -> None:
+    """Write the settings."""
+    write_text(folder / CONFIG, yaml.safe_dump(plain(config), sort_keys=False, allow_unicode=True))
+
+
+def write_summary(folder: Path, summary: Mapping[str, Any]) -> None:
+    """Write the final values, which marks the run as finished."""
+    write_text(folder / SUMMARY, json.dumps(summary, indent=2) + "\n")
 
 
 @contextmanager
-def claim(command: str, config: Any, corpus: Corpus, **stored: Any) -> Iterator[Output]:
-    """Hold `config.out` for this run: a new one, or the same one started earlier."""
+def hold(config: Any) -> Iterator[Path]:
+    """Lock `config.out`, unless it holds the results of other settings."""
     folder, settings = Path(config.out), plain(config)
-    stored |= {
-        "format_version": FORMAT_VERSION,
-        "command": command,
-        "config": settings,
-        "run_id": secrets.token_hex(4),
-        "classes": corpus.labeled.classes if corpus.has_labels else [],
-        "split": corpus.record(pretrained=command == "pretrain").state_dict(),
-        "fingerprint": corpus.fingerprint() + stored.get("fingerprint", ""),
-    }
-    output = Output(folder, stored)
     _refuse_other_run(folder, settings)
     with ExitStack() as stack:
         if global_rank() == 0:
@@ -110,6 +144,24 @@ def claim(command: str, config: Any, corpus: Corpus, **stored: Any) -> Iterator[
                     f"Another job is writing to {folder}. Choose another --out."
                 ) from None
             _refuse_other_run(folder, settings)
+        yield folder
+
+
+@contextmanager
+def claim(command: str, config: Any, corpus: Corpus, **stored: Any) -> Iterator[Output]:
+    """Hold `config.out` for this run: a new one, or the same one started earlier."""
+    settings = plain(config)
+    stored |= {
+        "format_version": FORMAT_VERSION,
+        "command": command,
+        "config": settings,
+        "run_id": secrets.token_hex(4),
+        "classes": corpus.labeled.classes if corpus.has_labels else [],
+        "split": corpus.record(pretrained=command == "pretrain").state_dict(),
+        "fingerprint": corpus.fingerprint() + stored.get("fingerprint", ""),
+    }
+    with hold(config) as folder:
+        output = Output(folder, stored, scoring_facts(corpus))
         if (folder / CHECKPOINT).exists():
             earlier = Run(folder).checkpoint
             _refuse_other_settings(folder, earlier["config"], settings)  # config.yaml can be edited
@@ -122,18 +174,20 @@ def claim(command: str, config: Any, corpus: Corpus, **stored: Any) -> Iterator[
             output.resume_step = earlier["global_step"]
             del earlier
         if global_rank() == 0 and not output.finished:
-            write_text(
-                folder / CONFIG, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
-            )
+            write_config(folder, config)
         yield output
 
 
 def _refuse_other_run(folder: Path, settings: Mapping[str, Any]) -> None:
     require(not folder.is_file(), f"{folder} is a file. Give --out a folder.")
+    require(
+        not (folder / REPORT).exists() or is_report(folder / REPORT),
+        f"{folder} already has a {REPORT}. Choose another --out.",
+    )
     if (folder / CONFIG).exists():
         _refuse_other_settings(folder, read_settings(folder / CONFIG), settings)
     else:
-        for name in (CHECKPOINT, SUMMARY, METRICS):
+        for name in (CHECKPOINT, SUMMARY, METRICS, FINDINGS):
             require(
                 not (folder / name).exists(),
                 f"{folder} already has a {name}. Choose another --out.",
@@ -153,12 +207,7 @@ def _refuse_other_settings(
 
 
 def _identity(settings: Mapping[str, Any]) -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in settings.items():
-        if name not in _INCIDENTAL:
-            inner = value.items() if isinstance(value, Mapping) else [("", value)]
-            flat |= {f"{name}.{key}".rstrip("."): item for key, item in inner}
-    return flat
+    return flat_settings({k: v for k, v in settings.items() if k not in _INCIDENTAL})
 
 
 def announce(facts: Mapping[str, Any]) -> None:
@@ -167,10 +216,13 @@ def announce(facts: Mapping[str, Any]) -> None:
         terminal.print_facts(facts)
 
 
-def conclude(output: Output, already: bool) -> Run:
-    """Print the closing table, once for all ranks, and return the finished run."""
-    run = Run(output.folder)
+def conclude(folder: Path, already: bool = False) -> Run:
+    """Write the report and print the results, once for all ranks, and return the finished run."""
+    run = Run(folder)
     if global_rank() == 0:
-        terminal.print_scores(run.summary)
+        terminal.print_results(run.summary)
+        if not (already and (folder / REPORT).exists()):
+            write_report([folder], folder / REPORT)
         terminal.say(f"{'This run had already finished:' if already else 'Saved'} {run.path}")
+        terminal.say(f"Open {run.path / REPORT}")
     return run

@@ -12,10 +12,10 @@ import torch
 from torch import nn
 
 from crl_lightning.augment.pipeline import UserPipeline
-from crl_lightning.callbacks import LastCheckpoint, Monitor, Progress, TrainingLog
-from crl_lightning.data import LabeledDataModule, PretrainDataModule, load_corpus
+from crl_lightning.callbacks import LastCheckpoint, Monitor, Progress, StopOnPlateau, TrainingLog
+from crl_lightning.data import PretrainDataModule, load_corpus
 from crl_lightning.errors import require
-from crl_lightning.evaluation.bounds import bound_scores
+from crl_lightning.evaluation.watch import method_setting
 from crl_lightning.files import plain
 from crl_lightning.imports import class_path
 from crl_lightning.methods import Method, method_class
@@ -25,13 +25,20 @@ from crl_lightning.workflows.defaults import complete
 from crl_lightning.workflows.hardware import COMPILE_AFTER_VIEWS, Hardware, can_compile, global_rank
 from crl_lightning.workflows.launch import launch
 from crl_lightning.workflows.output import Output, announce, choose_folder, claim, conclude
-from crl_lightning.workflows.run import CHECKPOINT, OBJECT, OBJECT_CURE, Run, describe_encoder
-from crl_lightning.workflows.scoring import compare, describe_labels, probe_encoder
+from crl_lightning.workflows.run import (
+    CHECKPOINT,
+    OBJECT,
+    OBJECT_CURE,
+    Encoders,
+    Run,
+    Stage,
+    describe_encoder,
+    outside_part,
+)
+from crl_lightning.workflows.scoring import Assessment, Training, describe_labels
 from crl_lightning.workflows.settings import merge, parse_settings, read_settings
 
 log = logging.getLogger(__name__)
-
-FINAL_TUPLES = 100_000
 
 
 def pretrain(config: PretrainConfig | str | os.PathLike[str] | None = None, **settings: Any) -> Run:
@@ -83,7 +90,7 @@ def pretrain(config: PretrainConfig | str | os.PathLike[str] | None = None, **se
             job = _Pretraining(chosen, hardware, method, data, output)
             announce(job.facts())
             launch(job, hardware)
-        return conclude(output, already)
+        return conclude(output.folder, already)
 
 
 def _fingerprint(module: nn.Module) -> str:
@@ -172,18 +179,16 @@ class _Pretraining:
             # On a CPU, compiling does not speed up the built-in encoders.
             if self.hardware.accelerator == "cuda" or config.trainer.compile:
                 self.method.encoder.compile()  # in place, which keeps the weights' names
-        monitor, training = (
-            Monitor(config.monitor.every_n_steps),
-            TrainingLog(config.trainer.log_every_n_steps),
-        )
+        training = TrainingLog(config.trainer.log_every_n_steps)
         checkpoint = LastCheckpoint(output.folder / CHECKPOINT, output.stored)
-        callbacks: list[pl.Callback] = [training, checkpoint]
-        callbacks += [monitor] * config.monitor.enabled + [Progress()] * config.trainer.progress
-        with output.loggers() as loggers:
+        with output.recording() as (loggers, findings):
+            monitor = Monitor(config.monitor.every_n_steps, findings.follow)
+            callbacks: list[pl.Callback] = [training]
+            callbacks += [monitor] * config.monitor.enabled
+            callbacks += [StopOnPlateau(monitor)] * config.monitor.stop_on_plateau
+            callbacks += [checkpoint] + [Progress(monitor)] * config.trainer.progress
             trainer = self.hardware.trainer(
-                unused_parameters=any(
-                    "." in cast(str, name) for name in (config.encoder, config.method["name"])
-                ),
+                unused_parameters=self.outside is not None,
                 max_steps=self.steps,
                 max_epochs=-1,
                 callbacks=callbacks,
@@ -193,20 +198,32 @@ class _Pretraining:
             trainer.fit(self.method, datamodule=self.data, ckpt_path=resume, weights_only=True)
             if not self.steps:
                 checkpoint.save(trainer)
-            scores = self._final_scores() if self.data.corpus.has_labels else {}
-            output.finish(loggers, self.steps, scores, training.summary() | monitor.latest)
+            step = trainer.global_step
+            if step < self.steps:
+                announce({"stopped": f"on a plateau, at step {step:,} of {self.steps:,}"})
+            if config.trainer.progress:
+                announce({"scoring": "the trained and the untrained encoder"})
+            scores, verdict, _ = self._assessment(step)(findings, monitor)
+            logged = training.summary() | monitor.latest
+            output.finish(loggers, step, scores, logged, verdict, monitor.verdict)
 
-    def _final_scores(self) -> dict[str, float]:
-        corpus, encoder = self.data.corpus, self.method.encoder
-        if self.config.trainer.progress:
-            announce({"scoring": "the trained and the untrained encoder"})
-        data = LabeledDataModule(
-            corpus, image_size=encoder.image_size, workers=self.config.trainer.workers
+    @property
+    def outside(self) -> str | None:
+        return outside_part(self.output.stored["config"])
+
+    def _assessment(self, step: int) -> Assessment:
+        config, data, method = self.config, self.data, self.method
+        untrained = copy.deepcopy(method.encoder)
+        untrained.load_state_dict(self.output.stored["encoder"]["untrained"])
+        setting = method_setting(method, method.contrast(data.batch_size, self.hardware.ranks))
+        return Assessment(
+            data.corpus,
+            Encoders(method.encoder, untrained),
+            Stage(step, method.warmup_steps, finished=True),
+            self.hardware,
+            config.certificate,
+            self.outside,
+            Training(method, setting, data.views, data.positives()),
+            seed=config.seed,
+            workers=config.trainer.workers,
         )
-        trained = probe_encoder(encoder, data, self.hardware, seed=self.config.seed)
-        bounds = bound_scores(self.method, trained.probe.test_features, FINAL_TUPLES)
-        baseline = trained.scores
-        if self.steps:
-            encoder.load_state_dict(self.output.stored["encoder"]["untrained"])
-            baseline = probe_encoder(encoder, data, self.hardware, seed=self.config.seed).scores
-        return compare(trained.scores, baseline, corpus) | bounds

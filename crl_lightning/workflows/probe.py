@@ -7,14 +7,14 @@ from typing import Any
 from torch import nn
 
 from crl_lightning.callbacks import LastCheckpoint
-from crl_lightning.data import LabeledDataModule, load_corpus
+from crl_lightning.data import load_corpus
 from crl_lightning.workflows.config import ProbeConfig
 from crl_lightning.workflows.hardware import Hardware
 from crl_lightning.workflows.launch import launch
 from crl_lightning.workflows.output import Output, announce, choose_folder, claim, conclude
-from crl_lightning.workflows.run import CHECKPOINT, Encoders, Run
-from crl_lightning.workflows.scoring import compare, describe_labels, probe_encoder
-from crl_lightning.workflows.settings import from_run
+from crl_lightning.workflows.run import CHECKPOINT, Run
+from crl_lightning.workflows.scoring import Assessment, describe_labels
+from crl_lightning.workflows.settings import command_settings, source_run
 
 
 def probe(
@@ -32,16 +32,22 @@ def probe(
         encoder: The module, if the run's cannot be rebuilt from its class path.
         settings: Fields of `ProbeConfig` that override `config`.
     """
-    chosen, source = from_run(ProbeConfig, run, config, settings)
+    chosen = command_settings(ProbeConfig, run, config, settings)
+    source = source_run(chosen)
     hardware = Hardware.choose(chosen.devices, chosen.trainer)
     encoders = source.encoders(encoder)
-    earlier = source.checkpoint["config"]
-    labeled = earlier.get("labeled") or earlier["data"] if chosen.data is None else chosen.data
+    labeled = source.labeled_data if chosen.data is None else chosen.data
     corpus = load_corpus(labeled, labeled, split_seed=chosen.split_seed, inherited=source.split)
     chosen.data, chosen.out = corpus.labeled.name, choose_folder(chosen.out, "probe")
-    data = LabeledDataModule(
+    assessment = Assessment(
         corpus,
-        image_size=encoders.trained.image_size,
+        encoders,
+        source.stage,
+        hardware,
+        chosen.certificate,
+        source.outside,
+        penalty=chosen.penalty,
+        seed=chosen.seed,
         batch_size=chosen.batch_size,
         workers=chosen.trainer.workers,
     )
@@ -52,23 +58,15 @@ def probe(
         already = output.finished
         if not already:
             announce({"run": chosen.run, "labels": describe_labels(corpus), "hardware": hardware})
-            launch(partial(_probe, chosen, hardware, encoders, data, output), hardware)
-        return conclude(output, already)
+            launch(partial(_probe, assessment, output), hardware)
+        return conclude(output.folder, already)
 
 
-def _probe(
-    config: ProbeConfig,
-    hardware: Hardware,
-    encoders: Encoders,
-    data: LabeledDataModule,
-    output: Output,
-) -> None:
-    with output.loggers() as loggers:
-        trained, untrained = (
-            probe_encoder(encoder, data, hardware, config.penalty, config.seed)
-            for encoder in encoders
-        )
+def _probe(assessment: Assessment, output: Output) -> None:
+    with output.recording() as (loggers, findings):
+        scores, verdict, trainer = assessment(findings)
+        assert trainer is not None
         checkpoint = LastCheckpoint(output.folder / CHECKPOINT, output.stored)
-        trained.trainer.callbacks.append(checkpoint)  # type: ignore[attr-defined]
-        checkpoint.save(trained.trainer)
-        output.finish(loggers, 0, compare(trained.scores, untrained.scores, data.corpus), {})
+        trainer.callbacks.append(checkpoint)  # type: ignore[attr-defined]
+        checkpoint.save(trainer)
+        output.finish(loggers, 0, scores, {}, verdict)

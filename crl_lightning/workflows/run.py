@@ -4,6 +4,7 @@ import copy
 import json
 import os
 import pickle
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,9 +15,10 @@ from torch import nn
 from crl_lightning.data.record import SplitRecord
 from crl_lightning.errors import UserError, require
 from crl_lightning.networks import Encoder, build_encoder
+from crl_lightning.reporting.record import SUMMARY
 
 FORMAT_VERSION = 1
-CONFIG, CHECKPOINT, SUMMARY, METRICS = "config.yaml", "last.ckpt", "summary.json", "metrics.csv"
+CHECKPOINT = "last.ckpt"
 OBJECT = "object:"  # before the class path of an encoder that was given as a module
 OBJECT_CURE = "Pass the same kind of module as encoder= in the Python API."
 _ENCODER_PREFIX = "encoder."
@@ -27,6 +29,20 @@ class Encoders(NamedTuple):
 
     trained: Encoder
     untrained: Encoder
+
+
+class Stage(NamedTuple):
+    """How far a pretraining has come."""
+
+    step: int
+    warmup_steps: int
+    finished: bool
+
+
+def outside_part(config: Mapping[str, Any]) -> str | None:
+    """The part of a pretraining that is the user's own code, and so may bring trained weights."""
+    names = {"the encoder": config["encoder"], "the method": config["method"]["name"]}
+    return next((f"{part} that you supplied" for part, name in names.items() if "." in name), None)
 
 
 def describe_encoder(untrained: Encoder, name: str, stem: str | None, args: Any) -> dict[str, Any]:
@@ -92,12 +108,31 @@ class Run:
 
     @property
     def pretraining(self) -> dict[str, Any]:
-        """The config of the pretraining behind this run, and its weights outside the encoder."""
+        """The pretraining behind this run: its config, stage, and weights outside the encoder."""
         if "pretraining" in self.checkpoint:
             return self.checkpoint["pretraining"]
         state = self.checkpoint["state_dict"]
         head = {key: value for key, value in state.items() if not key.startswith(_ENCODER_PREFIX)}
-        return {"config": self.checkpoint["config"], "state_dict": head}
+        steps = self.checkpoint["global_step"], self.checkpoint.get("warmup_steps", 0)
+        stage = Stage(*steps, finished=(self.path / SUMMARY).exists())
+        return {"config": self.checkpoint["config"], "stage": stage._asdict(), "state_dict": head}
+
+    @property
+    def stage(self) -> Stage:
+        """How far the pretraining had come."""
+        stage = self.pretraining.get("stage")
+        return Stage(**stage) if stage else Stage(1, 0, True)  # a probe that did not record it
+
+    @property
+    def outside(self) -> str | None:
+        """The part of the pretraining whose history is unknown, if any."""
+        return outside_part(self.pretraining["config"])
+
+    @property
+    def labeled_data(self) -> str:
+        """The images that this run was scored on."""
+        config = self.checkpoint["config"]
+        return config.get("labeled") or config["data"]
 
     def encoder(self, backbone: nn.Module | None = None) -> Encoder:
         """The trained encoder, in eval mode. See `encoders` for `backbone`."""

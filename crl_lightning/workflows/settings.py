@@ -1,8 +1,9 @@
 """From recipes, YAML files, flags and keywords to a checked config."""
 
 import argparse
+import inspect
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
 from pathlib import Path
@@ -13,7 +14,8 @@ from jsonargparse import ArgumentParser
 
 from crl_lightning.errors import UserError, require
 from crl_lightning.files import plain
-from crl_lightning.methods import METHODS, method_class
+from crl_lightning.methods import METHODS, Method, method_class
+from crl_lightning.networks import Encoder
 from crl_lightning.workflows.config import FromRunConfig, PretrainConfig
 from crl_lightning.workflows.run import Run
 
@@ -90,6 +92,16 @@ def build_parser(schema: type, method: str, **options: Any) -> ArgumentParser:
     return parser
 
 
+def function_parser(function: Callable[..., Any], **options: Any) -> ArgumentParser:
+    """A parser whose flags are the arguments of `function`. Its `runs`, if any, come first."""
+    description = (function.__doc__ or "").splitlines()[0]
+    parser = ArgumentParser(exit_on_error=False, description=description, **options)
+    parser.add_function_arguments(function, skip={"runs"}, as_group=False)
+    if "runs" in inspect.signature(function).parameters:
+        parser.add_argument("runs", nargs="+", help="The folders of runs or diagnoses.")
+    return parser
+
+
 @contextmanager
 def reporting_mistakes() -> Iterator[None]:
     """Turn the parser's complaint into one line."""
@@ -121,12 +133,34 @@ def parse_settings(schema: type[C], settings: Settings) -> C:
         raise error.__cause__ if isinstance(error.__cause__, UserError) else error from None
 
 
-def from_run(schema: type[R], run: Any, config: Any, overrides: Settings) -> tuple[R, Run]:
-    """The checked config of a command that starts from a run, and that run."""
+def command_settings(schema: type[R], run: Any, config: Any, overrides: Settings) -> R:
+    """The checked config of a command whose first argument is a run."""
     given = {} if run is None else {"run": run}
-    chosen = parse_settings(schema, merge(read_settings(config), plain(overrides | given)))
-    if not chosen.run:
+    return parse_settings(schema, merge(read_settings(config), plain(overrides | given)))
+
+
+def source_run(config: FromRunConfig) -> Run:
+    """The run that `config` names, whose path it then holds in full."""
+    if not config.run:
         raise UserError("No run was given. Name the --out folder of an earlier run first.")
-    source = Run(chosen.run)
-    chosen.run = os.fspath(source)
-    return chosen, source
+    source = Run(config.run)
+    config.run = os.fspath(source)
+    return source
+
+
+def restore_method(source: Run, encoder: Encoder) -> tuple[Method, PretrainConfig]:
+    """The method that trained `source`'s `encoder`, in eval mode, and its settings."""
+    stored = source.pretraining
+    config = parse_settings(PretrainConfig, stored["config"])
+    options = dict(config.method)
+    method = method_class(options.pop("name"))(
+        encoder=encoder, optimizer=config.optimizer, **options
+    )
+    try:
+        method.load_state_dict(stored["state_dict"] | encoder.state_dict(prefix="encoder."))
+    except RuntimeError as error:
+        raise UserError(
+            f"The weights of {source.path} do not fit {config.method['name']}: "
+            f"{str(error).splitlines()[1].strip()[:200]}\nRestore the class as it was in training."
+        ) from error
+    return method.eval(), config

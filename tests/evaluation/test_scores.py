@@ -7,7 +7,7 @@ from sklearn.datasets import load_digits
 from crl_lightning.evaluation.accuracy import probe_scores
 from crl_lightning.evaluation.features import Features
 from crl_lightning.evaluation.linear import LinearHead, LogisticRegression, choose_penalty
-from crl_lightning.evaluation.neighbors import few_shot_accuracy, knn_accuracy
+from crl_lightning.evaluation.neighbors import few_shot_hits, knn_hits
 
 
 def features(values, labels):
@@ -65,7 +65,7 @@ def test_knn_equals_scikit_learns(digits):
         20, metric="cosine", weights=lambda d: np.exp(-d / 0.07)
     )
     expected = reference.fit(train.values, train.labels).score(test.values, test.labels)
-    assert knn_accuracy(train, test) == pytest.approx(expected)
+    assert float(knn_hits(train, test).mean()) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("shots", [1, 5, 1000])
@@ -78,6 +78,6 @@ def test_few_shot_equals_a_plain_loop(digits, shots):
         predicted = (queries @ preprocessing.normalize(means).T).argmax(axis=1)
         accuracies.append(np.mean(predicted == test.labels.numpy()))
     noise = 4 * np.std(accuracies) * (2 / 200) ** 0.5 + 1e-9
-    assert few_shot_accuracy(train, test, shots, 200) == pytest.approx(
+    assert float(few_shot_hits(train, test, shots, 200).mean()) == pytest.approx(
         np.mean(accuracies), abs=noise
     )

@@ -1,0 +1,89 @@
+"""A fixed sample of positives, drawn and augmented as training would, for scoring."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from crl_lightning import distributed
+from crl_lightning.augment import ViewsConfig
+from crl_lightning.data.catalog import Catalog
+from crl_lightning.data.feeds import Feed, ImageBatch, build_feed
+from crl_lightning.data.labeled import scoring_batch_size, scoring_workers
+from crl_lightning.data.parallel import loader
+from crl_lightning.data.samplers import view_keys
+
+EXAMPLES, POSITIVES = 512, 3
+SCORING_EPOCH = 2**40  # an epoch that training never reaches, so these draws are new to it
+
+
+class PositiveBatch(NamedTuple):
+    """What the feed needs to make the views of the sample's examples at `places`."""
+
+    images: ImageBatch
+    places: Tensor
+
+
+@dataclass(frozen=True)
+class Positives:
+    """N examples, each of the images `rows[:, n]` of `catalog`, each image in `views` views.
+
+    Examples with the same entry in `sources` [N] are positives of one another too.
+    """
+
+    catalog: Catalog
+    feed: Feed
+    rows: np.ndarray
+    views: int
+    sources: np.ndarray
+    image_size: int
+
+    @classmethod
+    def of_images(
+        cls, catalog: Catalog, rows: np.ndarray, config: ViewsConfig, image_size: int, views: int
+    ) -> "Positives":
+        """Several views of each of `rows`."""
+        feed = build_feed(catalog.images, config, image_size)
+        return cls(catalog, feed, rows[None], views, catalog.hashes[rows], image_size)
+
+    @property
+    def per_example(self) -> int:
+        """How many positives an example has."""
+        return self.views * len(self.rows)
+
+    @property
+    def _batch_size(self) -> int:
+        return scoring_batch_size(self.image_size) // self.per_example
+
+    def __len__(self) -> int:
+        return math.ceil(len(self.sources) / self._batch_size)
+
+    def __getitem__(self, index: int) -> PositiveBatch:
+        places = np.arange(len(self.sources))[index * self._batch_size :][: self._batch_size]
+        rows = self.rows[:, places].ravel()
+        keys = view_keys(0, SCORING_EPOCH, index, (self.views, len(rows)))
+        parts = self.feed.on_host(rows, keys), self.catalog.images.sizes[rows], keys
+        return PositiveBatch(ImageBatch(*map(torch.from_numpy, parts)), torch.from_numpy(places))
+
+    def loader(self, accelerator: str, workers: int | None) -> DataLoader[PositiveBatch]:
+        """This rank's batches. They are whole, so they do not depend on the number of ranks."""
+        mine = range(distributed.rank(), len(self), distributed.world_size())
+        if workers is None:
+            workers = scoring_workers(self.catalog, accelerator, len(mine))
+        return loader(self, workers, sampler=mine)
+
+    def render(self, batch: PositiveBatch, device: torch.device) -> Tensor:
+        """The batch's views: [`per_example`, n, 3, S, S]."""
+        with torch.compiler.set_stance("force_eager"):  # a new shape would compile again
+            views = self.feed.on_device(ImageBatch(*(part.to(device) for part in batch.images)))
+        return views.unflatten(0, (self.per_example, -1))
+
+
+def distinct_rows(catalog: Catalog, rows: np.ndarray, limit: int) -> np.ndarray:
+    """Up to `limit` of `rows`, and at least two, chosen by content and with no two copies."""
+    chosen = rows[np.unique(catalog.hashes[rows], return_index=True)[1][:limit]]
+    return np.resize(chosen, max(2, len(chosen)))

@@ -1,0 +1,43 @@
+"""What the bounds suggest, in plain words."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+_RAREST_PRESENT = 0.95
+
+
+def advise(scores: Mapping[str, Any]) -> list[str]:
+    """Advice from `bound/...` scores; none without them."""
+    bound = {name.removeprefix("bound/"): value for name, value in scores.items()}
+    if "tau" not in bound:
+        return []
+    k, tau = int(bound["k"]), bound["tau"]
+    advice = [
+        f"{tau:.1%} of negatives are of the anchor's own class, or {k * tau:,.1f} of its {k:,}; "
+        "a larger batch adds to their number and leaves their share as it is."
+    ]
+    if "Col" in bound and k > 1:
+        advice.append(
+            f"These collisions keep the loss on same-class pairs above {bound['Col']:.2f} for any "
+            f"encoder, and it is {bound['L_un_k']:.2f} now, so compare losses at equal batches."
+        )
+    if bound.get("a", 1) < _RAREST_PRESENT and k > 1:
+        wanted = math.ceil(k * math.log1p(-_RAREST_PRESENT) / math.log1p(-bound["a"]))
+        advice.append(
+            f"The rarest class is missing from the negatives {1 - bound['a']:.0%} of the time, "
+            f"which loosens the bound over all classes; {wanted:,} negatives would bring that to "
+            f"{1 - _RAREST_PRESENT:.0%}."
+        )
+    if bound["lemma_bound_vacuous"] and not bound["best/lemma_bound_vacuous"]:
+        advice.append(
+            f"The binary bound is vacuous at temperature {bound['temperature']:g} because classes "
+            f"are spread out (Jensen gap {bound['jensen_gap']:.2f}), which is no fault of "
+            f"training; read it at temperature {bound['best/temperature']:g}, or with blocks."
+        )
+    if bound.get("lemma_bound_aug_vacuous") and bound["Delta"] > bound["ell0"]:
+        advice.append(
+            f"A view scores its twin {bound['Delta']:.1f} above its class mean, so a low training "
+            "loss says little about classes; go by the scores."
+        )
+    return advice

@@ -1,0 +1,85 @@
+"""The assessment of embeddings that come without their encoder."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from crl_lightning.data import Corpus
+from crl_lightning.data.catalog import UNLABELED
+from crl_lightning.data.embeddings import EmbeddingFile
+from crl_lightning.data.positives import EXAMPLES, distinct_rows
+from crl_lightning.data.record import Role
+from crl_lightning.evaluation.accuracy import probe_correct
+from crl_lightning.evaluation.bounds import Sample, Setting, bound_scores
+from crl_lightning.evaluation.certificates import CertificateConfig, certificate_scores, withheld
+from crl_lightning.evaluation.features import Features
+from crl_lightning.evaluation.linear import LogisticRegression, choose_penalty
+from crl_lightning.evaluation.watch import HEALTH_IMAGES, Check, monitored_rows
+from crl_lightning.theory.health import feature_shape, positive_scores, uniformity
+
+_OUTSIDE = "the encoder behind these embeddings"
+
+
+class Embeddings(NamedTuple):
+    """A file, and the split of its rows."""
+
+    file: EmbeddingFile
+    corpus: Corpus
+
+    def features(self, rows: np.ndarray) -> Features:
+        """These rows in float32, scaled to suit it. No accuracy depends on the scale."""
+        values, index = self.file.values, torch.from_numpy(rows)
+        largest = max(float(values.max()), -float(values.min())) or 1.0
+        labels = torch.from_numpy(self.corpus.labeled.labels[rows])
+        return Features((values[index] / largest).float(), labels, index)
+
+    def sample(self, rows: np.ndarray) -> Sample:
+        """These rows as they are."""
+        index = slice(None) if len(rows) == len(self.file.values) else torch.from_numpy(rows)
+        labels, positives = torch.from_numpy(self.corpus.labeled.labels), self.file.positives
+        return Sample(
+            self.file.values[index],
+            labels[index],
+            positives if positives is None else positives[index],
+        )
+
+    def check(self) -> Check:
+        """The health of every row, and the scores of a check's sample."""
+        file, catalog = self.file, self.corpus.labeled
+        some = distinct_rows(catalog, np.arange(len(catalog)), HEALTH_IMAGES)
+        shape, features = feature_shape(file.values), self.features(some)
+        check = Check(0, {}, shape, catalog, features)
+        check.add_health(shape.scores | {"uniformity": uniformity(features.values)})
+        if file.positives is not None:
+            rows = torch.from_numpy(some[:EXAMPLES])
+            check.add_health(
+                positive_scores(torch.stack([file.values[rows], file.positives[rows]]))
+            )
+        if len(monitored := monitored_rows(self.corpus)):
+            check.add_labeled(self.corpus, self.features(monitored), torch.device("cpu"))
+        return check
+
+    def bounds(self, setting: Setting) -> dict[str, float]:
+        """The bounds on every labelled row."""
+        rows = np.flatnonzero(self.corpus.labeled.labels != UNLABELED)
+        if not len(rows):
+            return {}
+        sample = self.sample(rows)
+        return bound_scores(sample, setting, views=sample)
+
+    def certificates(self, setting: Setting, config: CertificateConfig) -> dict[str, Any]:
+        """Fit a probe and class means on the training rows, and certify them on the reported."""
+        corpus, classes = self.corpus, len(self.corpus.labeled.classes)
+        if reason := withheld(corpus, _OUTSIDE, config):
+            return dict(reason)
+        train, tune = corpus.rows(Role.TRAIN), corpus.rows(Role.MONITOR, Role.VALIDATION)
+        penalty = choose_penalty(self.features(train), self.features(tune), classes)
+        fit, held_out = corpus.rows(Role.TRAIN, Role.MONITOR), corpus.rows(Role.REPORTED)
+        head = LogisticRegression(self.features(fit), classes).solve(penalty)
+        reported, means = (
+            self.features(held_out),
+            (self.sample(fit), self.sample(held_out), setting),
+        )
+        correct = probe_correct(head, reported)
+        return certificate_scores(corpus, reported, correct, _OUTSIDE, config, means)

@@ -1,0 +1,161 @@
+"""A check: an encoder's health, scores and bounds on small, fixed samples."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from crl_lightning.data import Corpus
+from crl_lightning.data.catalog import Catalog
+from crl_lightning.data.labeled import LabeledBatch, scoring_loader
+from crl_lightning.data.positives import Positives, distinct_rows
+from crl_lightning.data.record import Role
+from crl_lightning.distributed import copy_from_rank_zero
+from crl_lightning.evaluation.accuracy import probe_correct, probe_scores
+from crl_lightning.evaluation.bounds import Sample, Setting, bound_scores
+from crl_lightning.evaluation.features import Features, collect, encode, encode_positives
+from crl_lightning.evaluation.linear import DEFAULT_PENALTY, ROUGH_TOLERANCE, LogisticRegression
+from crl_lightning.evaluation.neighbors import neighbor_hits
+from crl_lightning.evaluation.representation import Contrast, Representation, embed_features
+from crl_lightning.networks import Encoder
+from crl_lightning.theory.health import Shape, dimension_spread, feature_shape, positive_scores
+
+FIT_IMAGES, SCORED_IMAGES, CLASSES, HEALTH_IMAGES = 2000, 1000, 100, 1024
+_DRAWS, _WEIGHTS_PER_TENSOR = 20, 64
+_FEWEST_TUPLES, _MOST_TUPLES, _NEGATIVE_SCORES = 500, 5000, 2**21
+_JUDGED = ("probe/top1", "knn/top1", "fewshot/5")
+
+
+class Device(NamedTuple):
+    """Where an encoder runs, in which `precision`, and with how many loader processes."""
+
+    device: torch.device
+    precision: Callable[[], AbstractContextManager[Any]] = nullcontext
+    workers: int | None = None
+
+
+@dataclass
+class Check:
+    """What was measured at `step`. `features` are those of a sample of `catalog`, for pictures.
+
+    With labels, `accuracy` [M] holds each monitored image's mean of the probe's, kNN's and the
+    5-shot result, and `units` [M] its independent unit. `weights` samples the encoder's.
+    """
+
+    step: int
+    scores: dict[str, float]
+    shape: Shape
+    catalog: Catalog
+    features: Features
+    accuracy: Tensor = field(default_factory=lambda: torch.zeros(0))
+    units: Tensor = field(default_factory=lambda: torch.zeros(0))
+    weights: Tensor = field(default_factory=lambda: torch.zeros(0))
+    views: Tensor | None = None
+
+    def add_health(self, scores: dict[str, float]) -> None:
+        """Add scores under `health/`."""
+        self.scores |= {f"health/{name}": value for name, value in scores.items()}
+
+    def add_labeled(self, corpus: Corpus, features: Features, device: torch.device) -> Features:
+        """Score the features of `monitored_rows`, and return the part that was held out."""
+        scored = torch.from_numpy(corpus.roles[features.rows.numpy()] != Role.TRAIN)
+        dense = features._replace(labels=features.labels.unique(return_inverse=True)[1])
+        fit, held_out = (dense.select(mask).to(device) for mask in (~scored, scored))
+        problem = LogisticRegression(fit, int(dense.labels.max()) + 1)
+        head = problem.solve(DEFAULT_PENALTY, ROUGH_TOLERANCE)
+        hits = neighbor_hits(fit, held_out, _DRAWS)
+        self.scores |= probe_scores(head, held_out)
+        self.scores |= {name: float(each.mean()) for name, each in hits.items()}
+        hits["probe/top1"] = probe_correct(head, held_out).double()
+        self.accuracy = torch.stack([hits[name] for name in _JUDGED]).mean(dim=0)
+        self.units = torch.from_numpy(corpus.units(features.rows[scored].numpy()))
+        self.catalog, self.features = corpus.labeled, features
+        return features.select(scored)
+
+
+def monitored_rows(corpus: Corpus) -> np.ndarray:
+    """Rows to fit on and rows to score, of the commonest classes; none unless there are both."""
+    labels, hashes = corpus.labeled.labels, corpus.labeled.hashes
+    fit, scored = corpus.rows(Role.TRAIN), corpus.rows(Role.MONITOR, Role.VALIDATION)
+    counts = np.bincount(labels[fit])
+    classes = np.argsort(-counts, kind="stable")[: min(CLASSES, np.count_nonzero(counts))]
+
+    def choose(rows: np.ndarray, limit: int) -> np.ndarray:
+        rows = rows[np.isin(labels[rows], classes)]
+        # The split was drawn from a mix of these hashes, so their own order is independent of it.
+        return rows[np.argsort(hashes[rows], kind="stable")[:limit]]
+
+    fit, scored = choose(fit, FIT_IMAGES), choose(scored, SCORED_IMAGES)
+    return np.union1d(fit, scored) if len(fit) and len(scored) else fit[:0]
+
+
+def method_setting(method: Representation, contrast: Contrast | None) -> Setting:
+    """The setting in which `method` trains."""
+    return Setting(method.temperature, contrast or Contrast(), method.loss, method.norm_limit)
+
+
+class Watch:
+    """Holds this rank's share of the samples, decoded. Every rank must make one and call it."""
+
+    def __init__(
+        self, corpus: Corpus, image_size: int, positives: Positives | None, device: Device
+    ) -> None:
+        self.corpus, self.positives, self.device = corpus, positives, device
+        accelerator, workers = device.device.type, device.workers
+
+        def load(catalog: Catalog, rows: np.ndarray) -> list[LabeledBatch]:
+            return list(scoring_loader(catalog, rows, image_size, accelerator, workers=workers))
+
+        plain = np.sort(distinct_rows(corpus.data, corpus.unreported_rows(), HEALTH_IMAGES))
+        labeled = monitored_rows(corpus)
+        self._plain, self._labeled = load(corpus.data, plain), load(corpus.labeled, labeled)
+        self._views = list(positives.loader(accelerator, workers)) if positives else []
+        views = positives.per_example * len(positives.sources) if positives else 0
+        self.encoded, self.scored = len(plain) + len(labeled) + views, len(labeled)
+
+    def check(
+        self,
+        step: int,
+        encoder: Encoder,
+        method: Representation | None = None,
+        setting: Setting | None = None,
+    ) -> Check:
+        """Measure `encoder`; with its `method`, the loss's space too; with `setting`, bounds."""
+        copy_from_rank_zero(cast(nn.Module, method or encoder).buffers())  # as DDP's forward does
+        plain = self._encode(encoder, self._plain)
+        shape = feature_shape(plain.values)
+        check = Check(step, {}, shape, self.corpus.data, plain, weights=_sample_weights(encoder))
+        check.add_health(shape.scores)
+        if method is not None:
+            spread = dimension_spread(embed_features(method, plain.values))
+            check.add_health({"embedding_spread": float(spread.mean())})
+        if method is not None and (positives := self.positives):
+            with self.device.precision():
+                encoded = encode_positives(encoder, positives, self._views)
+            sources = torch.from_numpy(positives.sources)
+            check.add_health(positive_scores(embed_features(method, encoded), sources))
+            if self._views:
+                check.views = positives.render(self._views[0], self.device.device).cpu()
+        if self._labeled:
+            features = self._encode(encoder, self._labeled)
+            held_out = check.add_labeled(self.corpus, features, self.device.device)
+            if method is not None and setting is not None:
+                sample = Sample(embed_features(method, held_out.values), held_out.labels)
+                affordable = max(_FEWEST_TUPLES, _NEGATIVE_SCORES // setting.contrast.k)
+                check.scores |= bound_scores(sample, setting, tuples=min(_MOST_TUPLES, affordable))
+        return check
+
+    def _encode(self, encoder: Encoder, batches: list[LabeledBatch]) -> Features:
+        with self.device.precision():
+            return collect([encode(encoder, batch) for batch in batches])
+
+
+def _sample_weights(encoder: Encoder) -> Tensor:
+    # Norm layers' weights sit near 1, and would hide the movement of the rest.
+    tensors = [weight.detach().flatten() for weight in encoder.parameters() if weight.ndim > 1]
+    picks = [t[:: max(1, len(t) // _WEIGHTS_PER_TENSOR)].to("cpu", torch.float32) for t in tensors]
+    return torch.cat([torch.zeros(0), *picks])

@@ -1,0 +1,91 @@
+"""What the report shows of the data itself: points for a map, nearest neighbours and views."""
+
+import base64
+import io
+import os
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+from crl_lightning.data.catalog import UNLABELED, Catalog
+from crl_lightning.data.images import central_square
+from crl_lightning.evaluation.features import Features
+from crl_lightning.evaluation.watch import Check
+
+MAP_POINTS, MAP_CLASSES, _MAP_DIMENSIONS = 600, 10, 20
+QUERIES, NEIGHBORS, VIEWED = 8, 6, 8
+_LARGEST_SIDE, _SMALLEST_JPEG = 96, 48
+
+
+def _encode(pixels: np.ndarray) -> str:
+    """A base64 picture, after its format's name."""
+    image, file = Image.fromarray(pixels), io.BytesIO()
+    image.thumbnail((_LARGEST_SIDE, _LARGEST_SIDE))
+    kind = "png" if image.width < _SMALLEST_JPEG else "jpeg"
+    image.save(file, kind)
+    return f"{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+class Gallery:
+    """Turns a check into plain data. `names` stand in for the paths of rows without images."""
+
+    def __init__(self, names: np.ndarray | None = None) -> None:
+        self._names = names
+        self._thumbnails: dict[tuple[str, int], str] = {}
+
+    def __call__(self, check: Check) -> dict[str, Any]:
+        catalog = check.catalog
+        # By content, so that the same examples are shown at every check and in every run.
+        order = np.unique(catalog.hashes[check.features.rows.numpy()], return_index=True)[1]
+        features = check.features.select(torch.from_numpy(order))
+        features = features._replace(values=F.normalize(features.values - features.values.mean(0)))
+        shown = {"map": _map(features, catalog), "neighbors": self._neighbors(features, catalog)}
+        if check.views is not None:
+            pixels = (check.views[:, :VIEWED] * 255).round().byte().permute(1, 0, 3, 4, 2).numpy()
+            shown["views"] = [[_encode(view) for view in example] for example in pixels]
+        return shown
+
+    def _neighbors(self, features: Features, catalog: Catalog) -> list[list[dict[str, Any]]]:
+        firsts = np.unique(features.labels.numpy(), return_index=True)[1][:QUERIES].tolist()
+        queries = list(dict.fromkeys([*firsts, *range(len(features.rows))[:QUERIES]]))[:QUERIES]
+        similarity = features.values[queries] @ features.values.T
+        similarity[range(len(queries)), queries] = torch.inf  # each query heads its own row
+        nearest = similarity.topk(min(1 + NEIGHBORS, len(features.rows))).indices
+        return [
+            [self._card(catalog, row) for row in rows] for rows in features.rows[nearest].tolist()
+        ]
+
+    def _card(self, catalog: Catalog, row: int) -> dict[str, Any]:
+        images, label = catalog.images, catalog.labels[row]
+        card = {"label": "" if label == UNLABELED else catalog.classes[label], "name": f"row {row}"}
+        if images.paths is not None:
+            card["name"] = os.fsdecode(images.paths[row])
+        elif self._names is not None:
+            card["name"] = str(self._names[row])
+        if side := min(int(images.sizes[row].min()), _LARGEST_SIDE):
+            if (key := (catalog.name, row)) not in self._thumbnails:
+                self._thumbnails[key] = _encode(central_square(images.open(row, side), side))
+            card["image"] = self._thumbnails[key]
+        return card
+
+
+def _map(features: Features, catalog: Catalog) -> dict[str, Any]:
+    """The commonest classes' points in their leading principal directions."""
+    labels, counts = features.labels.unique(return_counts=True)
+    shown = labels[counts.argsort(descending=True, stable=True)[:MAP_CLASSES]].sort().values
+    features = features.select(torch.isin(features.labels, shown).nonzero()[:MAP_POINTS, 0])
+    return {
+        "points": _principal(features.values.double()).round(decimals=4).tolist(),
+        "labels": torch.searchsorted(shown, features.labels).tolist(),
+        "classes": ["" if label == UNLABELED else catalog.classes[label] for label in shown],
+    }
+
+
+def _principal(values: Tensor) -> Tensor:
+    values = values - values.mean(dim=0)
+    variances, coordinates = torch.linalg.eigh(values @ values.T)
+    return (coordinates * variances.clamp(min=0).sqrt()).flip(1)[:, :_MAP_DIMENSIONS]

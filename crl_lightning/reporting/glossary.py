@@ -1,0 +1,206 @@
+"""The metrics in plain words, for the terminal, the report and the W&B workspace alike."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+SCORES = {
+    "probe/top1": "linear probe, top-1",
+    "probe/top5": "linear probe, top-5",
+    "knn/top1": "kNN",
+    "fewshot/1": "1-shot",
+    "fewshot/5": "5-shot",
+}
+CERTIFICATES = {
+    "top1_error": "the probe's top-1 error",
+    "err_binary": "the mean classifier's error on pairs of classes",
+    "L_mu": "the mean classifier's loss on pairs of classes",
+}
+HEALTH = {
+    "rankme": "Effective rank of the features (RankMe); higher is better",
+    "centered_rank": "Directions over which their variance is spread",
+    "spread": "Spread of a dimension, relative to the features' size; 0 is collapse",
+    "dead_dimensions": "Share of dimensions that never change",
+    "lidar": "Directions on which positives agree (LiDAR); higher is better",
+    "retrieval": "Share of examples whose nearest candidate is their positive",
+    "alignment": "Squared distance between positives; 0 is identical, 2 unrelated",
+    "uniformity": "Evenness over the sphere; 0 is collapse, about -4 even",
+}
+LADDER = {
+    "L_mu": "Mean classifier's loss",
+    "L_neq_block10": "Bound from blocks of 10",
+    "L_neq_block5": "Bound from blocks of 5",
+    "L_neq_block2": "Bound from blocks of 2",
+    "L_neq": "Bound without collisions",
+    "lemma_bound": "Bound from the whole loss",
+}
+COMPARED = {
+    "verdict/accuracy": "Monitoring accuracy",
+    "verdict/gain": "Its gain over the untrained encoder",
+    **{name: f"Held out: {title}" for name, title in SCORES.items()},
+    "untrained/probe/top1": "Held out: linear probe, untrained",
+    "certificate/top1_error": "Certified top-1 error, at most",
+    "bound/best/lemma_bound": "Bound on pairs of classes, best temperature",
+    "bound/best/CE_bound": "Bound on all classes, best temperature",
+    "health/rankme": "Effective rank (RankMe)",
+    "health/retrieval": "Positives found",
+    "train/images_per_s": "Images a second",
+}
+_SHARES = re.compile(r"err_.*|avg_.*|tau.*|top1_error.*|retrieval|dead_dimensions|accuracy|gain")
+
+
+class Table(NamedTuple):
+    """Bounds that belong together, with a line on how to read them."""
+
+    title: str
+    guide: str
+    rows: dict[str, str]
+
+
+PAIRS = Table(
+    "Pairs of classes",
+    "Each line bounds the ones above it. A bound at or above chance is vacuous: true but useless.",
+    {
+        "err_binary": "Mean classifier's error, at most its loss over chance",
+        **LADDER,
+        "ell0": "Chance",
+    },
+)
+ALL_CLASSES = Table(
+    "All classes at once",
+    "Each bound is on the first line, from the loss with as many negatives as training has.",
+    {
+        "CE": "Mean classifier's cross-entropy",
+        "CE_bound": "Our bound",
+        "CE_bound_bao": "Bao et al. (2022)",
+        "CE_bound_nozawa": "Nozawa and Sato (2021)",
+        "CE_bound_ash": "Ash et al. (2022)",
+        "CE_bound_arora": "Arora et al. (2019)",
+        "H": "Chance",
+        "avg_2": "Mean classifier's accuracy among 2 classes",
+        "avg_5": "Mean classifier's accuracy among 5 classes",
+        "err_top1": "Mean classifier's error among all classes",
+    },
+)
+BREAKDOWN = Table(
+    "Where the loss goes",
+    "A collision is a negative of the anchor's own class, which no encoder can tell from a "
+    "positive. Both gaps come from spread within classes.",
+    {
+        "L_un_1": "Contrastive loss with one negative",
+        "collision_part": "Its part from collisions",
+        "non_collision_part": "Its part from other classes",
+        "tau": "Chance that one negative collides",
+        "jensen_gap": "Jensen gap: single examples in place of class means",
+        "collision_gap": "Collision gap: what a collision costs beyond chance",
+        "s": "Deviation within classes",
+        "k": "Negatives",
+        "L_un_k": "Contrastive loss with all of them",
+        "J_k": "The same with class means",
+        "Col": "Its floor, from collisions alone",
+        "tau_k": "Chance that any of them collides",
+    },
+)
+VIEWS = Table(
+    "From the loss on views",
+    "Two views of one image are closer than two classmates, so the training loss bounds nothing "
+    "until a correction is added. These lines concern augmented images.",
+    {
+        "L_aug_k": "Loss on two views, as in training",
+        "Delta": "Correction for their dependence",
+        "L_mu_aug": "Mean classifier's loss on pairs of classes",
+        "lemma_bound_aug": "Our corrected bound on it",
+        "CE_aug": "Mean classifier's cross-entropy",
+        "CE_bound_aug": "Our corrected bound on it",
+        "CE_bound_van_elst": "van Elst and Ghoshdastidar (2024), if views keep their class",
+    },
+)
+
+
+class Curves(NamedTuple):
+    """One chart against the step. `chance` names the line at which the rest mean nothing."""
+
+    title: str
+    unit: str
+    lines: dict[str, str]
+    chance: str | None = None
+    span: tuple[float | None, float | None] = (None, None)
+
+
+def _lines(prefix: str, titles: dict[str, str], *names: str) -> dict[str, str]:
+    return {f"monitor/{prefix}{name}": titles[name] for name in names or titles}
+
+
+_BOUND_PREFIXES = {"bound/": "training", "bound/best/": "best"}
+_RUNGS = ("lemma_bound", "L_neq", "L_neq_block2", "L_neq_block10", "L_mu")
+CURVES = {
+    "Scores": [
+        Curves(
+            "Accuracy on the monitoring split",
+            "accuracy",
+            _lines("", SCORES, "probe/top1", "knn/top1", "fewshot/5", "fewshot/1"),
+            span=(0, 1),
+        ),
+        Curves(
+            "Gain over the untrained encoder",
+            "accuracy",
+            _lines("verdict/", {"gain": "gain"}),
+            "monitor/verdict/noise",
+        ),
+        Curves("Training loss", "loss", {"train/loss": "loss"}),
+    ],
+    "Bounds": [
+        Curves(
+            f"Pairs of classes, {word} temperature",
+            "loss",
+            _lines(prefix, LADDER, *_RUNGS),
+            f"monitor/{prefix}ell0",
+        )
+        for prefix, word in _BOUND_PREFIXES.items()
+    ]
+    + [
+        Curves(
+            "All classes, best temperature",
+            "cross-entropy",
+            _lines("bound/best/", ALL_CLASSES.rows, "CE_bound", "CE"),
+            "monitor/bound/best/H",
+        )
+    ],
+    "Health": [
+        Curves(
+            "Effective ranks",
+            "directions",
+            _lines("health/", {"rankme": "RankMe", "lidar": "LiDAR", "centered_rank": "variance"}),
+            span=(0, None),
+        ),
+        Curves("Positives found", "share", _lines("health/", {"retrieval": "top-1"}), span=(0, 1)),
+        Curves(
+            "Alignment and uniformity",
+            "lower is better",
+            _lines("health/", {"alignment": "alignment", "uniformity": "uniformity"}),
+        ),
+    ],
+    "Speed and schedule": [
+        Curves("Images a second", "images/s", {"train/images_per_s": "rate"}, span=(0, None)),
+        Curves("Learning rate", "rate", {"train/lr": "rate"}, span=(0, None)),
+    ],
+}
+
+
+def reference_title(name: str) -> str:
+    """What a chart's dashed line is."""
+    return "noise" if name.endswith("noise") else "chance"
+
+
+def show(values: Mapping[str, Any], name: str) -> str:
+    """A metric as text: in per cent if it is a share, and with its standard error if sampled."""
+    if name not in values:
+        return "infinite" if values.get(f"{name}_vacuous") else ""
+    value, error = values[name], values.get(f"{name}_se")
+    short = name.rpartition("/")[2]
+    if _SHARES.fullmatch(short) or name.endswith(tuple(SCORES)):
+        return f"{value:.1%}" + (f" ± {max(100 * error, 0.1):.1f}" if error else "")
+    if short in ("k", "images_per_s"):
+        return f"{value:,.0f}"
+    text = f"{value:.3f}" if abs(value) < 10 else f"{value:.3g}"
+    return text + (f" ± {max(error, 0.001):.3f}" if error and abs(value) < 10 else "")
