@@ -16,10 +16,11 @@ NO_LABELS = "no collapse seen; quality unknown without labels"
 NO_BASELINE = "no collapse seen; no untrained encoder to compare with"
 
 NOISE = 2.5  # standard errors; more than the usual 2, because a run is judged many times
-WORTHWHILE = 0.03  # a gain in accuracy that is shown to be under this counts as none
-SOLVED = 0.95
-FLAT_SPREAD, FLAT_RANK = 1e-3, 2.0
-STILL = 1e-4
+WORTHWHILE = 0.03  # a gain over the untrained encoder that is shown to be under this is none
+PLATEAU = 0.02  # the same for the gain over the last two thirds of the steps
+SOLVED, SOLVING = 0.95, 0.1  # a share of positives found, and a rise in it
+FLAT_SPREAD, FLAT_RANK, RANK_KEPT = 1e-3, 2.0, 0.25
+STILL = 1e-4  # the weights' movement, relative to their size
 _SHORTEST_SPAN = 50  # steps over which no gain can mean a plateau
 _THINNING = 1.1
 
@@ -70,10 +71,9 @@ class Gain(NamedTuple):
         """Whether it is a loss beyond the noise, and large enough to matter."""
         return self.change < -max(self.margin, WORTHWHILE)
 
-    @property
-    def flat(self) -> bool:
-        """Whether a worthwhile gain is ruled out."""
-        return not self.rose and self.change + self.margin < WORTHWHILE
+    def under(self, limit: float) -> bool:
+        """Whether no gain is seen, and one of `limit` is ruled out."""
+        return not self.rose and self.change + self.margin < limit
 
 
 def paired_gain(before: Tensor, after: Tensor, units: Tensor, tries: int = 1) -> Gain:
@@ -139,10 +139,7 @@ class _Case:
         self.start = earlier[0] if earlier and not earlier[0]["step"] else None
         self.labeled = len(check.accuracy) > 0
         self.gain = self._since(self.start) if self.start and self.labeled else None
-        latest = min(check.step // 2, check.step - _SHORTEST_SPAN)
-        settled = [entry for entry in earlier if max(1, warmup_steps) <= entry["step"] <= latest]
-        self.halfway = settled[-1] if settled else None
-        self.retrieval = check.scores.get("health/retrieval")
+        self.retrieval = check.scores.get("health/retrieval", 0.0)
         self.go_on = "train for longer" if finished else "let it run"
 
     def _since(self, entry: dict[str, Any], tries: int = 1) -> Gain:
@@ -158,19 +155,38 @@ class _Case:
         return scores
 
     def decide(self) -> Verdict:
-        improved = self.gain is not None and self.gain.rose
-        if verdict := collapse(self.check, self.start, improved):
+        if verdict := _constant(self.check) or self._lost_rank() or self._stillness():
             return verdict
         if not self.step:
             next_step = "train it" if self.finished else "wait for the next check"
             return self._say(TOO_EARLY, "the encoder is untrained", next_step)
-        if verdict := self._stillness():
-            return verdict
         if not self.labeled:
-            return self._say(NO_LABELS, describe_health(self.check), self._unlabeled_step())
+            next_step = "give --labeled a few hundred labelled images"
+            if self.check.scores.get("health/alignment", 1) < 1e-6:
+                next_step = "positives are identical, so turn the views on and give --labeled"
+            return self._say(NO_LABELS, _describe_health(self.check), next_step)
         if self.gain is None:
             return self._say(TOO_EARLY, "there was no check at step 0", "wait for the final scores")
         return self._quality(self.gain)
+
+    def _lost_rank(self) -> Verdict | None:
+        # A good encoder for few classes has a low rank too, so progress excuses it.
+        start, scores = self.start, self.check.scores
+        if start is None or self.warming_up or (self.gain and self.gain.rose):
+            return None
+        if not self.labeled and self.retrieval > start.get("health/retrieval", 0) + SOLVING:
+            return None
+        for name, limit in (
+            ("health/rankme", RANK_KEPT * start["health/rankme"]),
+            ("health/centered_rank", min(FLAT_RANK, start["health/centered_rank"] / 2)),
+        ):
+            if scores[name] < limit:
+                evidence = (
+                    f"the features use {scores[name]:.1f} directions, down from {start[name]:.1f} "
+                    "untrained, with no progress to show for it"
+                )
+                return self._say(COLLAPSED, evidence, "lower --optimizer.lr", bad=True)
+        return None
 
     def _stillness(self) -> Verdict | None:
         # BatchNorm's statistics change the scores even when nothing is learned.
@@ -183,48 +199,54 @@ class _Case:
             return self._say(TOO_EARLY, evidence, "wait for the warm-up to end")
         return self._say(PLATEAUED, evidence, "raise --optimizer.lr", bad=True)
 
-    def _unlabeled_step(self) -> str:
-        if self.check.scores.get("health/alignment", 1) < 1e-6:
-            return "the two views are identical, so turn augmentation on and give --labeled"
-        return "give --labeled a few hundred labelled images"
-
     def _quality(self, gain: Gain) -> Verdict:
         against = (
             f"monitoring accuracy is {gain.after:.1%} against {gain.before:.1%} untrained ({gain})"
         )
-        unsure = "" if gain.margin < WORTHWHILE else ", or monitor on more labelled images"
-        if self.warming_up and not gain.rose:
+        if self.warming_up and gain.rose:
+            return self._say(LEARNING, against, self.go_on)
+        if self.warming_up:
             return self._say(TOO_EARLY, against, "wait for the warm-up to end")
-        if gain.flat and gain.before + WORTHWHILE > 1 and not gain.fell:
+        if not gain.rose and not gain.fell and gain.before + WORTHWHILE > 1:
             return self._say(TOO_EARLY, against, "monitor on a task that needs training to solve")
-        if gain.flat and (self.retrieval or 0) >= SOLVED:
+        if gain.under(WORTHWHILE) and self.retrieval >= SOLVED:
             evidence = f"{self.retrieval:.0%} of positives are found, yet {against}"
             return self._say(SHORTCUT, evidence, "use stronger views", bad=True)
         peak = max(self.earlier, key=lambda entry: float(entry["accuracy"].mean()))
-        if (drop := self._since(peak, len(self.earlier))).fell and not self.warming_up:
+        if (drop := self._since(peak, len(self.earlier))).fell:
             evidence = (
                 f"monitoring accuracy fell from {drop.before:.1%} at step {peak['step']:,} to "
                 f"{drop.after:.1%} ({drop})"
             )
             return self._say(DIVERGED, evidence, "lower --optimizer.lr or check the views", True)
-        if gain.flat and self.step >= _SHORTEST_SPAN:
+        if gain.rose:
+            return self._trend(against)
+        if gain.under(WORTHWHILE) and self.step >= _SHORTEST_SPAN:
             return self._say(PLATEAUED, against, "check --optimizer.lr and the views", bad=True)
-        if not gain.rose:
-            return self._say(TOO_EARLY, against, self.go_on + unsure)
-        if self.halfway is None:
+        return self._say(TOO_EARLY, against, self._unsure(gain))
+
+    def _trend(self, against: str) -> Verdict:
+        if self.gain and self.gain.after + PLATEAU > 1:
+            return self._say(PLATEAUED, against, "stop here, or monitor on a harder task")
+        # A cosine schedule has spent half of its rate by a third of its steps.
+        latest = min(self.step // 3, self.step - _SHORTEST_SPAN)
+        settled = [entry for entry in self.earlier if 0 < entry["step"] <= latest]
+        if not settled:
             return self._say(LEARNING, against, self.go_on)
-        recent = self._since(self.halfway)
-        evidence = f"{against}, and {{}} since step {self.halfway['step']:,} ({recent})"
-        if recent.flat:
-            next_step = "stop here, or try more data or a larger encoder"
+        recent = self._since(settled[-1])
+        evidence = f"{against}, and {{}} since step {settled[-1]['step']:,} ({recent})"
+        if recent.under(PLATEAU):
+            next_step = "stop here, or try more data, other views or a larger encoder"
             return self._say(PLATEAUED, evidence.format("flat"), next_step)
         if recent.rose:
-            return self._say(LEARNING, evidence.format("still rising"), self.go_on)
-        return self._say(LEARNING, evidence.format("within the noise"), self.go_on + unsure)
+            return self._say(LEARNING, evidence.format("higher"), self.go_on)
+        return self._say(LEARNING, evidence.format("within the noise"), self._unsure(recent))
+
+    def _unsure(self, gain: Gain) -> str:
+        return self.go_on + ", or monitor on more labelled images" * (gain.margin > WORTHWHILE)
 
 
-def describe_health(check: Check) -> str:
-    """The label-free evidence, in a clause."""
+def _describe_health(check: Check) -> str:
     scores = check.scores
     text = f"the features' effective rank is {scores['health/rankme']:.0f}"
     if "health/retrieval" in scores:
@@ -232,29 +254,23 @@ def describe_health(check: Check) -> str:
     return text
 
 
-def collapse(check: Check, start: dict[str, Any] | None, improved: bool) -> Verdict | None:
-    """The verdict if the outputs hardly vary, or vary along one line and did not at the `start`."""
-    scores, rank = check.scores, check.scores["health/centered_rank"]
-    cure = "lower --optimizer.lr, or check the encoder and the loss"
+def _constant(check: Check) -> Verdict | None:
+    cure = "check the encoder and the loss, or lower the learning rate"
     for name, what in (("spread", "features"), ("embedding_spread", "head's outputs")):
-        spread = scores.get(f"health/{name}", 1)
+        spread = check.scores.get(f"health/{name}", 1)
         if spread < FLAT_SPREAD:
             evidence = f"the {what} are the same for every input (relative spread {spread:.1g})"
             return Verdict(check.step, COLLAPSED, evidence, cure, bad=True)
-    before = start["health/centered_rank"] if start else 0
-    if rank < FLAT_RANK and rank < before / 2 and not improved:
-        evidence = f"the features vary in {rank:.1f} directions, down from {before:.1f} untrained"
-        return Verdict(check.step, COLLAPSED, evidence, cure, bad=True)
     return None
 
 
 def verdict_alone(check: Check) -> Verdict:
     """The verdict on embeddings whose encoder, and so whose untrained state, is not at hand."""
-    if verdict := collapse(check, None, improved=False):
-        return verdict._replace(next_step="check the encoder and its training")
+    if verdict := _constant(check):
+        return verdict
     if not len(check.accuracy):
-        return Verdict(0, NO_LABELS, describe_health(check), "add labels, several for each class")
-    evidence = f"{describe_health(check)}, and monitoring accuracy is {check.accuracy.mean():.1%}"
+        return Verdict(0, NO_LABELS, _describe_health(check), "add labels, several for each class")
+    accuracy = float(check.accuracy.mean())
+    evidence = f"{_describe_health(check)}, and monitoring accuracy is {accuracy:.1%}"
     next_step = "diagnose an untrained encoder's embeddings too, and compare with crl report"
-    scores = {"verdict/accuracy": float(check.accuracy.mean())}
-    return Verdict(0, NO_BASELINE, evidence, next_step, scores=scores)
+    return Verdict(0, NO_BASELINE, evidence, next_step, scores={"verdict/accuracy": accuracy})

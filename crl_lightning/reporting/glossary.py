@@ -17,11 +17,11 @@ CERTIFICATES = {
     "L_mu": "the mean classifier's loss on pairs of classes",
 }
 HEALTH = {
-    "rankme": "Effective rank of the features (RankMe); higher is better",
+    "rankme": "Effective rank of the features (RankMe); a steep fall is collapse",
     "centered_rank": "Directions over which their variance is spread",
     "spread": "Spread of a dimension, relative to the features' size; 0 is collapse",
     "dead_dimensions": "Share of dimensions that never change",
-    "lidar": "Directions on which positives agree (LiDAR); higher is better",
+    "lidar": "Directions on which positives agree (LiDAR)",
     "retrieval": "Share of examples whose nearest candidate is their positive",
     "alignment": "Squared distance between positives; 0 is identical, 2 unrelated",
     "uniformity": "Evenness over the sphere; 0 is collapse, about -4 even",
