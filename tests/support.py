@@ -58,12 +58,16 @@ def wandb_folders(folder):
     return sorted((Path(folder) / "wandb").glob("offline-run-*"))
 
 
-def read_wandb(run_folder):
-    """The history rows of an offline run, through W&B's own reader."""
+def wandb_records(run_folder, kind):
+    """An offline run's records of one kind, through W&B's own reader."""
     command = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", str(run_folder)]
     lines = subprocess.run(command, capture_output=True, check=True, text=True).stdout
     records = [json.loads(line) for line in lines.splitlines()]
-    return [record["history"]["item"] for record in records if record["type"] == "history"]
+    return [record[kind] for record in records if record["type"] == kind]
+
+
+def read_wandb(run_folder):
+    return [record["item"] for record in wandb_records(run_folder, "history")]
 
 
 class TinyNet(nn.Module):

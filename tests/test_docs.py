@@ -22,6 +22,12 @@ def test_the_python_examples_run(tmp_path, monkeypatch):
     assert names["trainer"].callback_metrics["probe/top1"] > 0.8
 
 
+def test_the_theorys_example_runs():
+    (example,) = blocks("docs/bounds.md", "python")
+    exec(example, names := {})
+    assert names["bounds"]["L_mu"] < names["bounds"]["lemma_bound"] < names["bounds"]["ell0"]
+
+
 def test_the_yaml_example_is_valid():
     (example,) = blocks("docs/commands.md", "yaml")
     assert parse_settings(PretrainConfig, merge(yaml.safe_load(example))).method["block_size"] == 2

@@ -5,7 +5,7 @@ import json
 import numpy as np
 
 import crl_lightning
-from tests.support import QUICK, crl
+from tests.support import QUICK, crl, wandb_folders, wandb_records
 
 
 def test_the_default_job_learns_digits_with_no_arguments(tmp_path):
@@ -14,6 +14,11 @@ def test_the_default_job_learns_digits_with_no_arguments(tmp_path):
     summary = json.loads((tmp_path / "runs" / "simclr-1" / "summary.json").read_text())
     assert summary["fewshot/1"] >= 0.8
     assert summary["bound/L_mu"] <= summary["bound/lemma_bound"] < summary["bound/ell0"]
+    assert summary["verdict"] in ("learning", "plateaued")
+    assert summary["verdict/gain"] > summary["verdict/noise"] > 0
+    assert summary["health/retrieval"] > 5 * summary["untrained/health/retrieval"]
+    assert summary["certificate/top1_error"] < 0.05
+    assert not wandb_records(wandb_folders(tmp_path / "runs" / "simclr-1")[0], "alert")
 
 
 def test_flowers_on_two_processes(real_data, tmp_path):
@@ -36,3 +41,6 @@ def test_cifar10(real_data, tmp_path):
     )
     for name in ("probe/top1", "knn/top1", "fewshot/5"):
         assert run.summary[name] > run.summary[f"untrained/{name}"] + 0.04
+    assert run.summary["verdict"] == "learning"
+    assert run.summary["bound/best/L_mu"] < run.summary["bound/best/lemma_bound"] < 0.69
+    assert run.summary["bound/best/CE"] < run.summary["bound/best/CE_bound"] < 2.3

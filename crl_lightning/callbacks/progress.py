@@ -21,12 +21,12 @@ _SECONDS_PER_LINE = 30
 class Progress(pl.Callback):
     """Shows the whole run's steps, the latest loss, rate and kNN score, and the time left.
 
-    With a `monitor`, it also prints each verdict until the last, which is the caller's to show.
+    With a `monitor`, it also prints the verdicts between the first step and the last.
     """
 
     def __init__(self, monitor: Monitor | None = None) -> None:
         self.monitor = monitor
-        self._verdict_shown = -1
+        self._verdict_shown = 0
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         console = Console(stderr=True, quiet=not trainer.is_global_zero)

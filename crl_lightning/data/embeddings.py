@@ -75,6 +75,12 @@ def _arrays(path: Path) -> dict[str, np.ndarray]:
                 "embeddings" in file,
                 f"{path} has no embeddings array, only {file.files[:6]}. {cure}",
             )
+            unknown = [name for name in file.files if name not in _NAMES]
+            require(
+                "labels" in file or not unknown,
+                f"{path} has no labels array, but has {unknown[:6]}. Name the labels `labels`, "
+                "or save the embeddings alone to measure only their health.",
+            )
             for name in (name for name in _NAMES if name in file):
                 arrays[name] = np.asarray(file[name])
     except UserError:
@@ -125,11 +131,10 @@ def _categories(path: Path, name: str, column: np.ndarray) -> tuple[np.ndarray, 
         f"{path}: {name} must be whole numbers or text, with no NaN. Convert or remove the rest.",
     )
     distinct, places = np.unique(column, return_inverse=True)
-    if kind == "S":
-        texts = [value.decode(errors="backslashreplace") for value in distinct.tolist()]
-    else:
-        texts = [str(int(value) if kind == "f" else value) for value in distinct.tolist()]
-    indices, names = index_names([canonical(text.strip()) for text in texts])
+    if kind not in "SU":
+        return places, [str(int(value)) for value in distinct.tolist()]
+    texts = np.char.decode(distinct, errors="backslashreplace") if kind == "S" else distinct
+    indices, names = index_names([canonical(text.strip()) for text in texts.tolist()])
     return indices[places], names
 
 

@@ -67,6 +67,7 @@ def certificate_scores(
     options: dict[str, Any] = {
         "units": torch.from_numpy(corpus.units(reported.rows.numpy())),
         "delta": config.delta,
+        "rho": means and means[2].weights(reported.labels),
     }
     made = {"top1_error": certify_top1(~correct, reported.labels, **options)}
     scores: dict[str, Any] = {
@@ -83,7 +84,6 @@ def certificate_scores(
             setting.temperature,
             norm_limit=setting.norm_limit,
             loss=setting.loss,
-            rho=setting.weights(held_out.labels),
             **options,
         )
         if setting.norm_limit is None:

@@ -18,10 +18,12 @@ NO_BASELINE = "no collapse seen; no untrained encoder to compare with"
 NOISE = 2.5  # standard errors; more than the usual 2, because a run is judged many times
 WORTHWHILE = 0.03  # a gain over the untrained encoder that is shown to be under this is none
 PLATEAU = 0.02  # the same for the gain over the last two thirds of the steps
-SOLVED, SOLVING = 0.95, 0.1  # a share of positives found, and a rise in it
-FLAT_SPREAD, FLAT_RANK, RANK_KEPT = 1e-3, 2.0, 0.25
+EARLY_DIP, EARLY_STEPS = 0.1, 500  # healthy runs can first fall below the untrained encoder
+SOLVED, TRIVIAL, SOLVING = 0.95, 0.99, 0.1  # shares of positives found: now, at step 0, and a rise
+FLAT_SPREAD, RANK_KEPT = 1e-3, 0.25
 STILL = 1e-4  # the weights' movement, relative to their size
-_SHORTEST_SPAN = 50  # steps over which no gain can mean a plateau
+_IDENTICAL = 1e-6
+_SHORTEST_SPAN = 50  # steps; over fewer, BatchNorm's statistics lag and no trend shows
 _THINNING = 1.1
 
 
@@ -70,6 +72,11 @@ class Gain(NamedTuple):
     def fell(self) -> bool:
         """Whether it is a loss beyond the noise, and large enough to matter."""
         return self.change < -max(self.margin, WORTHWHILE)
+
+    @property
+    def saturated(self) -> bool:
+        """Whether accuracy is so high that no worthwhile gain is left to measure."""
+        return self.after + WORTHWHILE > 1
 
     def under(self, limit: float) -> bool:
         """Whether no gain is seen, and one of `limit` is ruled out."""
@@ -140,6 +147,10 @@ class _Case:
         self.labeled = len(check.accuracy) > 0
         self.gain = self._since(self.start) if self.start and self.labeled else None
         self.retrieval = check.scores.get("health/retrieval", 0.0)
+        self.identical = check.scores.get("health/alignment", 1) < _IDENTICAL
+        # A cosine schedule has spent half of its rate by a third of its steps.
+        latest = min(self.step // 3, self.step - _SHORTEST_SPAN)
+        self.reference = next((e for e in reversed(earlier) if 0 < e["step"] <= latest), None)
         self.go_on = "train for longer" if finished else "let it run"
 
     def _since(self, entry: dict[str, Any], tries: int = 1) -> Gain:
@@ -155,14 +166,14 @@ class _Case:
         return scores
 
     def decide(self) -> Verdict:
-        if verdict := _constant(self.check) or self._lost_rank() or self._stillness():
-            return verdict
-        if not self.step:
+        if not self.step:  # until BatchNorm has seen data, a deep network can look constant
             next_step = "train it" if self.finished else "wait for the next check"
             return self._say(TOO_EARLY, "the encoder is untrained", next_step)
+        if verdict := _constant(self.check) or self._lost_rank() or self._stillness():
+            return verdict
         if not self.labeled:
             next_step = "give --labeled a few hundred labelled images"
-            if self.check.scores.get("health/alignment", 1) < 1e-6:
+            if self.identical:
                 next_step = "positives are identical, so turn the views on and give --labeled"
             return self._say(NO_LABELS, _describe_health(self.check), next_step)
         if self.gain is None:
@@ -170,23 +181,21 @@ class _Case:
         return self._quality(self.gain)
 
     def _lost_rank(self) -> Verdict | None:
+        if self.start is None or self.warming_up or self.step < _SHORTEST_SPAN:
+            return None
+        rank, before = self.check.scores["health/rankme"], self.start["health/rankme"]
         # A good encoder for few classes has a low rank too, so progress excuses it.
-        start, scores = self.start, self.check.scores
-        if start is None or self.warming_up or (self.gain and self.gain.rose):
+        if self.gain is not None:
+            progress = self.gain.change > WORTHWHILE or self.gain.saturated
+        else:
+            progress = self.retrieval > self.start.get("health/retrieval", 0) + SOLVING
+        if progress or rank >= RANK_KEPT * before:
             return None
-        if not self.labeled and self.retrieval > start.get("health/retrieval", 0) + SOLVING:
-            return None
-        for name, limit in (
-            ("health/rankme", RANK_KEPT * start["health/rankme"]),
-            ("health/centered_rank", min(FLAT_RANK, start["health/centered_rank"] / 2)),
-        ):
-            if scores[name] < limit:
-                evidence = (
-                    f"the features use {scores[name]:.1f} directions, down from {start[name]:.1f} "
-                    "untrained, with no progress to show for it"
-                )
-                return self._say(COLLAPSED, evidence, "lower --optimizer.lr", bad=True)
-        return None
+        evidence = (
+            f"the features' effective rank is {rank:.1f}, down from {before:.1f} untrained, "
+            "with no progress to show for it"
+        )
+        return self._say(COLLAPSED, evidence, "lower --optimizer.lr", bad=True)
 
     def _stillness(self) -> Verdict | None:
         # BatchNorm's statistics change the scores even when nothing is learned.
@@ -203,38 +212,45 @@ class _Case:
         against = (
             f"monitoring accuracy is {gain.after:.1%} against {gain.before:.1%} untrained ({gain})"
         )
-        if self.warming_up and gain.rose:
-            return self._say(LEARNING, against, self.go_on)
+        recent = self.reference and self._since(self.reference)
         if self.warming_up:
-            return self._say(TOO_EARLY, against, "wait for the warm-up to end")
-        if not gain.rose and not gain.fell and gain.before + WORTHWHILE > 1:
-            return self._say(TOO_EARLY, against, "monitor on a task that needs training to solve")
-        if gain.under(WORTHWHILE) and self.retrieval >= SOLVED:
-            evidence = f"{self.retrieval:.0%} of positives are found, yet {against}"
-            return self._say(SHORTCUT, evidence, "use stronger views", bad=True)
+            return self._say(LEARNING if gain.rose else TOO_EARLY, against, self.go_on)
+        if verdict := self._shortcut(gain, against):
+            return verdict
+        settled = self.step >= EARLY_STEPS or bool(recent and recent.under(PLATEAU))
+        stuck = settled and not (recent and recent.rose)
         peak = max(self.earlier, key=lambda entry: float(entry["accuracy"].mean()))
-        if (drop := self._since(peak, len(self.earlier))).fell:
+        drop = self._since(peak, len(self.earlier))
+        if drop.fell and (peak["step"] or stuck or drop.change < -EARLY_DIP):
             evidence = (
                 f"monitoring accuracy fell from {drop.before:.1%} at step {peak['step']:,} to "
                 f"{drop.after:.1%} ({drop})"
             )
             return self._say(DIVERGED, evidence, "lower --optimizer.lr or check the views", True)
         if gain.rose:
-            return self._trend(against)
-        if gain.under(WORTHWHILE) and self.step >= _SHORTEST_SPAN:
+            return self._trend(gain, recent or None, against)
+        if gain.under(WORTHWHILE) and stuck and not gain.saturated:
             return self._say(PLATEAUED, against, "check --optimizer.lr and the views", bad=True)
         return self._say(TOO_EARLY, against, self._unsure(gain))
 
-    def _trend(self, against: str) -> Verdict:
-        if self.gain and self.gain.after + PLATEAU > 1:
-            return self._say(PLATEAUED, against, "stop here, or monitor on a harder task")
-        # A cosine schedule has spent half of its rate by a third of its steps.
-        latest = min(self.step // 3, self.step - _SHORTEST_SPAN)
-        settled = [entry for entry in self.earlier if 0 < entry["step"] <= latest]
-        if not settled:
-            return self._say(LEARNING, against, self.go_on)
-        recent = self._since(settled[-1])
-        evidence = f"{against}, and {{}} since step {settled[-1]['step']:,} ({recent})"
+    def _shortcut(self, gain: Gain, against: str) -> Verdict | None:
+        if self.retrieval < SOLVED:
+            return None
+        trivial = self.identical or (self.start or {}).get("health/retrieval", 0) >= TRIVIAL
+        if trivial and gain.change - gain.margin < WORTHWHILE:
+            evidence = f"finding the positives takes no training, and {against}"
+        elif gain.under(WORTHWHILE) and not gain.saturated:
+            evidence = f"{self.retrieval:.0%} of positives are found, yet {against}"
+        else:
+            return None
+        return self._say(SHORTCUT, evidence, "use stronger views", bad=True)
+
+    def _trend(self, gain: Gain, recent: Gain | None, against: str) -> Verdict:
+        if recent is None or self.reference is None:
+            return self._say(
+                LEARNING, against, self._unsure(gain) if gain.saturated else self.go_on
+            )
+        evidence = f"{against}, and {{}} since step {self.reference['step']:,} ({recent})"
         if recent.under(PLATEAU):
             next_step = "stop here, or try more data, other views or a larger encoder"
             return self._say(PLATEAUED, evidence.format("flat"), next_step)
@@ -243,6 +259,8 @@ class _Case:
         return self._say(LEARNING, evidence.format("within the noise"), self._unsure(recent))
 
     def _unsure(self, gain: Gain) -> str:
+        if gain.saturated:
+            return "monitor on a harder task to see further gains"
         return self.go_on + ", or monitor on more labelled images" * (gain.margin > WORTHWHILE)
 
 

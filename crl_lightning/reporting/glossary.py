@@ -68,7 +68,7 @@ PAIRS = Table(
 )
 ALL_CLASSES = Table(
     "All classes at once",
-    "Each bound is on the first line, from the loss with as many negatives as training has.",
+    "Each bound is an upper limit on the first line, from the loss with many negatives.",
     {
         "CE": "Mean classifier's cross-entropy",
         "CE_bound": "Our bound",
@@ -199,8 +199,11 @@ def show(values: Mapping[str, Any], name: str) -> str:
     value, error = values[name], values.get(f"{name}_se")
     short = name.rpartition("/")[2]
     if _SHARES.fullmatch(short) or name.endswith(tuple(SCORES)):
-        return f"{value:.1%}" + (f" ± {max(100 * error, 0.1):.1f}" if error else "")
+        return f"{value:.1%}" + (f" ± {error:.2%}" if error else "")
     if short in ("k", "images_per_s"):
         return f"{value:,.0f}"
-    text = f"{value:.3f}" if abs(value) < 10 else f"{value:.3g}"
-    return text + (f" ± {max(error, 0.001):.3f}" if error and abs(value) < 10 else "")
+    if abs(value) >= 100:
+        return f"{value:.3g}" + (f" ± {error:.1g}" if error else "")
+    return f"{value:.{1 if 'health/' in name and value > 1 else 3}f}" + (
+        f" ± {error:.4f}" if error else ""
+    )

@@ -37,7 +37,6 @@ def write_report(folders: Sequence[Path], out: Path) -> None:
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
         lstrip_blocks=True,
     )
     environment.globals.update(glossary=glossary, colors=charts.COLORS, show=glossary.show)

@@ -42,7 +42,7 @@ def print_results(summary: Mapping[str, Any]) -> None:
         say(f"Certified, each with probability {1 - summary['certificate/delta']:g}{declared}:")
         for name in (name for name in CERTIFICATES if f"certificate/{name}" in summary):
             say(f"  {CERTIFICATES[name]} is at most {_bound(summary, f'certificate/{name}')}")
-    elif "certificate/withheld" in summary:
+    elif "certificate/withheld" in summary and {"probe/top1", "bound/tau"} & summary.keys():
         say(f"No certificates. {summary['certificate/withheld']}")
     for line in advise(summary)[:1]:
         say(line)

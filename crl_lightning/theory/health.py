@@ -75,7 +75,8 @@ def feature_shape(features: Tensor) -> Shape:
         "spread_min": float(spread.min()),
         "dead_dimensions": float((spread <= 1e-3 * spread.max()).double().mean()),
     }
-    return Shape(scores, centred / (length or 1), spread.sort(descending=True).values)
+    spectrum = centred[: len(features) - 1] / (length or 1)  # N points span N - 1 directions
+    return Shape(scores, spectrum, spread.sort(descending=True).values)
 
 
 def uniformity(embeddings: Tensor) -> float:

@@ -57,7 +57,10 @@ def test_the_monitor_logs_scores_and_bounds_from_step_zero_to_the_last(photos):
     corpus = load_corpus(photos)
     (batch,) = scoring_loader(corpus.labeled, corpus.rows(Role.MONITOR), 8, "cpu")
     embeddings = method.eval().head(method.encoder(to_float(batch.images)))
-    expected = binary_bounds(torch.nn.functional.normalize(embeddings), batch.labels, 0.3)
+    expected = binary_bounds(
+        torch.nn.functional.normalize(embeddings), batch.labels, 0.3, blocks=[]
+    )
+    assert expected["L_un_1_se"] == 0
     assert {name: rows[-1][f"monitor/bound/{name}"] for name in expected} == pytest.approx(
         expected, abs=1e-5
     )
@@ -67,7 +70,8 @@ def test_the_monitor_logs_scores_and_bounds_from_step_zero_to_the_last(photos):
     ("images", "size", "views"), [(72, 8, 72), (3000, 32, 64), (3000, 224, 8192)]
 )
 def test_training_between_checks_is_twenty_times_a_checks_images(images, size, views):
-    assert check_interval(images, size, views) * views >= 20 * images
+    # A training view is a forward and a backward pass: three times a forward's work.
+    assert check_interval(images, images, size, views) * views * 3 >= 20 * images
 
 
 def test_short_epochs_do_not_bring_more_checks(photos):

@@ -24,7 +24,7 @@ def test_ranks_and_spectrum_match_svd_and_pca(rows, width, seed):
     assert scores["rankme"] == pytest.approx(entropy_rank(scipy.linalg.svdvals(features)), rel=1e-5)
     assert scores["centered_rank"] == pytest.approx(entropy_rank(pca.explained_variance_))
     assert spectrum.numpy() == pytest.approx(
-        pca.singular_values_ / float(features.norm()), abs=1e-6
+        pca.singular_values_[: rows - 1] / float(features.norm()), abs=1e-6
     )
     spread = features.std(dim=0, correction=0) / features.square().mean().sqrt()
     assert spreads.tolist() == pytest.approx(sorted(spread.tolist(), reverse=True))

@@ -114,13 +114,15 @@ def test_no_held_out_image_is_read_before_the_last_step(photos, tmp_path, monkey
         np.isin(catalog.hashes, run.split.hashes[run.split.roles == Role.REPORTED])
     )
     steps = [step for rows, step in loaded if np.isin(rows, reported).any()]
-    assert steps == [run.summary["step"]] * 2  # once for each encoder
+    assert steps == [run.summary["step"]] * 3  # once for each encoder, and once for the views
     assert (len(reported), run.split.trained.sum()) == (18, 72)
 
 
 def test_without_labels_it_trains_and_says_that_there_are_no_scores(tmp_path, capsys):
     run = crl.pretrain(data=write_classes(tmp_path / "flat", {".": 5}), out=tmp_path / "a", **TINY)
-    assert run.summary.keys() == {"step", "train/loss", "train/images_per_s", "used_labels"}
+    assert not [name for name in run.summary if "top1" in name or "bound/" in name]
+    assert run.summary["verdict"] == "no collapse seen; quality unknown without labels"
+    assert 1 < run.summary["health/rankme"] <= 5
     assert "No scores" in capsys.readouterr().out
 
 
@@ -181,6 +183,8 @@ def test_the_same_command_resumes_to_the_same_weights_and_wandb_id(photos, tmp_p
         for run in (resumed, straight)
     ]
     assert untimed[0] == untimed[1]
+    found = [json.loads((run.path / "findings.json").read_text()) for run in (resumed, straight)]
+    assert found[0] == found[1]
     files = [path.name for path in resumed.path.glob("wandb/offline-run-*/*.wandb")]
     assert files == [f"run-{resumed.checkpoint['run_id']}.wandb"] * 2
     assert read_wandb(wandb_folders(resumed)[-1])[-1]["trainer/global_step"] == 16

@@ -1,0 +1,170 @@
+"""The report, in a real browser."""
+
+import os
+import shutil
+
+import numpy as np
+import pytest
+import pytorch_lightning as pl
+from playwright.sync_api import sync_playwright
+
+import crl_lightning as crl
+from crl_lightning.cli import main
+from crl_lightning.methods import SimCLR
+from tests.support import QUICK, write_classes
+
+HOSTILE = ['<img src=x onerror="document.title=1">', "=1+1 {{ 7*7 }} $a_$", "größe & 猫"]
+SMALL = {
+    **QUICK,
+    "encoder": "small_cnn",
+    "batch_size": 16,
+    "max_steps": 8,
+    "monitor.every_n_steps": 3,
+}
+OFFLINE = "--disable-quic --disable-background-networking --disable-component-update --disable-sync"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = shutil.which("chromium") or shutil.which("google-chrome")
+    if program is None:
+        assert "REQUIRE_BROWSER" not in os.environ, "there is no chromium on PATH"
+        pytest.skip("needs chromium on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=OFFLINE.split())
+
+
+@pytest.fixture
+def visit(browser, tmp_path_factory):
+    """Opens a copy of a page, alone in its folder, and checks what every page must hold to."""
+
+    def open_page(path, width=1200):
+        page, requests, errors = browser.new_page(viewport={"width": width, "height": 800}), [], []
+        page.on("request", lambda request: requests.append(request.url))
+        page.on("console", lambda message: errors.append(message.text))
+        address = shutil.copy(path, tmp_path_factory.mktemp("alone") / "page.html").as_uri()
+        page.goto(address)
+        page.evaluate("document.querySelectorAll('details').forEach(d => d.open = true)")
+        assert [url for url in requests if not url.startswith("data:")] == [address]
+        assert not errors
+        assert page.evaluate("[...document.images].every(i => i.naturalWidth > 0 && i.alt)")
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        return page
+
+    return open_page
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    root = write_classes(tmp_path_factory.mktemp("data"), dict.fromkeys(HOSTILE, 20))
+    for path in list(root.rglob("*.png")):
+        path.rename(path.with_name(os.fsdecode(b'"><b>\xff') + path.name))
+    return root
+
+
+@pytest.fixture(scope="module")
+def run(data, tmp_path_factory):
+    return crl.pretrain(data=data, out=tmp_path_factory.mktemp("runs") / "<b>first", **SMALL)
+
+
+@pytest.mark.parametrize("width", [1200, 400])
+def test_a_runs_report_has_its_parts_in_order_and_the_summarys_numbers(run, visit, width):
+    page, summary = visit(run.path / "report.html", width), run.summary
+    assert page.locator("section > *").first.inner_text() == summary["verdict/text"]
+    assert page.locator("h2").all_inner_texts()[:6] == [
+        "Scores",
+        "The ladder of bounds",
+        "Spectrum and health",
+        "Map",
+        "Nearest neighbours",
+        "Sample views",
+    ]
+    assert page.locator("h2 + .guide").count() == 6
+
+    def cells(text):
+        return page.locator("tr", has_text=text).first.locator("td").all_inner_texts()[1:]
+
+    assert cells("1-shot")[:2] == [
+        f"{summary[n]:.1%}" for n in ("fewshot/1", "untrained/fewshot/1")
+    ]
+    assert cells("probe's top-1")[1] == f"{summary['certificate/top1_error']:.1%}"
+    assert cells("lemma_bound")[1].startswith(f"{summary['bound/best/lemma_bound']:.3f}")
+    assert cells("Arora")[0].startswith("vacuous")
+    assert page.locator(".bounds img").count() == 3
+    assert page.locator(".views img").count() == 24
+
+
+def test_class_file_and_run_names_stay_text(run, visit):
+    page = visit(run.path / "report.html")
+    assert page.title() == page.locator("h1").inner_text() == "<b>first"
+    assert page.locator(".map li").all_inner_texts() == sorted(HOSTILE)
+    assert set(page.locator(".label").all_inner_texts()) == set(HOSTILE)
+    assert all(name.startswith('"><b>?0') for name in page.locator(".name").all_inner_texts())
+    assert page.locator("b, script, img[src=x]").count() == 0
+
+
+class Reported(SimCLR):
+    """Asks for the report of its own run in the middle of it."""
+
+    def configure_callbacks(self):
+        def report(trainer, *_):
+            if trainer.global_step == 5:
+                folder = trainer.loggers[0].path.parent
+                assert main(["report", str(folder), "--out", str(folder.parent / "live.html")]) == 0
+                raise RuntimeError("pre-empted")
+
+        return pl.callbacks.LambdaCallback(on_train_batch_end=report)
+
+
+def test_a_run_in_progress_has_a_report_and_can_be_compared(run, data, visit, tmp_path):
+    live = tmp_path / "<b>first"
+    with pytest.raises(RuntimeError, match="pre-empted"):
+        crl.pretrain(data=data, out=live, method=f"{__name__}.Reported", seed=1, **SMALL)
+    page = visit(tmp_path / "live.html")
+    assert "Not finished" in page.locator(".status").inner_text()
+    assert "monitoring accuracy" in page.locator(".verdict").inner_text()
+    assert page.locator("h2").count() == 7
+
+    page = visit(crl.report([run, live], tmp_path / "new" / "both.html"))
+    names = page.locator("body > .findings b").all_inner_texts()
+    assert len(set(names)) == 2
+    assert page.locator(".comparison .settings td:first-child").all_inner_texts() == [
+        "method.name",
+        "seed",
+    ]
+    assert "not comparable" in page.locator(".comparison").inner_text()
+    assert page.locator(".comparison img").count() == 6
+
+
+def test_the_report_of_a_file_names_its_rows_and_draws_the_ladder(visit, tmp_path):
+    rng, labels = np.random.default_rng(0), np.array(HOSTILE * 20)
+    paths = np.array([f"/nowhere/<i>{row}" for row in range(60)])
+    np.savez(tmp_path / "e.npz", embeddings=rng.normal(size=(60, 1)), labels=labels, paths=paths)
+    page = visit(
+        crl.diagnose(embeddings=tmp_path / "e.npz", out=tmp_path / "a").path / "report.html"
+    )
+    assert page.locator(".name").first.inner_text().startswith("<i>")
+    assert page.locator(".bounds img").count() == 2
+    assert "descriptive" in page.locator(".bounds").inner_text()
+    assert "--certificate.unseen" in page.locator(".withheld").inner_text()
+
+
+def test_report_replaces_only_a_report(run, tmp_path):
+    mine = tmp_path / "report.html"
+    mine.write_text("<p>mine</p>")
+    damaged = shutil.copytree(run.path, tmp_path / "damaged")
+    (damaged / "summary.json").write_text("{")
+    for runs, out, message in [
+        (run, mine, "is not a report"),
+        (run, run.path / "summary.json", "ends in .html"),
+        ([run, damaged], None, "with --out"),
+        (tmp_path / "absent", tmp_path / "a.html", "has no config.yaml"),
+        (damaged, None, "edited or damaged"),
+    ]:
+        with pytest.raises(crl.UserError, match=message):
+            crl.report(runs, out)
+    with pytest.raises(crl.UserError, match=r"already has a report\.html"):
+        crl.pretrain(out=tmp_path, **SMALL)
+    assert mine.read_text() == "<p>mine</p>"
+    before = (run.path / "report.html").read_bytes()
+    assert crl.report(run).read_bytes() == before

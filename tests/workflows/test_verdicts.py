@@ -1,0 +1,68 @@
+"""The verdict on real runs of the digits that are broken on purpose."""
+
+import json
+
+import pytest
+
+import crl_lightning as crl
+from tests.support import QUICK, TinyNet, read_metrics, wandb_folders, wandb_records
+
+DIGITS = {**QUICK, "max_steps": 120, "batch_size": 64, "monitor.every_n_steps": 60}
+DIGITS |= {"encoder": "tests.support.TinyNet", "image_size": 8}
+
+
+class Constant(TinyNet):
+    def forward(self, images):
+        return super().forward(0 * images)
+
+
+def verdicts(folder):
+    return json.loads((folder / "findings.json").read_text())["verdicts"]
+
+
+def alerts(folder):
+    return wandb_records(wandb_folders(folder)[0], "alert")
+
+
+def test_a_constant_encoder_has_collapsed_and_raises_one_alert(tmp_path):
+    run = crl.pretrain(out=tmp_path, **DIGITS | {"encoder": Constant(), "wandb": {}})
+    assert run.summary["verdict"] == "collapsed"
+    assert run.summary["bound/best/lemma_bound_vacuous"] == 1
+    (alert,) = alerts(tmp_path)
+    assert alert["title"] == "Collapsed at step 60"
+    assert alert["text"] == verdicts(tmp_path)[1]["sentence"]
+
+
+def test_a_loss_that_is_not_finite_leaves_a_verdict_an_alert_and_a_report(tmp_path):
+    with pytest.raises(crl.UserError, match="diverged"):
+        crl.pretrain(out=tmp_path, optimizer={"lr": 1e20}, **DIGITS | {"wandb": {}})
+    assert [verdict["state"] for verdict in verdicts(tmp_path)] == ["too early to tell", "diverged"]
+    assert alerts(tmp_path)[0]["title"].startswith("Diverged")
+    assert "Diverged: the" in (tmp_path / "report.html").read_text("utf-8")
+    assert not (tmp_path / "summary.json").exists()
+
+
+def test_a_zero_rate_plateaus_and_may_end_the_run(tmp_path, capsys):
+    settings = {"optimizer.lr": 0, "monitor.stop_on_plateau": True, "monitor.every_n_steps": 10}
+    run = crl.pretrain(out=tmp_path, **DIGITS | settings)
+    assert "have not moved" in run.summary["verdict/text"]
+    states = [(verdict["step"], verdict["state"]) for verdict in verdicts(tmp_path)]
+    assert states[1:3] == [(10, "too early to tell"), (20, "plateaued")]  # the warm-up is 12 steps
+    assert run.summary["step"] == run.checkpoint["global_step"] == 44
+    assert read_metrics(tmp_path)[-1]["step"] == 44
+    assert "at step 44 of 120" in capsys.readouterr().out
+
+
+def test_no_augmentation_is_a_shortcut(tmp_path):
+    run = crl.pretrain(out=tmp_path, views={"enabled": False}, **DIGITS)
+    assert run.summary["verdict"] == "shortcut"
+
+
+def test_without_checks_the_final_verdict_is_the_same(tmp_path):
+    watched, unwatched = (
+        crl.pretrain(out=tmp_path / str(on), **DIGITS | {"max_steps": 30, "monitor.enabled": on})
+        for on in (True, False)
+    )
+    assert not [name for name in unwatched.summary if name.startswith("monitor/")]
+    for name in unwatched.summary.keys() - {"train/images_per_s"}:
+        assert unwatched.summary[name] == watched.summary[name], name
