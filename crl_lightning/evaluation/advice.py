@@ -10,7 +10,7 @@ _RAREST_PRESENT = 0.95
 def advise(scores: Mapping[str, Any]) -> list[str]:
     """Advice from `bound/...` scores; none without them."""
     bound = {name.removeprefix("bound/"): value for name, value in scores.items()}
-    if "tau" not in bound:
+    if "k" not in bound:
         return []
     k, tau = int(bound["k"]), bound["tau"]
     advice = [

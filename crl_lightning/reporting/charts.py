@@ -112,7 +112,10 @@ def ladder_chart(values: Mapping[str, Any], prefix: str, word: str) -> str:
     }
     colors = [COLORS[3] if value >= chance - 1e-9 else COLORS[0] for value in rungs.values()]
     axes.bar_label(
-        axes.barh(list(rungs), list(rungs.values()), color=colors), fmt="%.3g", padding=2
+        axes.barh(list(rungs), list(rungs.values()), color=colors),
+        fmt="%.3g",
+        padding=3,
+        bbox={"color": "white", "pad": 1},
     )
     axes.axvline(chance, color=_GREY, ls="--")
     axes.set(

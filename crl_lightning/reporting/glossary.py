@@ -205,5 +205,5 @@ def show(values: Mapping[str, Any], name: str) -> str:
     if abs(value) >= 100:
         return f"{value:.3g}" + (f" ± {error:.1g}" if error else "")
     return f"{value:.{1 if 'health/' in name and value > 1 else 3}f}" + (
-        f" ± {error:.4f}" if error else ""
+        f" ± {max(error, 1e-4):.4f}" if error else ""
     )

@@ -60,7 +60,7 @@ def _print_bounds(summary: Mapping[str, Any]) -> None:
         "pairs of classes": ("L_mu", "lemma_bound", "ell0"),
         "all classes": ("CE", "CE_bound", "H"),
     }
-    best = " (best on these rows)" if summary["bound/best/descriptive"] else " (best)"
+    best = " (best here)" if summary["bound/best/descriptive"] else " (best)"
     for task, names in tasks.items():
         for prefix, note in (("bound/", ""), ("bound/best/", best)):
             if prefix + names[1] in summary:
