@@ -29,7 +29,7 @@ class EmbeddingFile(NamedTuple):
 
 
 def read_embeddings(path: Path, normalize: bool = False) -> EmbeddingFile:
-    """Read and check the file. Equal rows count as copies of one example."""
+    """Read and check the file."""
     arrays = _arrays(path)
     values = _matrix(path, "embeddings", arrays["embeddings"], normalize)
     count, positives = len(values), None
@@ -56,13 +56,22 @@ def read_embeddings(path: Path, normalize: bool = False) -> EmbeddingFile:
     catalog = Catalog(
         name=str(path),
         images=Images(path.parent, None, np.zeros((count, 2), np.int32), None),
-        hashes=np.array([content_hash(row.tobytes()) for row in values.numpy()]),
+        hashes=_hashes(values.numpy(), labels),
         labels=labels,
         classes=classes,
         splits=_splits(path, column("split")),
         groups=Groups(grouped, ids[grouped], group_names),
     )
     return EmbeddingFile(values, positives, catalog, column("paths") if "paths" in arrays else None)
+
+
+def _hashes(values: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Equal rows are copies of one example. If their labels differ, the encoder merged them."""
+    hashes = np.array([content_hash(row.tobytes()) for row in values])
+    _, first, value = np.unique(hashes, return_index=True, return_inverse=True)
+    for row in np.flatnonzero(np.isin(value, value[labels != labels[first][value]])).tolist():
+        hashes[row] = content_hash(row.to_bytes(9))  # nine bytes, as no row of floats has
+    return hashes
 
 
 def _arrays(path: Path) -> dict[str, np.ndarray]:

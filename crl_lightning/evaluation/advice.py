@@ -14,8 +14,8 @@ def advise(scores: Mapping[str, Any]) -> list[str]:
         return []
     k, tau = int(bound["k"]), bound["tau"]
     advice = [
-        f"{tau:.1%} of negatives are of the anchor's own class, or {k * tau:,.1f} of its {k:,}; "
-        "a larger batch adds to their number and leaves their share as it is."
+        f"With classes mixed as here, {tau:.1%} of negatives are of the anchor's own class, or "
+        f"{k * tau:,.1f} of its {k:,}; more negatives would leave that share as it is."
     ]
     if "Col" in bound and k > 1:
         advice.append(

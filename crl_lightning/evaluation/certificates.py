@@ -3,14 +3,20 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from crl_lightning.data import Corpus
+from crl_lightning.data.catalog import UNLABELED
+from crl_lightning.data.listing import Declared
+from crl_lightning.data.record import Role
 from crl_lightning.errors import require
 from crl_lightning.evaluation.bounds import Sample, Setting
 from crl_lightning.evaluation.features import Features
 from crl_lightning.theory import certify_means, certify_top1
+
+_FAR_LARGER = 2
 
 
 @dataclass
@@ -33,14 +39,28 @@ class CertificateConfig:
         )
 
 
-def withheld(corpus: Corpus, outside: str | None, config: CertificateConfig) -> dict[str, str]:
+def withheld(
+    corpus: Corpus, outside: str | None, config: CertificateConfig, setting: Setting | None
+) -> dict[str, str]:
     """Why nothing can be certified, if so. `outside` names a part of unknown history."""
+    catalog, groups = corpus.labeled, corpus.labeled.groups
+    absent = len(catalog.classes) - len(np.unique(catalog.labels[corpus.rows(Role.REPORTED)]))
+    roles = corpus.roles[groups.rows]
     if not corpus.has_labels:
         reason = "No labelled examples are held out."
     elif seen := corpus.reported_but_seen():
         reason = (
             f"{seen:,} of the held-out examples, or others of their groups, were trained or "
             "selected on. Give labelled data that no earlier run has used."
+        )
+    elif np.isin(groups.ids[roles == Role.REPORTED], groups.ids[roles < Role.REPORTED]).any():
+        reason = (
+            "Each group is a whole class, so the held-out examples share their groups with the "
+            "training ones. If the examples of a class are independent, leave the groups out."
+        )
+    elif absent and setting is not None and setting.rho is not None:
+        reason = (
+            f"rho gives weight to {absent:,} class(es) that have no held-out example. Add some."
         )
     elif outside and not config.unseen:
         reason = (
@@ -50,6 +70,21 @@ def withheld(corpus: Corpus, outside: str | None, config: CertificateConfig) -> 
     else:
         return {}
     return {"certificate/withheld": reason}
+
+
+def _uncovered(corpus: Corpus) -> np.ndarray:
+    """Each class's share that lies in units far larger than any held out, if we drew the split.
+
+    The draw avoids a unit that would take most of its class, so the rest cannot speak for those.
+    """
+    catalog, classes = corpus.labeled, len(corpus.labeled.classes)
+    if (catalog.splits[corpus.rows(Role.REPORTED)] != Declared.TRAIN).all():
+        return np.zeros(classes)
+    rows = np.flatnonzero(catalog.labels != UNLABELED)
+    units = corpus.units(rows)
+    sizes, labels = np.bincount(units)[units], catalog.labels[rows]
+    large = sizes > _FAR_LARGER * sizes[corpus.roles[rows] == Role.REPORTED].max()
+    return np.bincount(labels, large, classes) / np.bincount(labels, minlength=classes).clip(min=1)
 
 
 def certificate_scores(
@@ -67,6 +102,7 @@ def certificate_scores(
     options: dict[str, Any] = {
         "units": torch.from_numpy(corpus.units(reported.rows.numpy())),
         "delta": config.delta,
+        "uncovered": torch.from_numpy(_uncovered(corpus))[reported.labels],
         "rho": means and means[2].weights(reported.labels),
     }
     made = {"top1_error": certify_top1(~correct, reported.labels, **options)}
@@ -74,6 +110,8 @@ def certificate_scores(
         "delta": config.delta,
         "declared_unseen": int(outside is not None),
         "examples": len(correct),
+        "classes_left_out": len(corpus.labeled.classes) - len(reported.labels.unique()),
+        "uncovered": float(options["uncovered"].mean()),
         "units": len(options["units"].unique()),
     }
     if means is not None and len(reported.labels.unique()) > 1:

@@ -1,13 +1,15 @@
 """The assessment of embeddings that come without their encoder."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from crl_lightning.data import Corpus
+from crl_lightning.data import Corpus, load_corpus
 from crl_lightning.data.catalog import UNLABELED
 from crl_lightning.data.embeddings import EmbeddingFile
+from crl_lightning.data.listing import Declared
 from crl_lightning.data.positives import EXAMPLES, distinct_rows
 from crl_lightning.data.record import Role
 from crl_lightning.evaluation.accuracy import probe_correct
@@ -22,10 +24,21 @@ _OUTSIDE = "the encoder behind these embeddings"
 
 
 class Embeddings(NamedTuple):
-    """A file, and the split of its rows."""
+    """A file, the split of its rows, and whether that follows the file's own, if it has one."""
 
     file: EmbeddingFile
     corpus: Corpus
+    as_declared: bool
+
+    @classmethod
+    def split(cls, file: EmbeddingFile, seed: int) -> "Embeddings":
+        """A declared split that leaves a class nothing to fit on must not stop the bounds."""
+        catalog = file.catalog
+        fitted = catalog.labels[catalog.splits == Declared.TRAIN]
+        usable = np.isin(np.arange(len(catalog.classes)), fitted).all()
+        drawn = replace(catalog, splits=np.zeros_like(catalog.splits))
+        corpus = load_corpus(catalog if usable else drawn, split_seed=seed)
+        return cls(file, corpus, bool(usable or not len(fitted)))
 
     def features(self, rows: np.ndarray) -> Features:
         """These rows in float32, scaled to suit it. No accuracy depends on the scale."""
@@ -49,7 +62,7 @@ class Embeddings(NamedTuple):
         file, catalog = self.file, self.corpus.labeled
         some = distinct_rows(catalog, np.arange(len(catalog)), HEALTH_IMAGES)
         shape, features = feature_shape(file.values), self.features(some)
-        check = Check(0, {}, shape, catalog, features)
+        check = Check(0, {}, shape, catalog, features, has_labels=bool(catalog.classes))
         check.add_health(shape.scores | {"uniformity": uniformity(features.values)})
         if file.positives is not None:
             rows = torch.from_numpy(some[:EXAMPLES])
@@ -71,7 +84,9 @@ class Embeddings(NamedTuple):
     def certificates(self, setting: Setting, config: CertificateConfig) -> dict[str, Any]:
         """Fit a probe and class means on the training rows, and certify them on the reported."""
         corpus, classes = self.corpus, len(self.corpus.labeled.classes)
-        if reason := withheld(corpus, _OUTSIDE, config):
+        if not self.as_declared:
+            return {"certificate/withheld": "The file's split leaves a class with no train row."}
+        if reason := withheld(corpus, _OUTSIDE, config, setting):
             return dict(reason)
         train, tune = corpus.rows(Role.TRAIN), corpus.rows(Role.MONITOR, Role.VALIDATION)
         penalty = choose_penalty(self.features(train), self.features(tune), classes)

@@ -19,7 +19,7 @@ NOISE = 2.5  # standard errors; more than the usual 2, because a run is judged m
 WORTHWHILE = 0.03  # a gain over the untrained encoder that is shown to be under this is none
 PLATEAU = 0.02  # the same for the gain over the last two thirds of the steps
 EARLY_DIP, EARLY_STEPS = 0.1, 500  # healthy runs can first fall below the untrained encoder
-SOLVED, TRIVIAL, SOLVING = 0.95, 0.99, 0.1  # shares of positives found: now, at step 0, and a rise
+SOLVED, SOLVING = 0.95, 0.1  # a share of positives found, and a rise in it
 FLAT_SPREAD, RANK_KEPT = 1e-3, 0.25
 STILL = 1e-4  # the weights' movement, relative to their size
 _IDENTICAL = 1e-6
@@ -172,28 +172,28 @@ class _Case:
         if verdict := _constant(self.check) or self._lost_rank() or self._stillness():
             return verdict
         if not self.labeled:
-            next_step = "give --labeled a few hundred labelled images"
-            if self.identical:
-                next_step = "positives are identical, so turn the views on and give --labeled"
-            return self._say(NO_LABELS, _describe_health(self.check), next_step)
-        if self.gain is None:
-            return self._say(TOO_EARLY, "there was no check at step 0", "wait for the final scores")
-        return self._quality(self.gain)
+            verdict = _unmonitored(self.check, "give --labeled a few hundred labelled images")
+        elif self.gain is None:
+            verdict = self._say(TOO_EARLY, "there was no check at step 0", "wait for the last one")
+        else:
+            verdict = self._quality(self.gain)
+        if self.identical and not verdict.bad:
+            return verdict._replace(next_step="the positives are identical, so turn the views on")
+        return verdict
 
     def _lost_rank(self) -> Verdict | None:
         if self.start is None or self.warming_up or self.step < _SHORTEST_SPAN:
             return None
         rank, before = self.check.scores["health/rankme"], self.start["health/rankme"]
         # A good encoder for few classes has a low rank too, so progress excuses it.
-        if self.gain is not None:
-            progress = self.gain.change > WORTHWHILE or self.gain.saturated
-        else:
-            progress = self.retrieval > self.start.get("health/retrieval", 0) + SOLVING
+        progress = self.retrieval > self.start.get("health/retrieval", 0) + SOLVING
+        if (gain := self.gain) is not None:
+            progress = gain.rose or gain.saturated or (progress and not gain.under(WORTHWHILE))
         if progress or rank >= RANK_KEPT * before:
             return None
         evidence = (
             f"the features' effective rank is {rank:.1f}, down from {before:.1f} untrained, "
-            "with no progress to show for it"
+            "with no progress seen"
         )
         return self._say(COLLAPSED, evidence, "lower --optimizer.lr", bad=True)
 
@@ -234,12 +234,11 @@ class _Case:
         return self._say(TOO_EARLY, against, self._unsure(gain))
 
     def _shortcut(self, gain: Gain, against: str) -> Verdict | None:
-        if self.retrieval < SOLVED:
+        if self.retrieval < SOLVED or gain.rose or gain.saturated:
             return None
-        trivial = self.identical or (self.start or {}).get("health/retrieval", 0) >= TRIVIAL
-        if trivial and gain.change - gain.margin < WORTHWHILE:
-            evidence = f"finding the positives takes no training, and {against}"
-        elif gain.under(WORTHWHILE) and not gain.saturated:
+        if self.identical:
+            evidence = f"the positives are identical, and {against}"
+        elif gain.under(WORTHWHILE):
             evidence = f"{self.retrieval:.0%} of positives are found, yet {against}"
         else:
             return None
@@ -272,6 +271,14 @@ def _describe_health(check: Check) -> str:
     return text
 
 
+def _unmonitored(check: Check, next_step: str) -> Verdict:
+    health = _describe_health(check)
+    if check.has_labels:
+        evidence = f"{health}, but the classes have too few examples or groups to monitor on"
+        return Verdict(check.step, TOO_EARLY, evidence, "add some to each")
+    return Verdict(check.step, NO_LABELS, health, next_step)
+
+
 def _constant(check: Check) -> Verdict | None:
     cure = "check the encoder and the loss, or lower the learning rate"
     for name, what in (("spread", "features"), ("embedding_spread", "head's outputs")):
@@ -287,7 +294,7 @@ def verdict_alone(check: Check) -> Verdict:
     if verdict := _constant(check):
         return verdict
     if not len(check.accuracy):
-        return Verdict(0, NO_LABELS, _describe_health(check), "add labels, several for each class")
+        return _unmonitored(check, "add labels, several for each class")
     accuracy = float(check.accuracy.mean())
     evidence = f"{_describe_health(check)}, and monitoring accuracy is {accuracy:.1%}"
     next_step = "diagnose an untrained encoder's embeddings too, and compare with crl report"

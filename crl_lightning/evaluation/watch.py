@@ -55,6 +55,7 @@ class Check:
     units: Tensor = field(default_factory=lambda: torch.zeros(0))
     weights: Tensor = field(default_factory=lambda: torch.zeros(0))
     views: Tensor | None = None
+    has_labels: bool = False  # though perhaps too few to monitor on
 
     def add_health(self, scores: dict[str, float]) -> None:
         """Add scores under `health/`."""
@@ -129,6 +130,7 @@ class Watch:
         plain = self._encode(encoder, self._plain)
         shape = feature_shape(plain.values)
         check = Check(step, {}, shape, self.corpus.data, plain, weights=_sample_weights(encoder))
+        check.has_labels = self.corpus.has_labels
         check.add_health(shape.scores)
         if method is not None:
             spread = dimension_spread(embed_features(method, plain.values))

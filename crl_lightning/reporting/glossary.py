@@ -192,6 +192,19 @@ def reference_title(name: str) -> str:
     return "noise" if name.endswith("noise") else "chance"
 
 
+def certificate_caveats(values: Mapping[str, Any]) -> list[str]:
+    """What the held-out data could not speak for."""
+    caveats = []
+    if classes := values["certificate/classes_left_out"]:
+        caveats.append(f"They say nothing of {classes:,} class(es) with no held-out example.")
+    if share := values["certificate/uncovered"]:
+        caveats.append(
+            f"They count {share:.2%} of the data as wrong: it is in groups or sets of copies far "
+            "larger than any held out."
+        )
+    return caveats
+
+
 def show(values: Mapping[str, Any], name: str) -> str:
     """A metric as text: in per cent if it is a share, and with its standard error if sampled."""
     if name not in values:

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 from crl_lightning.evaluation.advice import advise
-from crl_lightning.reporting.glossary import CERTIFICATES, SCORES, show
+from crl_lightning.reporting.glossary import CERTIFICATES, SCORES, certificate_caveats, show
 
 
 def _console() -> Console:
@@ -42,6 +42,8 @@ def print_results(summary: Mapping[str, Any]) -> None:
         say(f"Certified, each with probability {1 - summary['certificate/delta']:g}{declared}:")
         for name in (name for name in CERTIFICATES if f"certificate/{name}" in summary):
             say(f"  {CERTIFICATES[name]} is at most {_bound(summary, f'certificate/{name}')}")
+        for caveat in certificate_caveats(summary):
+            say(f"  {caveat}")
     elif "certificate/withheld" in summary and {"probe/top1", "bound/tau"} & summary.keys():
         say(f"No certificates. {summary['certificate/withheld']}")
     for line in advise(summary)[:1]:

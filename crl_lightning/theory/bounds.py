@@ -69,7 +69,7 @@ def all_bounds(
     values = _binary(pools, loss, blocks, tuples, seed)
     l_un, j_k = latent_losses(pools, k, loss, tuples, seed)
     values |= {"k": k, "tau_k": 1 - float(pools.rho @ (1 - pools.rho) ** k)}
-    values |= l_un.named("L_un_k") | j_k.named("J_k") | {"avg_2": 1 - values["err_binary"]}
+    values["avg_2"] = 1 - values["err_binary"]
     for ways, name in ((5, "5"), (k + 1, "kplus1")):
         if ways == 2:
             scores = Estimate(values["L_mu"]), Estimate(values["avg_2"])
@@ -80,13 +80,15 @@ def all_bounds(
         values |= scores[0].named(f"L_mu_{name}_way") | scores[1].named(f"avg_{name}")
     if loss == "logistic":
         constants = collisions(pools.rho.tolist(), k)
+        l_un, j_k = (part.at_least(constants.least_loss(values["CE"])) for part in (l_un, j_k))
         ours = constants.cross_entropy_bound(l_un)
         theirs = published.latent_bounds(pools, l_un, constants.Col, k)
+        theirs = {name: bound.at_least(values["CE_no_prior"]) for name, bound in theirs.items()}
         least = min(ours, *theirs.values()) if pools.uniform else ours
         values |= constants._asdict() | ours.named("CE_bound") | least.named("CE_bound_least")
         for name, estimate in theirs.items():
             values |= estimate.named(f"CE_bound_{name}")
-    return _flagged(values, pools, loss)
+    return _flagged(values | l_un.named("L_un_k") | j_k.named("J_k"), pools, loss)
 
 
 def view_bounds(
@@ -121,12 +123,14 @@ def view_bounds(
     l_aug_k = view_loss(pools, scores, k, loss, tuples, seed, joint=True)
     lemma = l_aug_1.shifted(delta - pools.tau * chance_loss(loss), 1 / (1 - pools.tau))
     classifier = mean_classifier(pools, loss)
+    lemma = lemma.at_least(classifier["L_mu"])
     values = {"Delta": delta, "L_mu_aug": classifier["L_mu"], "CE_aug": classifier["CE"]}
     values |= l_aug_1.named("L_aug_1") | l_aug_k.named("L_aug_k") | lemma.named("lemma_bound_aug")
     if loss == "logistic":
         views = len(pools.views)
         constants = collisions(pools.rho.tolist(), k, views)
-        values |= constants.cross_entropy_bound(l_aug_k.shifted(delta)).named("CE_bound_aug")
+        corrected = l_aug_k.shifted(delta).at_least(constants.least_loss(classifier["CE"]))
+        values |= constants.cross_entropy_bound(corrected).named("CE_bound_aug")
         if pools.uniform:
             values |= published.van_elst(pools, l_aug_k, views * k).named("CE_bound_van_elst")
     return _flagged(values, pools, loss)

@@ -1,7 +1,8 @@
 """Upper bounds on a fixed classifier's loss or error that hold with probability 1 - delta.
 
 They need examples that nothing was trained or selected on. `units` [N] numbers the independent
-groups: examples of one unit may depend on each other in any way.
+groups: examples of one unit may depend on each other in any way. `uncovered` [N] is the share of
+each example's class for which the examples cannot speak; it is counted as the worst case.
 """
 
 import math
@@ -16,7 +17,7 @@ from crl_lightning.errors import require
 from crl_lightning.losses import LossName, margin_loss
 from crl_lightning.theory.classifier import pair_terms
 from crl_lightning.theory.dice import chance_loss
-from crl_lightning.theory.pools import check_sample, chunks, class_weights
+from crl_lightning.theory.pools import TIE, check_sample, chunks, class_weights
 
 _BETS = [2.0**-i for i in range(1, 11)] + [1 - 2.0**-i for i in range(2, 8)]
 _HALVINGS = 45
@@ -72,12 +73,17 @@ def betting_upper(x: Tensor, weights: Tensor, n_eff: float, delta: float) -> flo
     return _least_rejected(rejects, delta)
 
 
+def _widened(upper: float, weights: Tensor, uncovered: Tensor | None) -> float:
+    return upper if uncovered is None else min(1.0, upper + float(weights @ uncovered.double()))
+
+
 def certify_top1(
     wrong: Tensor,
     labels: Tensor,
     *,
     units: Tensor | None = None,
     rho: Sequence[float] | None = None,
+    uncovered: Tensor | None = None,
     delta: float = 0.05,
 ) -> Certificate:
     """The error of a head that was `wrong` [N] on these examples, with classes weighed by rho."""
@@ -86,7 +92,7 @@ def certify_top1(
     shares = class_weights(counts, rho)
     weights, errors = (shares / counts)[labels], wrong.cpu().double()
     n_eff = effective_size(weights, units)
-    upper = kl_upper(errors, weights, n_eff, delta)
+    upper = _widened(kl_upper(errors, weights, n_eff, delta), weights, uncovered)
     return Certificate(upper, float(weights @ errors), n_eff, 1 - float(shares.max()))
 
 
@@ -99,6 +105,7 @@ def certify_means(
     loss: LossName = "logistic",
     units: Tensor | None = None,
     rho: Sequence[float] | None = None,
+    uncovered: Tensor | None = None,
     delta: float = 0.05,
 ) -> dict[str, Certificate]:
     """`err_binary` and `L_mu` of the class means of `fit`; each pair is (embeddings, labels).
@@ -126,19 +133,21 @@ def certify_means(
     means = (sums / fit_counts[:, None])[torch.isin(known, classes)]
 
     shares = class_weights(counts, rho)
+    tie = TIE * float(means.norm(dim=1).max()) ** 2
     terms = torch.empty(2, len(labels), dtype=torch.float64)
     for rows in chunks(len(labels), max(width, len(classes))):
         scores = scaled(held_out[0][rows]) @ means.T
         margins = scores.gather(1, labels[rows, None]) - scores
-        terms[:, rows] = pair_terms(margins, labels[rows], shares, loss)
+        terms[:, rows] = pair_terms(margins, labels[rows], shares, loss, tie)
     losses, errors = terms / (1 - shares[labels])
     weights = (shares * (1 - shares) / counts)[labels] / (1 - shares.square().sum())
     n_eff = effective_size(weights, units)
-    upper = kl_upper(errors, weights, n_eff, delta)
+    upper = _widened(kl_upper(errors, weights, n_eff, delta), weights, uncovered)
     results = {"err_binary": Certificate(upper, float(weights @ errors), n_eff, 0.5)}
     if norm_limit is not None:
         worst_margin = torch.tensor([-2 * norm_limit**2 / temperature], dtype=torch.float64)
         worst = float(margin_loss(worst_margin, loss))
-        upper = worst * betting_upper((losses / worst).clamp(max=1), weights, n_eff, delta)
+        upper = betting_upper((losses / worst).clamp(max=1), weights, n_eff, delta)
+        upper = worst * _widened(upper, weights, uncovered)
         results["L_mu"] = Certificate(upper, float(weights @ losses), n_eff, chance_loss(loss))
     return results

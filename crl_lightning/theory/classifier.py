@@ -5,10 +5,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from crl_lightning.losses import LossName
-from crl_lightning.theory.pools import TIE, ClassPools, chunks
+from crl_lightning.theory.pools import ClassPools, chunks
 
 
-def pair_terms(margins: Tensor, labels: Tensor, rho: Tensor, loss: LossName) -> Tensor:
+def pair_terms(margins: Tensor, labels: Tensor, rho: Tensor, loss: LossName, tie: float) -> Tensor:
     """Each row's binary loss and error, summed over rival classes with weights rho: [2, N].
 
     `margins` [N, C] is the row's score for its own class less its score for each class.
@@ -16,7 +16,7 @@ def pair_terms(margins: Tensor, labels: Tensor, rho: Tensor, loss: LossName) -> 
     # The k = 1 case of `margin_loss`, written out because it runs over N x C values.
     losses = F.relu(1 - margins) if loss == "hinge" else F.logsigmoid(margins).neg_()
     terms = [
-        values.scatter_(1, labels[:, None], 0) for values in (losses, (margins <= TIE).double())
+        values.scatter_(1, labels[:, None], 0) for values in (losses, (margins <= tie).double())
     ]
     return torch.stack([values @ rho for values in terms])
 
@@ -31,13 +31,13 @@ def mean_classifier(pools: ClassPools, loss: LossName) -> dict[str, float]:
         labels = pools.labels[rows]
         margins = torch.addmm(pools.own_scores[rows, None], pools.g[rows], pools.means.T, alpha=-1)
         margins.scatter_(1, labels[:, None], 0)
-        pairs = pair_terms(margins, labels, pools.rho, loss) / (1 - pools.tau)
+        pairs = pair_terms(margins, labels, pools.rho, loss, pools.tie) / (1 - pools.tau)
         least = margins.amin(dim=1)
         odds = torch.sub(least[:, None], margins).exp_()
         entropy = (odds @ pools.rho).log() - least - log_rho[labels]
         no_prior = odds.sum(dim=1).log() - least
-        margins.sub_(log_rho).scatter_(1, labels[:, None], torch.inf)
-        wrong = margins.amin(dim=1) + log_rho[labels] <= TIE
+        margins.add_(log_rho[labels, None] - log_rho).scatter_(1, labels[:, None], torch.inf)
+        wrong = margins.amin(dim=1) <= pools.tie
         totals += torch.stack([*pairs, entropy, no_prior, wrong]) @ pools.anchor_weights[rows]
     names = ("L_mu", "err_binary", "CE", "CE_no_prior", "err_top1")
     return dict(zip(names, totals.tolist(), strict=True))

@@ -26,6 +26,10 @@ class Collisions(NamedTuple):
     a: float
     D: float
 
+    def least_loss(self, cross_entropy: float) -> float:
+        """The least that J_k can be, given CE."""
+        return self.Col + max(0, self.a * cross_entropy + self.D * math.expm1(-cross_entropy))
+
     def cross_entropy_bound(self, loss: Estimate) -> Estimate:
         """The bound on CE that a contrastive `loss` gives."""
 

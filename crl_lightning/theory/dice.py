@@ -25,6 +25,10 @@ class Estimate(NamedTuple):
         """(mean + offset) * factor."""
         return Estimate((self.mean + offset) * factor, self.standard_error * factor)
 
+    def at_least(self, floor: float) -> "Estimate":
+        """A sampled mean raised to `floor`, below which the true one is known not to be."""
+        return self._replace(mean=max(self.mean, floor)) if self.standard_error else self
+
 
 class Dice:
     """The choices that make up each tuple, thrown one after another.
@@ -87,10 +91,13 @@ class Dice:
         self.weights *= ((places < sizes).double() / sizes).prod(dim=1)
         return places % sizes
 
-    def estimate(self, terms: Tensor) -> Estimate:
-        """The expectation of `terms` [count]."""
+    def estimate(self, terms: Tensor, control: Tensor | None = None) -> Estimate:
+        """The expectation of `terms` [count], less the noise of a `control` whose own is zero."""
         if self.exact:
             return Estimate(float(self.weights @ terms))
+        if control is not None and (variance := control.var()) > 0:
+            slope = torch.stack([terms, control]).cov()[0, 1] / variance
+            terms = terms - slope.clamp(0, 1) * control
         return Estimate(float(terms.mean()), float(terms.std()) / math.sqrt(self.count))
 
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from crl_lightning.losses import LossName, margin_loss
+from crl_lightning.theory.collisions import collisions
 from crl_lightning.theory.dice import Dice, Estimate, jensen_terms
 from crl_lightning.theory.pools import ClassPools, chunks
 
@@ -50,14 +51,19 @@ def latent_losses(
     dice, anchors = drawn.dice, drawn.anchors
     classmates = pools.classmates(anchors, dice.places(pools.pool_sizes(anchors)))
     positives = pools.scores(anchors.flatten(), pools.g, classmates.view(-1, 1)).view_as(anchors)
-    terms = torch.empty(2, dice.count, dtype=torch.float64)
+    terms = torch.empty(3, dice.count, dtype=torch.float64)
     for groups in drawn.chunks:
         own, classes = anchors[groups], pools.labels[drawn.negatives[groups]]
         centres = pools.own_scores[own][..., None] - pools.g[own] @ pools.means[classes].mT
-        centres.masked_fill_(pools.labels[own][..., None] == classes[:, None], 0)
+        collide = pools.labels[own][..., None] == classes[:, None]
+        centres.masked_fill_(collide, 0)
         margins = positives[groups, :, None] - drawn.scores(groups)[0]
-        terms[:, groups] = torch.stack(jensen_terms(margins, centres, loss)).mean(dim=2)
-    return dice.estimate(terms.sum(dim=0)), dice.estimate(terms[0])
+        cost = collide.sum(dim=2).double().log1p()
+        terms[:, groups] = torch.stack([*jensen_terms(margins, centres, loss), cost]).mean(dim=2)
+    # A good encoder's loss is nearly all the cost of collisions, whose mean is known.
+    floors, gaps, control = terms[0], terms[1], terms[2] - collisions(pools.rho.tolist(), k).Col
+    j_k = dice.estimate(floors, control)
+    return dice.estimate(floors + gaps, control).at_least(j_k.mean), j_k
 
 
 def view_loss(

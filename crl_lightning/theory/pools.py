@@ -10,7 +10,8 @@ from torch import Tensor
 from crl_lightning.errors import require
 
 Mode = Literal["loo", "plugin"]
-TIE = 1e-12  # a margin this small is an error, so a collapsed encoder scores 1, not 0
+# A margin this small beside the scores is an error, so a collapsed encoder scores 1, not 0.
+TIE = 1e-12
 CHUNK_ELEMENTS = 2**18  # small enough to stay in a core's cache
 
 
@@ -69,6 +70,8 @@ class ClassPools:
         self._temperature = temperature
         self.g = self.arrange(embeddings)
         self.views = [self.g] if second_views is None else [self.g, self.arrange(second_views)]
+        self.squared_norm_limit = max(float(view.norm(dim=1).max()) for view in self.views) ** 2
+        self.tie = TIE * self.squared_norm_limit
         self.starts = self.counts.cumsum(0) - self.counts
         self.rho = class_weights(self.counts, rho)
         self.tau = float(self.rho.square().sum())
@@ -102,10 +105,6 @@ class ClassPools:
             return means
         own = torch.stack([view[rows] for view in self.views]).mean(dim=0)
         return means + (means - own) / (counts - 1)
-
-    def squared_norm_limit(self) -> float:
-        """B: the largest squared norm of g in the sample."""
-        return max(float(view.norm(dim=1).max()) for view in self.views) ** 2
 
     def members(self, classes: Tensor, places: Tensor) -> Tensor:
         """The row at each place in each class."""

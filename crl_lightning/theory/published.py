@@ -13,8 +13,8 @@ from crl_lightning.theory.pools import ClassPools
 
 
 def _norm_term(pools: ClassPools) -> float:
-    """K = 2 ln cosh B."""
-    limit = pools.squared_norm_limit()
+    """K = 2 ln cosh B, with B the largest squared norm."""
+    limit = pools.squared_norm_limit
     return 2 * (float(np.logaddexp(limit, -limit)) - math.log(2))
 
 
@@ -60,5 +60,5 @@ def van_elst(pools: ClassPools, l_aug: Estimate, negatives: int) -> Estimate:
         float((pools.g[rows] - pools.own_means(rows)).norm(dim=1) @ pools.anchor_weights[rows])
         for rows in pools.chunks()
     )
-    sigma = math.sqrt(pools.squared_norm_limit()) * distance
+    sigma = math.sqrt(pools.squared_norm_limit) * distance
     return l_aug.shifted(sigma + math.log(len(pools.rho) / negatives) + _norm_term(pools))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from crl_lightning.losses import LossName, margin_loss
 from crl_lightning.theory.dice import Dice, Estimate
-from crl_lightning.theory.pools import TIE, ClassPools, chunks
+from crl_lightning.theory.pools import ClassPools, chunks
 
 
 def task_scores(
@@ -35,7 +35,7 @@ def task_scores(
         scores = pools.g[anchors[rows]] @ pools.means[classes[rows]].mT
         margins = pools.own_scores[anchors[rows]][..., None] - scores
         margins.diagonal(dim1=1, dim2=2).fill_(torch.inf)
-        results = torch.stack([margin_loss(margins, loss), margins.amin(dim=2) > TIE])
+        results = torch.stack([margin_loss(margins, loss), margins.amin(dim=2) > pools.tie])
         terms[:, rows] = (results * shares[rows]).sum(dim=2)
     return dice.estimate(terms[0]), dice.estimate(terms[1])
 

@@ -81,7 +81,7 @@ def _diagnose_file(config: DiagnoseConfig, path: Path) -> None:
     catalog, config.embeddings = file.catalog, str(path)
     if catalog.classes:
         check_classes(catalog, "Correct its labels, or leave them out.")
-    embeddings = Embeddings(file, load_corpus(catalog, split_seed=config.split_seed))
+    embeddings = Embeddings.split(file, config.split_seed)
     limit = 1.0 if config.normalize else config.norm_limit
     default = Setting(1.0, Contrast(DEFAULT_NEGATIVES), norm_limit=limit)
     setting = _chosen_setting(default, config, catalog.classes)

@@ -70,7 +70,8 @@ class Assessment:
 
     def __call__(self, findings: Findings, monitor: Monitor | None = None) -> Assessed:
         """`monitor` spares the checks that it has made already."""
-        scores: dict[str, Any] = dict(withheld(self.corpus, self.outside, self.certificate))
+        setting = self.training and self.training.setting
+        scores: dict[str, Any] = {**withheld(self.corpus, self.outside, self.certificate, setting)}
         trainer = reported = None
         if self.corpus.has_labels:
             trainer, reported = self._score(scores)

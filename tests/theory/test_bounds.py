@@ -166,3 +166,28 @@ def test_huge_scores_stay_finite():
 def test_bad_input_is_refused(embeddings, labels, options, message):
     with pytest.raises(UserError, match=message):
         all_bounds(embeddings, torch.tensor(labels), **options)
+
+
+@pytest.mark.parametrize("noise", [0, 0.02, 0.2])
+def test_sampling_never_takes_a_tight_bound_below_what_it_bounds(noise):
+    labels = torch.arange(400) % 8
+    for seed in range(6):
+        torch.manual_seed(seed)
+        first, second = F.normalize(torch.eye(8)[labels] + noise * torch.randn(2, 400, 8), dim=-1)
+        options = {"k": 510, "tuples": 1000, "seed": seed}
+        r = all_bounds(first, labels, 0.05, blocks=[], **options)
+        r |= view_bounds(first, second, labels, 0.05, **options)
+        assert rising(r["Col"], r["J_k"], r["L_un_k"])
+        assert rising(r["CE"], r["CE_bound_least"], r["CE_bound"], r["CE_bound_arora"])
+        assert rising(r["CE_aug"], r["CE_bound_aug"])
+        assert rising(r["L_mu_aug"], r["lemma_bound_aug"])
+        assert noise or r["CE_bound"] < 1e-6
+
+
+@pytest.mark.parametrize("scale", [1e-9, 1e9])
+def test_errors_do_not_depend_on_the_scale(scale):
+    embeddings, labels = sample([20, 20, 20, 20, 20], seed=6)
+    for rows in (embeddings, torch.full_like(embeddings, 0.1)):
+        plain, scaled = (all_bounds(rows * s, labels, tuples=500) for s in (1, scale))
+        for name in ("err_binary", "err_top1", "avg_5"):
+            assert scaled[name] == pytest.approx(plain[name])

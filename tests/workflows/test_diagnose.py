@@ -185,6 +185,61 @@ def test_a_file_is_certified_only_if_declared_unseen_and_by_its_groups(tmp_path)
     assert summary["certificate/L_mu"] > summary["certificate/L_mu_observed"]
 
 
+def spoiled_rows(count=3000):
+    """Six separable classes, but for a tenth of the rows, which are all zero."""
+    rng = np.random.default_rng(0)
+    labels, spoiled = np.arange(count) % 6, rng.random(count) < 0.1
+    embeddings = (np.eye(6)[labels] + rng.normal(0, 0.01, (count, 6))) * ~spoiled[:, None]
+    return {"embeddings": embeddings, "labels": labels}, spoiled
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+def test_rows_that_fail_together_are_not_left_out_of_a_certificate(tmp_path, grouped):
+    arrays, spoiled = spoiled_rows()
+    if grouped:  # too large a group for the split to hold out
+        arrays["groups"] = np.where(spoiled, "static", "")
+    summary = diagnose_file(tmp_path, {"certificate.unseen": True}, **arrays)
+    assert 0.1 < summary["certificate/err_binary"] < 0.2
+    assert 0.1 * 5 / 6 < summary["certificate/top1_error"] < 0.2
+    assert summary["certificate/uncovered"] == pytest.approx(grouped * spoiled.mean(), abs=1e-3)
+
+
+def test_copies_of_a_row_are_one_unit(tmp_path):
+    copies = {"embeddings": EMBEDDINGS.repeat(4, axis=0), "labels": LABELS.repeat(4)}
+    summary = diagnose_file(tmp_path, {"certificate.unseen": True}, **copies)
+    assert (summary["certificate/examples"], summary["certificate/units"]) == (60, 15)
+
+
+THIRDS = np.arange(75) % 3 == 0
+
+
+@pytest.mark.parametrize(
+    ("arrays", "settings", "reason"),
+    [
+        ({"groups": LABELS}, {}, "Each group is a whole class"),
+        (
+            {"split": np.where(THIRDS & (LABELS > 0), "test", "train")},
+            {"rho": "uniform"},
+            "1 class",
+        ),
+        ({"split": np.where(THIRDS | (LABELS < 0), "test", "train")}, {}, "no train row"),
+        ({"split": np.full(75, "test")}, {}, None),
+    ],
+)
+def test_an_awkward_split_can_stop_the_certificates_but_not_the_bounds(
+    tmp_path, arrays, settings, reason
+):
+    summary = diagnose_file(tmp_path, {"certificate.unseen": True, **settings}, **arrays)
+    assert summary["bound/examples"] == 75
+    assert ("certificate/top1_error" in summary) == (reason is None)
+    assert reason is None or reason in summary["certificate/withheld"]
+
+
+def test_too_few_labels_to_monitor_on_are_not_called_no_labels(tmp_path):
+    summary = diagnose_file(tmp_path, embeddings=EMBEDDINGS[:4], labels=[0, 0, 1, 1])
+    assert "too few examples" in summary["verdict/text"]
+
+
 def test_a_diagnosis_repeats_the_run_on_one_process_and_on_two(run, tmp_path):
     probe = crl.probe(run, out=tmp_path / "probe", **QUICK | CPU)
     assert probe.summary["certificate/top1_error"] == run.summary["certificate/top1_error"]
