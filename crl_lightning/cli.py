@@ -1,11 +1,13 @@
 """The `crl` command: parsing and exit codes only. Listing the commands imports no torch."""
 
 import argparse
+import gc
 import itertools
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import crl_lightning
@@ -46,7 +48,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
     try:
         require(command in COMMANDS, f"Unknown command {command}. Use {', '.join(COMMANDS)}.")
-        getattr(crl_lightning, command)(**_parse(command, arguments))
+        with _importing():
+            function, keywords = getattr(crl_lightning, command), _parse(command, arguments)
+        function(**keywords)
     except (UserError, OSError) as error:
         # An error from a loader's worker arrives with the worker's traceback before it.
         message = str(error).rpartition(f"{type(error).__name__}: ")[2].strip()
@@ -55,6 +59,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+@contextmanager
+def _importing() -> Iterator[None]:
+    """Keep the collector off the libraries' objects, which it would scan for over a second."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _parse(command: str, arguments: list[str]) -> dict[str, Any]:

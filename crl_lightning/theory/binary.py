@@ -30,6 +30,8 @@ class _Margins(NamedTuple):
 def _margins(pools: ClassPools, collide: bool, block: int, tuples: int, seed: int) -> _Margins:
     dice = Dice(pools, Dice.outcomes(pools, 2 - collide, 1 + 2 * block), tuples, seed)
     classes = dice.classes(pools.rho * (pools.rho if collide else 1 - pools.rho))
+    if not dice.exact:
+        classes = classes.sort(dim=0).values  # so that each class is read while it is in the cache
     anchors = pools.members(classes, dice.places(pools.counts[classes]))
     own_sizes = pools.pool_sizes(anchors).expand(-1, block)
     positives = pools.classmates(anchors, dice.places(own_sizes))

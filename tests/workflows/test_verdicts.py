@@ -54,7 +54,8 @@ def test_a_zero_rate_plateaus_and_may_end_the_run(tmp_path, capsys):
 
 
 def test_no_augmentation_is_a_shortcut(tmp_path):
-    run = crl.pretrain(out=tmp_path, views={"enabled": False}, **DIGITS)
+    settings = DIGITS | {"encoder": "small_cnn", "image_size": 16, "views.enabled": False}
+    run = crl.pretrain(out=tmp_path, **settings)
     assert run.summary["verdict"] == "shortcut"
 
 
