@@ -40,14 +40,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data")
     parser.add_argument("--epochs", type=int, default=15)
+    parser.add_argument("--encoder")
     parser.add_argument("--out")
     arguments = parser.parse_args()
     for part, (owner, *names) in TIMED.items():
         for name in names:
             setattr(owner, name, timed(part, getattr(owner, name)))
     with tempfile.TemporaryDirectory() as scratch:
-        settings = {"data": arguments.data, "epochs": arguments.epochs, "wandb.mode": "offline"}
-        run = timed("whole run", crl.pretrain)(out=arguments.out or scratch, **settings)
+        settings = vars(arguments) | {"out": arguments.out or scratch, "wandb.mode": "offline"}
+        run = timed("whole run", crl.pretrain)(**settings)
         summary = run.summary
     print_table(
         ["part", "seconds", "share"],

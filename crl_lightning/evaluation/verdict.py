@@ -106,14 +106,15 @@ class Judge:
 
     def __init__(self) -> None:
         self._history: list[dict[str, Any]] = []
+        self._setback: str | None = None
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data and tensors."""
-        return {"history": self._history}
+        return {"history": self._history, "setback": self._setback}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The inverse of `state_dict`."""
-        self._history = list(state["history"])
+        self._history, self._setback = list(state["history"]), state["setback"]
 
     @property
     def untrained(self) -> dict[str, Any] | None:
@@ -132,7 +133,12 @@ class Judge:
         earlier = [entry for entry in self._history if entry["step"] < check.step]
         case = _Case(check, earlier, warmup_steps, finished)
         self.remember(check)
-        return case.decide()._replace(scores=case.scores())
+        verdict = case.decide()._replace(scores=case.scores())
+        if verdict.state in (COLLAPSED, DIVERGED):
+            self._setback = f"it had {verdict.state} at step {check.step:,}"
+        elif self._setback and not verdict.bad:  # a decaying rate can hide a rate that is too high
+            return verdict._replace(next_step=f"{self._setback}, so try a lower --optimizer.lr")
+        return verdict
 
 
 class _Case:

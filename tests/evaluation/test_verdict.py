@@ -95,6 +95,12 @@ def test_nothing_has_plateaued_during_the_warm_up(accuracies, moved, retrieval):
     assert last_verdict(checks, warmup=500).state in ("too early to tell", "learning")
 
 
+def test_a_run_that_recovers_is_reminded_of_its_collapse():
+    verdict = last_verdict([check(0, 0.3), check(100, 0.3, rankme=3), check(200, 0.4)])
+    assert verdict.state == "learning"
+    assert verdict.next_step.startswith("it had collapsed at step 100")
+
+
 def test_the_margin_is_that_of_a_paired_t_test():
     rng = np.random.default_rng(0)
     before = rng.random(5000)
