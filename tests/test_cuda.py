@@ -26,6 +26,8 @@ def test_the_main_job_on_one_gpu(photos, tmp_path, method, compiled):
     run = crl.pretrain(data=photos, out=tmp_path / "a", **settings, **OFF)
     assert run.checkpoint["config"]["encoder"] == "resnet18"
     assert crl.probe(run, out=tmp_path / "b", devices=1, **OFF).summary["probe/top1"] > 0.8
+    diagnosis = crl.diagnose(run, out=tmp_path / "c", devices=1).summary
+    assert diagnosis["bound/L_mu"] == pytest.approx(run.summary["bound/L_mu"], abs=0.01)
     assert crl.embed(run, data=photos, out=tmp_path / "e.npz", devices=1).exists()
 
 

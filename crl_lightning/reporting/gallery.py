@@ -3,6 +3,7 @@
 import base64
 import io
 import os
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from crl_lightning.data.catalog import UNLABELED, Catalog
 from crl_lightning.data.images import central_square
+from crl_lightning.errors import UserError
 from crl_lightning.evaluation.features import Features
 from crl_lightning.evaluation.watch import Check
 
@@ -67,9 +69,10 @@ class Gallery:
         elif self._names is not None:
             card["name"] = str(self._names[row])
         if side := min(int(images.sizes[row].min()), _LARGEST_SIDE):
-            if (key := (catalog.name, row)) not in self._thumbnails:
-                self._thumbnails[key] = _encode(central_square(images.open(row, side), side))
-            card["image"] = self._thumbnails[key]
+            with suppress(UserError):  # a file that has gone must not end a run that has its pixels
+                if (key := (catalog.name, row)) not in self._thumbnails:
+                    self._thumbnails[key] = _encode(central_square(images.open(row, side), side))
+                card["image"] = self._thumbnails[key]
         return card
 
 

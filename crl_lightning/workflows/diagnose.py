@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from crl_lightning.data import Corpus, load_corpus
+from crl_lightning.data import load_corpus
 from crl_lightning.data.catalog import open_catalog, source_name
 from crl_lightning.data.corpus import check_classes
 from crl_lightning.data.embeddings import read_embeddings
@@ -144,7 +144,7 @@ def _diagnose_run(config: DiagnoseConfig, backbone: nn.Module | None) -> None:
 
 
 def _assess(assessment: Assessment, config: DiagnoseConfig, folder: Path) -> None:
-    corpus: Corpus = assessment.corpus
+    corpus = assessment.corpus
     if global_rank() == 0:
         write_config(folder, config)
     scores, verdict, _ = assessment(Findings(folder, scoring_facts(corpus)))

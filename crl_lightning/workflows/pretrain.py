@@ -199,7 +199,7 @@ class _Pretraining:
             if not self.steps:
                 checkpoint.save(trainer)
             step = trainer.global_step
-            if step < self.steps:
+            if step < self.steps and config.monitor.stop_on_plateau:
                 announce({"stopped": f"on a plateau, at step {step:,} of {self.steps:,}"})
             if config.trainer.progress:
                 announce({"scoring": "the trained and the untrained encoder"})

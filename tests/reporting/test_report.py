@@ -149,6 +149,20 @@ def test_the_report_of_a_file_names_its_rows_and_draws_the_ladder(visit, tmp_pat
     assert "--certificate.unseen" in page.locator(".withheld").inner_text()
 
 
+class Deleting(SimCLR):
+    """Deletes its data once that is in memory."""
+
+    def on_train_start(self):
+        shutil.rmtree(self.trainer.datamodule.corpus.data.name)
+
+
+def test_a_thumbnail_that_cannot_be_read_does_not_end_the_run(tmp_path):
+    data = write_classes(tmp_path / "data", {".": 8}, size=(200, 300))
+    settings = SMALL | {"batch_size": 4, "image_size": 8, "method": f"{__name__}.Deleting"}
+    run = crl.pretrain(data=data, out=tmp_path / "run", **settings)
+    assert "000.png" in (run.path / "report.html").read_text("utf-8")
+
+
 def test_report_replaces_only_a_report(run, tmp_path):
     mine = tmp_path / "report.html"
     mine.write_text("<p>mine</p>")
