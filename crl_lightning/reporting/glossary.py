@@ -195,9 +195,9 @@ def reference_title(name: str) -> str:
 def certificate_caveats(values: Mapping[str, Any]) -> list[str]:
     """What the held-out data could not speak for."""
     caveats = []
-    if classes := values["certificate/classes_left_out"]:
+    if classes := values.get("certificate/classes_left_out"):
         caveats.append(f"They say nothing of {classes:,} class(es) with no held-out example.")
-    if share := values["certificate/uncovered"]:
+    if share := values.get("certificate/uncovered"):
         caveats.append(
             f"They count {share:.2%} of the data as wrong: it is in groups or sets of copies far "
             "larger than any held out."
