@@ -67,7 +67,7 @@ def read_embeddings(path: Path, normalize: bool = False) -> EmbeddingFile:
 
 def _hashes(values: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Equal rows are copies of one example. If their labels differ, the encoder merged them."""
-    hashes = np.array([content_hash(row.tobytes()) for row in values])
+    hashes = np.array([content_hash((row + 0).tobytes()) for row in values])  # -0.0 + 0 is 0.0
     _, first, value = np.unique(hashes, return_index=True, return_inverse=True)
     for row in np.flatnonzero(np.isin(value, value[labels != labels[first][value]])).tolist():
         hashes[row] = content_hash(row.to_bytes(9))  # nine bytes, as no row of floats has
