@@ -79,7 +79,7 @@ def test_a_runs_report_has_its_parts_in_order_and_the_summarys_numbers(run, visi
         "Nearest neighbours",
         "Sample views",
     ]
-    assert page.locator("h2 + .guide").count() == 6
+    assert page.locator("h2 + .guide").count() == page.locator("h2").count()
 
     def cells(text):
         return page.locator("tr", has_text=text).first.locator("td").all_inner_texts()[1:]
