@@ -34,7 +34,7 @@ def log_verdict(loggers: Iterable[Logger], verdict: Verdict, previous: Verdict |
     """Show `verdict` in W&B, with an alert if it is bad and `previous` was not the same."""
     news = previous is None or (previous.state, previous.bad) != (verdict.state, verdict.bad)
     for run in (logger.experiment for logger in loggers if isinstance(logger, WandbLogger)):
-        run.summary.update({"verdict": verdict.state, "verdict/text": verdict.sentence})
+        run.summary.update(verdict.words)
         if verdict.bad and news:
             title = f"{verdict.state.capitalize()} at step {verdict.step}"
             run.alert(title, verdict.sentence, level="ERROR")

@@ -1,7 +1,7 @@
 """The theory's quantities under their metric names, at the given and at the best temperature."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -32,10 +32,6 @@ class Setting:
     norm_limit: float | None = None
     mode: Mode = "loo"
     rho: Tensor | None = None
-
-    def at(self, temperature: float) -> "Setting":
-        """The same at another temperature."""
-        return replace(self, temperature=temperature)
 
     def weights(self, labels: Tensor) -> list[float] | None:
         """The declared weights of the classes among `labels`."""

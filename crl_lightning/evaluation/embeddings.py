@@ -29,6 +29,7 @@ class Embeddings(NamedTuple):
     file: EmbeddingFile
     corpus: Corpus
     as_declared: bool
+    largest: float  # of the values' magnitudes
 
     @classmethod
     def split(cls, file: EmbeddingFile, seed: int) -> "Embeddings":
@@ -38,14 +39,14 @@ class Embeddings(NamedTuple):
         usable = np.isin(np.arange(len(catalog.classes)), fitted).all()
         drawn = replace(catalog, splits=np.zeros_like(catalog.splits))
         corpus = load_corpus(catalog if usable else drawn, split_seed=seed)
-        return cls(file, corpus, bool(usable or not len(fitted)))
+        largest = max(float(file.values.max()), -float(file.values.min())) or 1.0
+        return cls(file, corpus, bool(usable or not len(fitted)), largest)
 
     def features(self, rows: np.ndarray) -> Features:
         """These rows in float32, scaled to suit it. No accuracy depends on the scale."""
         values, index = self.file.values, torch.from_numpy(rows)
-        largest = max(float(values.max()), -float(values.min())) or 1.0
         labels = torch.from_numpy(self.corpus.labeled.labels[rows])
-        return Features((values[index] / largest).float(), labels, index)
+        return Features((values[index] / self.largest).float(), labels, index)
 
     def sample(self, rows: np.ndarray) -> Sample:
         """These rows as they are."""

@@ -42,6 +42,11 @@ class Verdict(NamedTuple):
         """The verdict as it is shown."""
         return f"{self.state.capitalize()}: {self.evidence}; {self.next_step}."
 
+    @property
+    def words(self) -> dict[str, str]:
+        """Its text entries in a summary."""
+        return {"verdict": self.state, "verdict/text": self.sentence}
+
     @classmethod
     def of_divergence(cls, error: Diverged, step: int) -> "Verdict":
         """The verdict on a run whose numbers are no longer finite."""

@@ -1,7 +1,7 @@
 """A check: an encoder's health, scores and bounds on small, fixed samples."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
 
@@ -34,8 +34,8 @@ class Device(NamedTuple):
     """Where an encoder runs, in which `precision`, and with how many loader processes."""
 
     device: torch.device
-    precision: Callable[[], AbstractContextManager[Any]] = nullcontext
-    workers: int | None = None
+    precision: Callable[[], AbstractContextManager[Any]]
+    workers: int | None
 
 
 @dataclass
@@ -54,6 +54,7 @@ class Check:
     accuracy: Tensor = field(default_factory=lambda: torch.zeros(0))
     units: Tensor = field(default_factory=lambda: torch.zeros(0))
     weights: Tensor = field(default_factory=lambda: torch.zeros(0))
+    monitored: Features | None = None
     views: Tensor | None = None
     has_labels: bool = False  # though perhaps too few to monitor on
 
@@ -61,8 +62,8 @@ class Check:
         """Add scores under `health/`."""
         self.scores |= {f"health/{name}": value for name, value in scores.items()}
 
-    def add_labeled(self, corpus: Corpus, features: Features, device: torch.device) -> Features:
-        """Score the features of `monitored_rows`, and return the part that was held out."""
+    def add_labeled(self, corpus: Corpus, features: Features, device: torch.device) -> None:
+        """Score the features of `monitored_rows`; `monitored` is then their held-out part."""
         scored = torch.from_numpy(corpus.roles[features.rows.numpy()] != Role.TRAIN)
         dense = features._replace(labels=features.labels.unique(return_inverse=True)[1])
         fit, held_out = (dense.select(mask).to(device) for mask in (~scored, scored))
@@ -75,7 +76,7 @@ class Check:
         self.accuracy = torch.stack([hits[name] for name in _JUDGED]).mean(dim=0)
         self.units = torch.from_numpy(corpus.units(features.rows[scored].numpy()))
         self.catalog, self.features = corpus.labeled, features
-        return features.select(scored)
+        self.monitored = features.select(scored)
 
 
 def monitored_rows(corpus: Corpus) -> np.ndarray:
@@ -144,8 +145,8 @@ class Watch:
                 check.views = positives.render(self._views[0], self.device.device).cpu()
         if self._labeled:
             features = self._encode(encoder, self._labeled)
-            held_out = check.add_labeled(self.corpus, features, self.device.device)
-            if method is not None and setting is not None:
+            check.add_labeled(self.corpus, features, self.device.device)
+            if method is not None and setting is not None and (held_out := check.monitored):
                 sample = Sample(embed_features(method, held_out.values), held_out.labels)
                 affordable = max(_FEWEST_TUPLES, _NEGATIVE_SCORES // setting.contrast.k)
                 check.scores |= bound_scores(sample, setting, tuples=min(_MOST_TUPLES, affordable))

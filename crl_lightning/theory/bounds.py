@@ -67,7 +67,8 @@ def all_bounds(
     _check_negatives(k)
     pools = ClassPools(embeddings, labels, temperature, mode, rho)
     values = _binary(pools, loss, blocks, tuples, seed)
-    l_un, j_k = latent_losses(pools, k, loss, tuples, seed)
+    constants = collisions(pools.rho.tolist(), k)
+    l_un, j_k = latent_losses(pools, k, constants.Col, loss, tuples, seed)
     values |= {"k": k, "tau_k": 1 - float(pools.rho @ (1 - pools.rho) ** k)}
     values["avg_2"] = 1 - values["err_binary"]
     for ways, name in ((5, "5"), (k + 1, "kplus1")):
@@ -79,7 +80,6 @@ def all_bounds(
             continue
         values |= scores[0].named(f"L_mu_{name}_way") | scores[1].named(f"avg_{name}")
     if loss == "logistic":
-        constants = collisions(pools.rho.tolist(), k)
         l_un, j_k = (part.at_least(constants.least_loss(values["CE"])) for part in (l_un, j_k))
         ours = constants.cross_entropy_bound(l_un)
         theirs = published.latent_bounds(pools, l_un, constants.Col, k)

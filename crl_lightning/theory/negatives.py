@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from crl_lightning.losses import LossName, margin_loss
-from crl_lightning.theory.collisions import collisions
 from crl_lightning.theory.dice import Dice, Estimate, jensen_terms
 from crl_lightning.theory.pools import ClassPools, chunks
 
@@ -44,7 +43,7 @@ class _Tuples:
 
 
 def latent_losses(
-    pools: ClassPools, k: int, loss: LossName, tuples: int, seed: int
+    pools: ClassPools, k: int, col: float, loss: LossName, tuples: int, seed: int
 ) -> tuple[Estimate, Estimate]:
     """L_un_k, whose positive is a classmate, and J_k, in which class means stand in for both."""
     drawn = _Tuples(pools, k, 1, tuples, seed)
@@ -60,8 +59,8 @@ def latent_losses(
         margins = positives[groups, :, None] - drawn.scores(groups)[0]
         cost = collide.sum(dim=2).double().log1p()
         terms[:, groups] = torch.stack([*jensen_terms(margins, centres, loss), cost]).mean(dim=2)
-    # A good encoder's loss is nearly all the cost of collisions, whose mean is known.
-    floors, gaps, control = terms[0], terms[1], terms[2] - collisions(pools.rho.tolist(), k).Col
+    # A good encoder's loss is nearly all the cost of collisions, whose mean `col` is known.
+    floors, gaps, control = terms[0], terms[1], terms[2] - col
     j_k = dice.estimate(floors, control)
     return dice.estimate(floors + gaps, control).at_least(j_k.mean), j_k
 

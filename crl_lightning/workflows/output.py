@@ -107,7 +107,7 @@ class Output:
 
 def verdict_scores(verdict: Verdict) -> dict[str, Any]:
     """The verdict's entries in the summary."""
-    return {"verdict": verdict.state, "verdict/text": verdict.sentence, **verdict.scores}
+    return {**verdict.words, **verdict.scores}
 
 
 def scoring_facts(corpus: Corpus) -> dict[str, Any]:

@@ -45,6 +45,11 @@ def outside_part(config: Mapping[str, Any]) -> str | None:
     return next((f"{part} that you supplied" for part, name in names.items() if "." in name), None)
 
 
+def misfit(error: RuntimeError) -> str:
+    """The first thing that `load_state_dict` found wrong."""
+    return str(error).splitlines()[1].strip()[:200]
+
+
 def describe_encoder(untrained: Encoder, name: str, stem: str | None, args: Any) -> dict[str, Any]:
     """A checkpoint's `encoder` entry: how to rebuild the network, and where it started."""
     return {
@@ -166,9 +171,8 @@ class Run:
             untrained.load_state_dict(spec["untrained"])
             trained.load_state_dict(state)
         except RuntimeError as error:
-            cause = str(error).splitlines()[1].strip()[:200]
             raise UserError(
-                f"The weights of {self.path} do not fit the encoder: {cause}\n{cure}"
+                f"The weights of {self.path} do not fit the encoder: {misfit(error)}\n{cure}"
             ) from error
         # Weights also fit a module built with, say, another activation.
         stored = spec["test_output"]

@@ -1,11 +1,10 @@
 """The final assessment: each encoder is probed once, and the reported split is read once."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, cast
 
 import pytorch_lightning as pl
-import torch
 from torch import nn
 
 from crl_lightning.augment import ViewsConfig
@@ -129,7 +128,7 @@ class Assessment:
         if self.training is not None:
             method = self._on_device(self.training)
             # A temperature given afterwards might have been chosen with the reported split in view.
-            setting = self.training.setting.at(method.temperature)
+            setting = replace(self.training.setting, temperature=method.temperature)
             means = _sample(method, probe.train_features), _sample(method, reported), setting
         return certificate_scores(
             self.corpus, reported, correct, self.outside, self.certificate, means
@@ -156,10 +155,7 @@ class Assessment:
 
     def _bounds(self, training: Training, reported: Features, check: Check) -> dict[str, float]:
         method, device = self._on_device(training), self._device
-        monitored = views = None
-        if len(check.accuracy):
-            roles = torch.from_numpy(self.corpus.roles)[check.features.rows]
-            monitored = _sample(method, check.features.select(roles != Role.TRAIN))
+        monitored, views = check.monitored and _sample(method, check.monitored), None
         if training.setting.contrast.of_views:
             rows, size = reported.rows.numpy(), method.encoder.image_size
             pairs = Positives.of_images(self.corpus.labeled, rows, training.views, size, views=2)

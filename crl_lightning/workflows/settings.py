@@ -17,7 +17,7 @@ from crl_lightning.files import plain
 from crl_lightning.methods import METHODS, Method, method_class
 from crl_lightning.networks import Encoder
 from crl_lightning.workflows.config import FromRunConfig, PretrainConfig
-from crl_lightning.workflows.run import Run
+from crl_lightning.workflows.run import Run, misfit
 
 C = TypeVar("C")
 R = TypeVar("R", bound=FromRunConfig)
@@ -161,6 +161,6 @@ def restore_method(source: Run, encoder: Encoder) -> tuple[Method, PretrainConfi
     except RuntimeError as error:
         raise UserError(
             f"The weights of {source.path} do not fit {config.method['name']}: "
-            f"{str(error).splitlines()[1].strip()[:200]}\nRestore the class as it was in training."
+            f"{misfit(error)}\nRestore the class as it was in training."
         ) from error
     return method.eval(), config

@@ -70,8 +70,7 @@ def test_the_monitor_logs_scores_and_bounds_from_step_zero_to_the_last(photos):
     ("images", "size", "views"), [(72, 8, 72), (3000, 32, 64), (3000, 224, 8192)]
 )
 def test_training_between_checks_is_twenty_times_a_checks_images(images, size, views):
-    # A training view is a forward and a backward pass: three times a forward's work.
-    assert check_interval(images, images, size, views) * views * 3 >= 20 * images
+    assert check_interval(images, images, size, views) * views >= 20 * images
 
 
 def test_short_epochs_do_not_bring_more_checks(photos):
