@@ -1,6 +1,7 @@
-"""SimCLR's images a second at 32 pixels: the command line, the bare model, and lightly.
+"""SimCLR's images a second through the command line, for the bare model, and with lightly.
 
 python benchmarks/training.py CIFAR10_FOLDER
+python benchmarks/training.py FLOWERS_FOLDER --job photos
 """
 
 import argparse
@@ -10,11 +11,24 @@ import itertools
 import statistics
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 from common import crl, per_second, print_table, run
 
-# encoder: batch, warm-up steps, the command's steps on a CPU
-JOBS = {"small_cnn": (256, 10, 720), "resnet18": (128, 3, 33)}
+
+class Job(NamedTuple):
+    encoder: str
+    size: int
+    batch: int
+    warmup: int
+    cpu_steps: int  # of the command
+
+
+JOBS = {
+    "small_cnn": Job("small_cnn", 32, 256, 10, 720),
+    "resnet18": Job("resnet18", 32, 128, 3, 33),
+    "photos": Job("resnet18", 224, 32, 3, 50),
+}
 CONTESTANTS = (
     "crl",
     "bare model",
@@ -25,13 +39,15 @@ CONTESTANTS = (
 SECONDS = 30
 
 
-def through_the_cli(data: Path, encoder: str, device: str) -> float:
+def through_the_cli(data: Path, job: Job, device: str) -> float:
     """The logged rate after the warm-up. It includes input, views, logging, checks and saving."""
-    batch, warmup, steps = JOBS[encoder]
+    encoder, size, batch, warmup, steps = job
+    split = (data / "test").exists()
+    sources = ["--data", data / "train", "--labeled", data / "test"] if split else ["--data", data]
     with tempfile.TemporaryDirectory() as out:
         crl(
-            *("--data", data / "train", "--labeled", data / "test", "--out", out, "--devices", 1),
-            *("--encoder", encoder, "--batch_size", batch),
+            *(*sources, "--out", out, "--devices", 1),
+            *("--encoder", encoder, "--image_size", size, "--batch_size", batch),
             *("--max_steps", steps if device == "cpu" else 2000),
         )
         with open(f"{out}/metrics.csv") as file:
@@ -44,7 +60,7 @@ def through_the_cli(data: Path, encoder: str, device: str) -> float:
     return sum(steps for steps, _ in windows) / sum(steps / rate for steps, rate in windows)
 
 
-def bare_model(encoder: str, device: str) -> float:
+def bare_model(job: Job, device: str) -> float:
     """Forward, loss, backward and AdamW on one fixed batch, with every saving that `crl` has."""
     import torch
 
@@ -52,11 +68,13 @@ def bare_model(encoder: str, device: str) -> float:
     from crl_lightning.networks import build_encoder, projection_head
     from crl_lightning.workflows.hardware import has_fast_bf16, reusing_memory
 
-    batch, warmup, _ = JOBS[encoder]
-    backbone = build_encoder(encoder, 32).backbone
+    encoder, size, batch, warmup, _ = job
+    backbone = build_encoder(encoder, size).backbone
     model = torch.nn.Sequential(backbone, projection_head(512, 512, 128)).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    views = torch.randn(2 * batch, 3, 32, 32, device=device).to(memory_format=torch.channels_last)
+    views = torch.randn(2 * batch, 3, size, size, device=device).to(
+        memory_format=torch.channels_last
+    )
 
     def step() -> int:
         with torch.autocast(device, torch.bfloat16, enabled=has_fast_bf16(device)):
@@ -70,7 +88,7 @@ def bare_model(encoder: str, device: str) -> float:
         return per_second(step, warmup, SECONDS)
 
 
-def lightly(data: Path, encoder: str, device: str, tuned: bool, allocator: bool) -> float:
+def lightly(data: Path, job: Job, device: str, tuned: bool, allocator: bool) -> float:
     """The plain PyTorch loop that lightly documents, with our network and view settings."""
     import torch
     from lightly.data import LightlyDataset
@@ -78,18 +96,27 @@ def lightly(data: Path, encoder: str, device: str, tuned: bool, allocator: bool)
     from lightly.models.modules import SimCLRProjectionHead
     from lightly.transforms import SimCLRTransform
 
+    from crl_lightning.augment import ViewsConfig
     from crl_lightning.data.parallel import cores_per_rank
     from crl_lightning.networks import build_encoder
     from crl_lightning.workflows.hardware import reusing_memory
 
-    batch, warmup, _ = JOBS[encoder]
+    encoder, size, batch, warmup, _ = job
     layout = torch.channels_last if tuned else torch.contiguous_format
-    backbone = build_encoder(encoder, 32).backbone
+    backbone = build_encoder(encoder, size).backbone
     model = torch.nn.Sequential(backbone, SimCLRProjectionHead(512, 512, 128))
     model = model.to(device, memory_format=layout)
-    transform = SimCLRTransform(input_size=32, cj_strength=0.5, min_scale=0.3, gaussian_blur=0.0)
+    views = ViewsConfig().for_size(size)
+    transform = SimCLRTransform(
+        size,
+        cj_strength=views.jitter_strength,
+        min_scale=views.crop_scale[0],
+        gaussian_blur=views.blur,
+    )
     loader = torch.utils.data.DataLoader(
-        LightlyDataset(str(data / "train"), transform=transform),
+        LightlyDataset(
+            str(data / "train" if (data / "train").exists() else data), transform=transform
+        ),
         batch_size=batch,
         shuffle=True,
         drop_last=True,
@@ -115,8 +142,8 @@ def lightly(data: Path, encoder: str, device: str, tuned: bool, allocator: bool)
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="a folder with train/<class>/ and test/<class>/")
-    parser.add_argument("--encoder", choices=JOBS)
+    parser.add_argument("data", type=Path, help="class folders, or those under train/ and test/")
+    parser.add_argument("--job", choices=JOBS, help="by default both at 32 pixels")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", choices=CONTESTANTS, help="print this contestant's rate alone")
     arguments = parser.parse_args()
@@ -125,19 +152,19 @@ def main() -> None:
 
         device = "cuda" if torch.cuda.is_available() else "cpu"
         torch.backends.cudnn.benchmark = True
-        name, data, encoder = arguments.only, arguments.data, arguments.encoder
+        name, data, job = arguments.only, arguments.data, JOBS[arguments.job]
         if name == "crl":
-            print(through_the_cli(data, encoder, device))
+            print(through_the_cli(data, job, device))
         elif name == "bare model":
-            print(bare_model(encoder, device))
+            print(bare_model(job, device))
         else:
-            print(lightly(data, encoder, device, "tuned" in name, "allocator" in name))
+            print(lightly(data, job, device, "tuned" in name, "allocator" in name))
         return
 
-    for encoder in [arguments.encoder] if arguments.encoder else JOBS:
+    for title in [arguments.job] if arguments.job else ["small_cnn", "resnet18"]:
         rates: dict[str, list[float]] = {name: [] for name in CONTESTANTS}
         for _, name in itertools.product(range(arguments.rounds), CONTESTANTS):
-            result = run(__file__, arguments.data, "--encoder", encoder, "--only", name)
+            result = run(__file__, arguments.data, "--job", title, "--only", name)
             rates[name].append(float(result.output))
         ours, rows = statistics.median(rates["crl"]), []
         for name, values in rates.items():
@@ -151,7 +178,7 @@ def main() -> None:
                 ]
             )
         print_table(
-            [f"{encoder}, batch {JOBS[encoder][0]}", "images/s", "range", "crl's ratio"], rows
+            [f"{title}, batch {JOBS[title].batch}", "images/s", "range", "crl's ratio"], rows
         )
 
 

@@ -33,12 +33,12 @@ def two_views_of_each(name: str, images: np.ndarray) -> Callable[[], object]:
         from crl_lightning.networks import Encoder
 
         config = ViewsConfig(crop_scale=SCALE, jitter_strength=0.5, grayscale=0.2, blur=0.0)
-        views, sizes = StandardViews(config, SIZE), torch.full((BATCH, 2), SIZE)
+        views = StandardViews(config, SIZE)
         if name == "crl compiled":
             views.compile()
         normalize, steps = Encoder(torch.nn.Flatten(), SIZE), itertools.count()
         return lambda: normalize(
-            views(batch, sizes, torch.from_numpy(view_keys(0, 0, next(steps), (2, BATCH))))
+            views(batch, torch.from_numpy(view_keys(0, 0, next(steps), (2, BATCH))))
         )
     if name == "albumentations":
         import albumentations as A

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from crl_lightning.workflows.config import ProbeConfig as ProbeConfig
     from crl_lightning.workflows.diagnose import diagnose as diagnose
     from crl_lightning.workflows.embed import embed as embed
+    from crl_lightning.workflows.inspect import inspect as inspect
     from crl_lightning.workflows.pretrain import pretrain as pretrain
     from crl_lightning.workflows.probe import probe as probe
     from crl_lightning.workflows.report import report as report
@@ -27,6 +28,7 @@ _HOMES = {
     "ProbeConfig": "workflows.config",
     "diagnose": "workflows.diagnose",
     "embed": "workflows.embed",
+    "inspect": "workflows.inspect",
     "pretrain": "workflows.pretrain",
     "probe": "workflows.probe",
     "report": "workflows.report",

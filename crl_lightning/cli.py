@@ -15,6 +15,7 @@ from crl_lightning.errors import UserError, require
 
 COMMANDS = {
     "pretrain": "pretrain an encoder, watch its scores and bounds, and probe it (the default)",
+    "inspect": "count and check the data, and draw the views that training would see",
     "probe": "score a run's frozen encoder on labelled images",
     "embed": "write a run's features of images to an .npz file",
     "diagnose": "measure the bounds, certificates and health of a run or an .npz file",
@@ -26,12 +27,17 @@ HELP = "\n".join(
         "usage: crl [COMMAND] [--help] [OPTIONS]\n\ncommands:",
         *(f"  {name:<11}{text}" for name, text in COMMANDS.items()),
         "\nexamples:",
+        "  crl inspect --data photos/",
         "  crl pretrain --data photos/ --labeled labeled/ --out runs/a",
         "  crl probe runs/a --data labeled/ --out runs/a-probe",
         "  crl embed runs/a --data photos/ --out photos.npz",
         "  crl diagnose --embeddings any.npz --temperature 0.5 --out bounds",
         "  crl report runs/a runs/b --out compare.html",
     ]
+)
+_INSPECT = (
+    "Count and check the data of a pretraining, and draw its views. The flags are pretrain's, but "
+    "--out is an .html file (by default inspect.html), a folder for one, or a .png of the views."
 )
 
 
@@ -76,7 +82,10 @@ def _parse(command: str, arguments: list[str]) -> dict[str, Any]:
     """The flags that were given, as keywords for the command's function."""
     from crl_lightning.workflows import settings
 
-    schema = getattr(crl_lightning, f"{command.title()}Config", None)
+    owner = (
+        "pretrain" if command == "inspect" else command
+    )  # it takes the flags of what it previews
+    schema = getattr(crl_lightning, f"{owner.title()}Config", None)
     if schema is None:  # the function's own arguments are its flags
         parser = settings.function_parser(getattr(crl_lightning, command), prog=f"crl {command}")
         with settings.reporting_mistakes():
@@ -94,9 +103,8 @@ def _parse(command: str, arguments: list[str]) -> dict[str, Any]:
     with settings.reporting_mistakes():
         known = early.parse_known_args(arguments)[0]
         method = known.method or settings.method_name(settings.read_settings(known.config))
-        parser = settings.build_parser(
-            schema, method, prog=f"crl {command}", description=schema.__doc__.splitlines()[0]
-        )
+        about = schema.__doc__.splitlines()[0] if owner == command else _INSPECT
+        parser = settings.build_parser(schema, method, prog=f"crl {command}", description=about)
         recipes = ", ".join(settings.recipe_names())
         parser.add_argument("--config", help=f"A YAML file, or a recipe for pretrain: {recipes}.")
         return parser.parse_args(_switched_on(arguments, parser), defaults=False).as_dict()

@@ -16,6 +16,12 @@ class Diverged(UserError):
         super().__init__(f"Training diverged: {self.evidence}. L{self.cure[1:]}.")
 
 
+def brief(error: BaseException) -> str:
+    """The start of a library's complaint, to go in the middle of a line."""
+    text = getattr(error, "strerror", None) or str(error).strip().partition("\n")[0]
+    return text[:200].rstrip(".:") or type(error).__name__
+
+
 def require(condition: object, message: str) -> None:
     """Raise `UserError(message)` unless `condition` holds."""
     if not condition:

@@ -6,6 +6,7 @@ from typing import TypeVar
 from crl_lightning.errors import UserError
 
 T = TypeVar("T")
+OBJECT = "object:"  # in a config, before the class path of something given as a Python object
 
 
 def class_path(cls: type) -> str:

@@ -13,6 +13,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from crl_lightning.errors import require
 
 REFERENCE_BATCH_SIZE = 256
+_GENTLER = 40
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "adamw": {"lr": 4e-3, "weight_decay": 0.05, "lr_scaling": "sqrt"},
     "sgd": {"lr": 0.12, "weight_decay": 5e-4, "lr_scaling": "linear"},
@@ -51,9 +52,11 @@ class OptimizerConfig:
             value = getattr(self, name)
             require(0 <= value < 1, f"optimizer.{name} is {value}; use at least 0 and below 1.")
 
-    def completed(self) -> "OptimizerConfig":
-        """This config with the open settings filled in."""
-        defaults = _DEFAULTS[self.name]
+    def completed(self, pretrained: bool = False) -> "OptimizerConfig":
+        """This config with the open settings filled in. The usual rate would undo `pretrained`."""
+        defaults = dict(_DEFAULTS[self.name])
+        if pretrained:
+            defaults["lr"] /= _GENTLER
         return replace(self, **{k: v for k, v in defaults.items() if getattr(self, k) is None})
 
     def peak_rate(self, batch_size: int) -> float:
@@ -107,10 +110,15 @@ class LARS(Optimizer):
 def build_optimizer(module: nn.Module, config: OptimizerConfig, batch_size: int) -> Optimizer:
     """An optimiser for `module`, with 1-D parameters exempt from decay and from LARS's scaling."""
     trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    exempt = {parameter for parameter in trainable if parameter.ndim <= 1}
+    for layer in module.modules():
+        if hasattr(layer, "no_weight_decay"):  # timm's word for tokens and position embeddings
+            names = cast(Any, layer).no_weight_decay()
+            exempt |= {parameter for name, parameter in layer.named_parameters() if name in names}
     decay = float(cast(float, config.completed().weight_decay))
     groups: list[dict[str, Any]] = [
-        {"params": [p for p in trainable if p.ndim > 1], "weight_decay": decay},
-        {"params": [p for p in trainable if p.ndim <= 1], "weight_decay": 0.0, "adaptive": False},
+        {"params": [p for p in trainable if p not in exempt], "weight_decay": decay},
+        {"params": [p for p in trainable if p in exempt], "weight_decay": 0.0, "adaptive": False},
     ]
     rate, momentum = config.peak_rate(batch_size), float(config.momentum)
     if config.name == "lars":

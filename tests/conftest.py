@@ -2,6 +2,7 @@ import os
 import tarfile
 
 import pytest
+from huggingface_hub import hf_hub_download
 from hypothesis import settings
 
 from tests.support import SHARED, write_classes
@@ -26,6 +27,22 @@ def logged_out_of_wandb(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def scratch_cache(tmp_path_factory):
+    """The user's own cache is neither read nor filled."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CRL_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture
+def cache_dir(tmp_path_factory, monkeypatch):
+    """An empty cache."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("CRL_CACHE_DIR", str(folder))
+    return folder
+
+
 @pytest.fixture(scope="session")
 def photos(tmp_path_factory):
     """Three classes of 30 images. Tests must not change it."""
@@ -47,3 +64,17 @@ def real_data(tmp_path_factory):
         return folder / name
 
     return unpack
+
+
+@pytest.fixture(scope="session")
+def published():
+    """Downloads a timm model's weights and returns its name, or skips the test."""
+
+    def fetch(name):
+        try:
+            hf_hub_download(f"timm/{name}", "model.safetensors")
+        except Exception as error:
+            pytest.skip(f"cannot download {name}: {error!r}")
+        return name
+
+    return fetch

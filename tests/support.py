@@ -1,10 +1,12 @@
 """Small data sets, real processes and readers that the tests share."""
 
 import csv
+import io
 import json
 import os
 import subprocess
 import sys
+import tarfile
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -24,6 +26,7 @@ from crl_lightning.workflows.launch import launch
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
 COLORS = [(200, 60, 60), (60, 200, 60), (60, 60, 200), (200, 200, 60), (60, 200, 200), (9, 9, 9)]
+HOSTILE = ['<img src=x onerror="document.title=1">', "=1+1 {{ 7*7 }} $a_$", "größe & 猫"]
 QUICK = {"wandb": {"mode": "disabled"}, "trainer": {"accelerator": "cpu", "progress": False}}
 
 
@@ -41,6 +44,37 @@ def write_classes(root, counts, seed=0, size=(16, 16)):
             color = COLORS[label % len(COLORS)]
             write_image(root / name / f"{index:03}.png", [seed, label, index], color, size)
     return root
+
+
+def write_tar(path, members, mode="w"):
+    """A tar file of `members`: names and their bytes."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tarfile.open(path, mode) as archive:
+        for name, content in members.items():
+            entry = tarfile.TarInfo(name)
+            entry.size = len(content)
+            archive.addfile(entry, io.BytesIO(content))
+    return path
+
+
+def encoded(pixels, form="PNG", **options):
+    file = io.BytesIO()
+    (pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels)).save(
+        file, form, **options
+    )
+    return file.getvalue()
+
+
+def noise(*shape, seed=0):
+    return np.random.default_rng(seed).integers(256, size=shape, dtype=np.uint8)
+
+
+def all_pixels(catalog):
+    return np.stack([catalog.images.open(row) for row in range(len(catalog))])
+
+
+def label_names(catalog):
+    return [[*catalog.classes, None][label] for label in catalog.labels]
 
 
 def write_csv(path, header, rows):

@@ -1,10 +1,14 @@
 """What only a GPU can show. These skip without one."""
 
+import numpy as np
 import pytest
 import torch
+from pytorch_lightning.utilities import move_data_to_device
 
 import crl_lightning as crl
 from crl_lightning.augment import StandardViews, ViewsConfig
+from crl_lightning.data import UnlabeledDataModule
+from tests.support import write_classes
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 OFF = {"wandb.mode": "disabled"}
@@ -14,10 +18,26 @@ def test_views_on_the_gpu_equal_those_on_the_cpu():
     images = torch.randint(
         256, (16, 40, 40, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0)
     )
-    arguments = images, torch.full((16, 2), 40), torch.arange(32).view(2, 16)
-    views = StandardViews(ViewsConfig(blur=0.5, rotation=10, noise=0.1), 32)
+    arguments = images, torch.arange(32).view(2, 16)
+    views = StandardViews(ViewsConfig(blur=0.5, rotation=10, noise=0.1, quarter_turns=True), 32)
     on_gpu = views(*(argument.cuda() for argument in arguments))
     torch.testing.assert_close(on_gpu.cpu(), views(*arguments), rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize(("size", "workers"), [((32, 32), False), ((150, 200), True)])
+def test_small_images_live_on_the_gpu_and_large_ones_are_cropped_by_workers(
+    tmp_path, size, workers
+):
+    data = UnlabeledDataModule(write_classes(tmp_path, {".": 8}, size=size), image_size=32)
+    data.setup("fit")
+    rows, keys, feed = np.arange(8)[None], np.arange(16).reshape(2, 8), data.feed
+    expected = feed.on_device(feed.load(rows, keys, None))
+    feed.keep_on(torch.device("cuda"), rows[0])
+    batch = feed.load(rows, keys, None)
+    assert bool(len(batch.images)) == bool(data.worker_count("cuda", 1)) == workers
+    views = feed.on_device(move_data_to_device(batch, "cuda"))
+    assert views.is_cuda
+    torch.testing.assert_close(views.cpu(), expected, rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize(("method", "compiled"), [("simclr", True), ("latent_class", False)])

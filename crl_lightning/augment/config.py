@@ -1,16 +1,39 @@
 """Settings of the views."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from crl_lightning.errors import require
 
 SMALL_IMAGE_SIZE = 64
+Preset = Literal["natural", "overhead", "microscope", "grey"]
+
+_NATURAL: dict[str, Any] = {
+    "crop_scale": (0.08, 1.0),
+    "flip": 0.5,
+    "quarter_turns": False,
+    "jitter": 0.8,
+    "jitter_strength": 1.0,
+    "grayscale": 0.2,
+    "blur": 0.5,
+    "gamma": (1.0, 1.0),
+    "noise": 0.0,
+}
+_SMALL: dict[str, Any] = {"crop_scale": (0.3, 1.0), "jitter_strength": 0.5, "blur": 0.0}
+# Seen from above there is no upright, and colour, texture and scale carry the meaning.
+_FROM_ABOVE = {**_SMALL, "quarter_turns": True, "jitter_strength": 0.25, "grayscale": 0.0}
+_PRESETS: dict[str, dict[str, Any]] = {
+    "natural": {},
+    "overhead": _FROM_ABOVE,
+    "microscope": _FROM_ABOVE,
+    # With no colour to distort, the histogram is what would give a view's twin away.
+    "grey": {"grayscale": 0.0, "gamma": (0.5, 2.0), "noise": 0.03},
+}
 
 
 @dataclass
 class ViewsConfig:
-    """Random views. Settings left at null are chosen from the image size.
+    """Random views. Settings left at null come from the preset and the image size.
 
     Args:
         enabled: Whether to augment. When false, a view is the central square of the image.
@@ -27,24 +50,38 @@ class ViewsConfig:
         gamma: Range of the exponent applied to intensities.
         noise: Standard deviation of Gaussian pixel noise, on a scale of 0 to 1.
         albumentations: A pipeline, its YAML or JSON file, or its dict. Replaces all the above.
+        preset: The kind of images: natural photos, overhead or microscope images, or grey ones.
+        quarter_turns: Whether to rotate by a random multiple of 90 degrees.
+        source_size: Larger images are first shrunk to the area of a square of this side; by
+            default, to the least at which the smallest crop has as many pixels as a view.
     """
 
     enabled: bool = True
     crop_scale: tuple[float, float] | None = None
     crop_ratio: tuple[float, float] = (3 / 4, 4 / 3)
-    flip: float = 0.5
+    flip: float | None = None
     rotation: float = 0.0
     shift: float = 0.0
     zoom: tuple[float, float] = (1.0, 1.0)
-    jitter: float = 0.8
+    jitter: float | None = None
     jitter_strength: float | None = None
-    grayscale: float = 0.2
+    grayscale: float | None = None
     blur: float | None = None
-    gamma: tuple[float, float] = (1.0, 1.0)
-    noise: float = 0.0
+    gamma: tuple[float, float] | None = None
+    noise: float | None = None
     albumentations: Any = None
+    preset: Preset = "natural"
+    quarter_turns: bool | None = None
+    source_size: int | None = None
 
     def __post_init__(self) -> None:
+        require(
+            self.preset in _PRESETS, f"views.preset is {self.preset}; use {', '.join(_PRESETS)}."
+        )
+        require(
+            self.source_size is None or self.source_size >= 4,
+            f"views.source_size is {self.source_size}; use 4 or more.",
+        )
         for name in ("flip", "jitter", "grayscale", "blur", "shift", "noise"):
             value = getattr(self, name)
             require(value is None or 0 <= value <= 1, f"views.{name} is {value}; use 0 to 1.")
@@ -65,12 +102,8 @@ class ViewsConfig:
 
     def for_size(self, image_size: int) -> "ViewsConfig":
         """Fill in the open settings: SimCLR's for large images, milder ones for small images."""
-        small = image_size <= SMALL_IMAGE_SIZE
-        defaults: dict[str, Any] = {
-            "crop_scale": (0.3, 1.0) if small else (0.08, 1.0),
-            "jitter_strength": 0.5 if small else 1.0,
-            "blur": 0.0 if small else 0.5,
-        }
+        small = _SMALL if image_size <= SMALL_IMAGE_SIZE else {}
+        defaults = _NATURAL | small | _PRESETS[self.preset]
         return replace(self, **{k: v for k, v in defaults.items() if getattr(self, k) is None})
 
     def describe(self) -> str:
@@ -78,6 +111,7 @@ class ViewsConfig:
         if not self.enabled or self.albumentations is not None:
             return "your albumentations pipeline" if self.enabled else "none"
         active = {k: v for k, v in vars(self).items() if v and v != (1, 1) and k != "enabled"}
+        del active["preset"]
         if not self.jitter:
             active.pop("jitter_strength", None)
         return ", ".join(

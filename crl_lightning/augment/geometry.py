@@ -2,12 +2,14 @@
 
 import math
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 CROP_ATTEMPTS = 10
 CROP_DRAWS = 2 * CROP_ATTEMPTS + 2
+_NEGLIGIBLE = 1e-9
 
 
 def random_boxes(
@@ -80,6 +82,20 @@ def resized_crop(images: Tensor, boxes: Tensor, flip: Tensor, size: int) -> Tens
     return _resample_rows(upright, top, height, torch.zeros_like(flip), size).transpose(1, 2)
 
 
+def resize_into(target: np.ndarray, pixels: np.ndarray) -> None:
+    """Resize one uint8 [H, W, 3] image on the host, bilinearly and antialiased, into `target`."""
+    source, out = (torch.from_dlpack(a[None]).permute(0, 3, 1, 2) for a in (pixels, target))
+    # What `interpolate` calls. Without `out`, it takes twice as long, to change the layout.
+    torch.ops.aten._upsample_bilinear2d_aa.out(source, target.shape[:2], False, out=out)
+
+
+def turn(images: Tensor, quarters: Tensor) -> Tensor:
+    """Rotate each of `images` [N, C, S, S] anticlockwise by its number of `quarters` [N]."""
+    quarters = quarters[:, None, None, None]
+    images = images.rot90(1, (2, 3)).where(quarters % 2 == 1, images)
+    return images.flip(2, 3).where(quarters >= 2, images)
+
+
 def affine(images: Tensor, degrees: Tensor, shift: Tensor, zoom: Tensor) -> Tensor:
     """Rotate clockwise and magnify about the centre, then translate; the outside is black.
 
@@ -95,11 +111,11 @@ def affine(images: Tensor, degrees: Tensor, shift: Tensor, zoom: Tensor) -> Tens
 
 def gaussian_blur(images: Tensor, sigma: Tensor, radius: int) -> Tensor:
     """Blur [N, C, S, S] by each image's own `sigma` [N], reflecting at the borders."""
-    last = images.shape[-1] - 1
     offsets = torch.arange(-radius, radius + 1, device=images.device)
     kernels = torch.softmax(-0.5 * (offsets / sigma[:, None]) ** 2, dim=1)
-    taps = (torch.arange(last + 1, device=images.device)[:, None] + offsets).abs()
-    taps = (last - (last - taps).abs()).expand(len(images), -1, -1)
-    matrix = images.new_zeros(len(images), last + 1, last + 1)
-    matrix = matrix.scatter_add_(2, taps, kernels[:, None].expand_as(taps))[:, None]
-    return matrix @ images @ matrix.mT
+    kernels = kernels * (kernels > _NEGLIGIBLE)  # a CPU is very slow on the tiniest floats
+    kernels = kernels.repeat_interleave(images.shape[1], dim=0)
+    planes = F.pad(images.flatten(0, 1)[None], [radius] * 4, mode="reflect")
+    for weights in (kernels[:, None, None, :], kernels[:, None, :, None]):
+        planes = F.conv2d(planes, weights, groups=len(kernels))
+    return planes.reshape(images.shape)

@@ -1,7 +1,7 @@
 """The standard views: SimCLR's augmentations as batched operations on the training device."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,22 +13,25 @@ from crl_lightning.augment.randomness import derive_keys, normal, uniform
 _BLUR_SIGMA = (0.1, 2.0)
 _NO_BLUR_SIGMA = 1e-3
 _NEUTRAL = (1.0, 1.0)
+_CPU_PIXELS = 2**19  # so many at a time stay in the processor's cache between operations
 
 
 class ViewParameters(NamedTuple):
-    """What was drawn for each of N views. Boxes are in the original image's pixels."""
+    """What was drawn for each of N views, apart from its crop. `plan` is `color.plan_jitter`'s."""
 
-    boxes: Tensor
     flip: Tensor
+    quarters: Tensor
     degrees: Tensor
     shift: Tensor
     zoom: Tensor
     factors: Tensor
     hue: Tensor
     order: Tensor
+    plan: Tensor
     grey: Tensor
     sigma: Tensor
     gamma: Tensor
+    noise_keys: Tensor
 
 
 def _between(draws: Tensor, low: float, high: float) -> Tensor:
@@ -36,72 +39,92 @@ def _between(draws: Tensor, low: float, high: float) -> Tensor:
 
 
 class StandardViews:
-    """Crop and flip, warp, colour jitter, grey, blur, gamma and noise, in that order."""
+    """Crop and flip, turn, warp, colour jitter, grey, blur, gamma and noise, in that order.
+
+    Each view is decided by its key. Views are float32 [3, S, S] in [0, 1].
+    """
 
     def __init__(self, config: ViewsConfig, image_size: int) -> None:
-        self.config = config.for_size(image_size)
+        self.config: Any = config.for_size(image_size)
         self.image_size = image_size
-        self._render: Callable[[Tensor, Tensor, Tensor, ViewParameters], Tensor] = self.render
+        self._compiled: Callable[[Tensor, Tensor | None, ViewParameters], Tensor] | None = None
 
     def compile(self) -> None:
         """Fuse the pixel work with `torch.compile`."""
         fused_multiply_add: dict[str, Any] = {"cpp.enable_floating_point_contract_flag": "fast"}
-        self._render = torch.compile(self.render, dynamic=False, options=fused_multiply_add)
+        self._compiled = torch.compile(self._render, dynamic=False, options=fused_multiply_add)
 
-    def __call__(self, images: Tensor, sizes: Tensor, keys: Tensor) -> Tensor:
-        """Make V views of each image: uint8 [N, H, W, 3] -> float32 [V * N, 3, S, S] in [0, 1].
+    def __call__(self, images: Tensor, keys: Tensor) -> Tensor:
+        """V * N views of uint8 `images` [N, H, W, 3], from `keys` [V, N]."""
+        sizes = torch.stack([torch.full_like(keys[0], side) for side in images.shape[1:3]], dim=1)
+        return self._views(images, self.boxes(keys, sizes).flatten(0, 1), keys.flatten())
 
-        `keys` [V, N] seed the views. `sizes` [N, 2] are the images' original heights and widths,
-        which keep the crops' shapes right when the images were squeezed to a common size.
-        """
-        sizes = sizes.repeat(len(keys), 1).float()
-        parameter_keys, noise_keys = derive_keys(keys.flatten(), 2).unbind(dim=1)
-        drawn = self.draw(parameter_keys, sizes)
-        plan = color.plan_jitter(drawn.factors, drawn.order)
-        with torch.autocast(images.device.type, enabled=False):
-            views = self._render(images, sizes, plan, drawn)
-        if self.config.noise:
-            noise = normal(noise_keys, self.image_size**2).view_as(views[:, :1])
-            views = views.add_(noise, alpha=self.config.noise).clamp_(0, 1)
-        return views
+    def of_crops(self, crops: Tensor, keys: Tensor) -> Tensor:
+        """The same from uint8 `crops` [V * N, S, S, 3], cut at `boxes` and resized already."""
+        at_once = len(crops)
+        if crops.is_cpu and not self._compiled:
+            at_once = max(1, _CPU_PIXELS // self.image_size**2)
+        parts = zip(crops.split(at_once), keys.flatten().split(at_once), strict=True)
+        views = [self._views(images, None, their_keys) for images, their_keys in parts]
+        return views[0] if len(views) == 1 else torch.cat(views)
 
-    def draw(self, keys: Tensor, sizes: Tensor) -> ViewParameters:
-        """Draw the parameters of one view for each of `keys` [N]."""
-        config = self.config
-        widths = [geometry.CROP_DRAWS, 2, 3, 4, 9]
-        crop, shift, factors, order, scalars = uniform(keys, sum(widths)).split(widths, dim=1)
-        flip, degrees, zoom, jitter, hue, grey, blur, sigma, gamma = scalars.unbind(dim=1)
-        scale = cast(tuple[float, float], config.crop_scale)
-        strength = cast(float, config.jitter_strength)
+    def boxes(self, keys: Tensor, sizes: Tensor) -> Tensor:
+        """The crops [V, N, 4] that `keys` [V, N] choose in images of `sizes` [N, 2]."""
+        draws = uniform(derive_keys(keys.flatten(), 1)[:, 0], geometry.CROP_DRAWS)
+        sizes, config = sizes.repeat(len(keys), 1).float(), self.config
+        boxes = geometry.random_boxes(draws, sizes, config.crop_scale, config.crop_ratio)
+        return boxes.unflatten(0, keys.shape)
+
+    def draw(self, keys: Tensor) -> ViewParameters:
+        """Draw the other parameters of one view for each of `keys` [N]."""
+        config, strength = self.config, self.config.jitter_strength
+        own_keys, noise_keys = derive_keys(keys, 2).unbind(dim=1)
+        widths = [geometry.CROP_DRAWS, 2, 3, 4, 10]
+        _, shift, factors, order, scalars = uniform(own_keys, sum(widths)).split(widths, dim=1)
+        flip, degrees, zoom, jitter, hue, grey, blur, sigma, gamma, turns = scalars.unbind(dim=1)
         jittered = jitter < config.jitter
         factors = _between(factors, max(0, 1 - 0.8 * strength), 1 + 0.8 * strength)
+        factors, order = factors.where(jittered[:, None], 1.0), order.argsort(dim=1, stable=True)
         return ViewParameters(
-            boxes=geometry.random_boxes(crop, sizes, scale, config.crop_ratio),
             flip=flip < config.flip,
+            quarters=(4 * turns).long() * config.quarter_turns,
             degrees=_between(degrees, -config.rotation, config.rotation),
             shift=_between(shift, -config.shift, config.shift),
             zoom=_between(zoom, *config.zoom),
-            factors=factors.where(jittered[:, None], 1.0),
+            factors=factors,
             hue=_between(hue, -0.2 * strength, 0.2 * strength) * jittered,
-            order=order.argsort(dim=1, stable=True),
+            order=order,
+            plan=color.plan_jitter(factors, order),
             grey=grey < config.grayscale,
-            sigma=_between(sigma, *_BLUR_SIGMA).where(
-                blur < cast(float, config.blur), _NO_BLUR_SIGMA
-            ),
+            sigma=_between(sigma, *_BLUR_SIGMA).where(blur < config.blur, _NO_BLUR_SIGMA),
             gamma=config.gamma[0] * (config.gamma[1] / config.gamma[0]) ** gamma,
+            noise_keys=noise_keys,
         )
 
-    def render(self, images: Tensor, sizes: Tensor, plan: Tensor, drawn: ViewParameters) -> Tensor:
+    def _views(self, images: Tensor, boxes: Tensor | None, keys: Tensor) -> Tensor:
+        drawn = self.draw(keys)
+        with torch.autocast(images.device.type, enabled=False):
+            views = (self._compiled or self._render)(images, boxes, drawn)
+        if self.config.noise:
+            noise = normal(drawn.noise_keys, self.image_size**2).view_as(views[:, :1])
+            views = views.add_(noise, alpha=self.config.noise).clamp_(0, 1)
+        return views
+
+    def _render(self, images: Tensor, boxes: Tensor | None, drawn: ViewParameters) -> Tensor:
         """Apply drawn parameters. Stages that the config switches off cost nothing."""
         config = self.config
-        stretch = torch.stack([images.shape[1] / sizes[:, 0], images.shape[2] / sizes[:, 1]], dim=1)
-        boxes = drawn.boxes * stretch.repeat(1, 2)
-        views = geometry.resized_crop(images, boxes, drawn.flip, self.image_size)
+        if boxes is None:
+            views = images.permute(0, 3, 1, 2).contiguous() / 255
+            views = views.flip(3).where(drawn.flip[:, None, None, None], views)
+        else:
+            views = geometry.resized_crop(images, boxes, drawn.flip, self.image_size)
+        if config.quarter_turns:
+            views = geometry.turn(views, drawn.quarters)
         if config.rotation or config.shift or tuple(config.zoom) != _NEUTRAL:
             views = geometry.affine(views, drawn.degrees, drawn.shift, drawn.zoom)
         planes: color.Planes = views.unbind(dim=1)
         if config.jitter:
-            planes = color.jitter(planes, plan, drawn.hue)
+            planes = color.jitter(planes, drawn.plan, drawn.hue)
         if config.grayscale:
             planes = color.grayscale(planes, drawn.grey)
         views = torch.stack(list(planes), dim=1)

@@ -1,108 +1,115 @@
 """A source, read into arrays with one row for each readable image."""
 
-import os
-from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import NamedTuple
+import logging
+from collections import Counter
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from crl_lightning.data.folder import IMAGE_SUFFIXES, list_folder
+from crl_lightning.augment.config import SMALL_IMAGE_SIZE
 from crl_lightning.data.images import Images
-from crl_lightning.data.manifest import MANIFEST_SUFFIXES, read_manifest
-from crl_lightning.data.scan import content_hash, scan
-from crl_lightning.errors import require
+from crl_lightning.data.parallel import MEMORY_BUDGET, local_ranks
+from crl_lightning.data.scan import scan
+from crl_lightning.data.sources import Source, list_source, name_of
+from crl_lightning.data.sources.folder import IMAGE_SUFFIXES
+from crl_lightning.data.sources.listing import Groups, Listing, Names
+from crl_lightning.data.store import Store
+from crl_lightning.data.unreadable import Ledger
+from crl_lightning.errors import UserError
 
-DIGITS = "sklearn:digits"
-UNLABELED = -1
-Source = str | os.PathLike[str]
+log = logging.getLogger(__name__)
 
-
-class Groups(NamedTuple):
-    """Memberships as a list of pairs: image `rows[i]` is in the group `names[ids[i]]`."""
-
-    rows: np.ndarray
-    ids: np.ndarray
-    names: Sequence[str]
+# Files that hold pictures, so that a user may well expect them to be read.
+_PICTURES = {".heic", ".heif", ".jxl", ".jp2", ".dng", ".cr2", ".nef", ".arw", ".dcm", ".exr"}
+_PICTURES |= {".tar", ".tgz", ".npy", ".npz"}
+_PRELOADED_IMAGES = 200_000
 
 
 @dataclass(frozen=True)
 class Catalog:
-    """`labels` index the sorted names in `classes`; `splits` holds `Declared` values."""
+    """`labels` index the names in `classes`; `splits` holds `Declared` values.
+
+    `hashes` identify the stored content. Rows with equal `pictures` have the same pixels, which
+    is known for all of them if `decoded`. `ignored` counts the source's other files by suffix.
+    """
 
     name: str
     images: Images
     hashes: np.ndarray
+    pictures: np.ndarray
     labels: np.ndarray
     classes: list[str]
     splits: np.ndarray
     groups: Groups
+    decoded: bool = True
+    ignored: Counter[str] = field(default_factory=Counter)
 
     def __len__(self) -> int:
         return len(self.hashes)
 
     def classes_as_groups(self) -> Groups:
         """Each class as one group."""
-        rows = np.flatnonzero(self.labels != UNLABELED)
-        return Groups(rows, self.labels[rows], self.classes)
+        return Groups.of(Names(self.labels, self.classes))
 
 
 def source_name(source: Source | Catalog) -> str:
     """A name for the source that holds from any working directory."""
-    if isinstance(source, Catalog):
-        return source.name
-    require(os.fspath(source), "The path of the data is empty. Give a folder or a CSV file.")
-    return DIGITS if source == DIGITS else os.path.abspath(os.path.expanduser(source))
+    return source.name if isinstance(source, Catalog) else name_of(source)
 
 
-def open_catalog(source: Source | Catalog) -> Catalog:
-    """Read a folder, a manifest, or `sklearn:digits`."""
+def open_catalog(source: Source | Catalog, thorough: bool = False) -> Catalog:
+    """Read a source. With `thorough`, every image is decoded, and any number may be unreadable."""
     if isinstance(source, Catalog):
         return source
-    name = source_name(source)
-    if name == DIGITS:
-        return _digits()
-    path = Path(name)
-    require(path.exists(), f"{path} does not exist. Give a folder of images or a CSV file.")
-    if path.is_dir():
-        listing = list_folder(path)
+    name, listing = name_of(source), list_source(source)
+    _check_files(name, listing)
+    items = listing.items
+    ledger = Ledger(name, len(items))
+    facts = scan(name, items, len(items) if thorough else ledger.limit, thorough)
+    problems = [f"{items.name(index)} ({reason})" for index, reason in facts.problems.items()]
+    if thorough and len(problems) < len(items):
+        ledger.problems = dict.fromkeys(problems)
     else:
-        require(
-            path.suffix.lower() in MANIFEST_SUFFIXES,
-            f"{path} is neither a folder nor a .csv or .tsv file. Give one of those.",
-        )
-        listing = read_manifest(path)
-    require(
-        listing.paths, f"{path} holds no images. Add files such as {' '.join(IMAGE_SUFFIXES[:5])}."
-    )
+        ledger.add(problems)
 
-    images, hashes, rows = scan(listing)
-    labels, classes = index_names([listing.labels[row] for row in rows])
-    new_rows = np.full(len(listing.paths), -1)
-    new_rows[rows] = np.arange(len(rows))
-    members = new_rows[listing.members]
-    readable = np.flatnonzero(members >= 0)
-    groups = Groups(members[readable], *index_names([listing.groups[i] for i in readable]))
-    return Catalog(name, images, hashes, labels, classes, np.array(listing.splits)[rows], groups)
-
-
-def index_names(names: list[str]) -> tuple[np.ndarray, list[str]]:
-    """Each name's place among the sorted distinct ones, and those. An empty name has none."""
-    distinct = sorted(set(names) - {""})
-    index = {"": UNLABELED} | {name: place for place, name in enumerate(distinct)}
-    return np.array([index[name] for name in names], np.int64), distinct
-
-
-def _digits() -> Catalog:
-    from sklearn.datasets import load_digits  # slow to import, and needed only here
-
-    digits = load_digits()
-    pixels = np.round(digits.images * (255 / 16)).astype(np.uint8)[..., None].repeat(3, axis=-1)
-    images = Images(Path(), None, np.full((len(pixels), 2), 8, np.int32), pixels)
-    hashes = np.array([content_hash(image.tobytes()) for image in pixels])
-    labels, classes = index_names([str(digit) for digit in digits.target])
-    nobody = np.zeros(0, np.int64)
+    readable = facts.sizes[:, 0] > 0
+    rows, groups = np.flatnonzero(readable), listing.groups
+    members = np.flatnonzero(readable[groups.rows])
     return Catalog(
-        DIGITS, images, hashes, labels, classes, np.zeros_like(labels), Groups(nobody, nobody, [])
+        name,
+        _preloaded(Images(items, rows, facts.sizes[rows], ledger)),
+        facts.hashes[rows],
+        facts.pictures[rows],
+        *listing.labels.select(rows),
+        listing.splits[rows],
+        Groups(
+            np.searchsorted(rows, groups.rows[members]),
+            *Names(groups.ids, list(groups.names)).select(members),
+        ),
+        facts.decoded,
+        listing.ignored,
     )
+
+
+def _check_files(name: str, listing: Listing) -> None:
+    def counted(suffixes: list[str]) -> str:
+        return ", ".join(f"{listing.ignored[suffix]:,} {suffix or 'other'}" for suffix in suffixes)
+
+    if not len(listing.items):
+        others = counted([suffix for suffix, _ in listing.ignored.most_common(3)])
+        raise UserError(
+            f"{name} holds no images{others and f', only {others} file(s)'}. Add files such as "
+            f"{' '.join(IMAGE_SUFFIXES[:5])}, or give the path of a .csv or .npz file itself."
+        )
+    if unread := sorted(_PICTURES & listing.ignored.keys()):
+        log.warning("Ignoring %s file(s) in %s.", counted(unread), name)
+
+
+def _preloaded(images: Images) -> Images:
+    """Small images of one size serve training and scoring alike, so they are decoded once."""
+    if len(images) > _PRELOADED_IMAGES or not images.alike_up_to(SMALL_IMAGE_SIZE):
+        return images
+    store, rows = Store(images), np.arange(len(images))
+    if store.nbytes * local_ranks() <= MEMORY_BUDGET:
+        store.keep_in_memory(rows)
+    return replace(images, pixels=store.stacked(rows))

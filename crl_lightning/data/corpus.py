@@ -6,8 +6,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from crl_lightning.data.catalog import UNLABELED, Catalog, Groups, Source, open_catalog, source_name
+from crl_lightning.data.catalog import Catalog, open_catalog, source_name
 from crl_lightning.data.record import Role, SplitRecord
+from crl_lightning.data.sources import Source, is_path
+from crl_lightning.data.sources.listing import UNLABELED, Groups
 from crl_lightning.data.splits import split
 from crl_lightning.errors import UserError, require
 
@@ -57,6 +59,11 @@ class Corpus:
         units = self.units(self.rows(Role.REPORTED))
         return int(np.isin(units, self.split.units[self.split.trained]).sum())
 
+    def unreadable(self) -> set[tuple[str, str]]:
+        """The images that this process has skipped so far, each after the name of its source."""
+        ledgers = self.data.images.ledger, self.labeled.images.ledger
+        return {(ledger.name, problem) for ledger in ledgers for problem in ledger.problems}
+
     def fingerprint(self) -> str:
         """Changes with any image, label, group or role, and not with where the files are."""
         arrays = [self.data.hashes, self.pretrain_rows, self.labeled.hashes, self.labeled.labels]
@@ -85,7 +92,7 @@ def load_corpus(
     scored = open_catalog(labeled if labeled is not None else data)
     if labeled is not None:
         check_classes(scored)
-    catalog = scored if source_name(data) == scored.name else open_catalog(data)
+    catalog = scored if is_same_source(data, labeled) else open_catalog(data)
     groups = None
     if use_groups:
         groups = catalog.groups if catalog.groups.names else catalog.classes_as_groups()
@@ -114,6 +121,13 @@ def load_corpus(
         return build(np.full(len(scored), UNLABELED))
     _check_training_classes(corpus)
     return corpus
+
+
+def is_same_source(data: Source | Catalog, labeled: Source | Catalog | None) -> bool:
+    """Whether the labels come from `data` itself. Two objects of one class are not the same."""
+    if labeled is None or labeled is data:
+        return True
+    return is_path(data) and source_name(data) == source_name(labeled)
 
 
 def check_classes(catalog: Catalog, cure: str = _FOLDER_CURE) -> None:

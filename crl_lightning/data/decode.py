@@ -1,42 +1,171 @@
 """Image files to the RGB picture that a viewer shows."""
 
+import io
+import math
+from contextlib import suppress
 from typing import IO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+import simplejpeg
+from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError
 
-_QUARTER_TURNS = (5, 6, 7, 8)  # EXIF orientations that swap height and width
+from crl_lightning.data.levels import SIXTEEN_BITS, to_rgb, value_span
+from crl_lightning.data.profiles import srgb_transform
+from crl_lightning.errors import brief
+
+VERSION = f"1/{Image.__version__}"  # caches are keyed by it, so raise it if any pixel changes
+MAX_PIXELS = 178_956_970  # Pillow's own limit, which a user's script may have lifted
+Size = tuple[int, int]  # height and width
+
+_T = Image.Transpose
+_UPRIGHT = {2: _T.FLIP_LEFT_RIGHT, 3: _T.ROTATE_180, 4: _T.FLIP_TOP_BOTTOM, 5: _T.TRANSPOSE}
+_UPRIGHT |= {6: _T.ROTATE_270, 7: _T.TRANSVERSE, 8: _T.ROTATE_90}
+_QUARTER_TURNS = (5, 6, 7, 8)
+_SEARCHED_BYTES = 2**13
+_TIFF_RGB, _TIFF_FLOAT = 2, 3
 
 
-def decode(
-    file: bytes | IO[bytes], at_least: int | None = None
-) -> tuple[Image.Image, tuple[int, int]]:
-    """The upright 8-bit RGB image, and its full height and width.
+def measure(content: bytes) -> Size:
+    """The upright height and width, from the header alone."""
+    if size := _bare_jpeg_size(content):
+        return size
+    with open_image(io.BytesIO(content)) as stored:
+        # Looking for a PNG's EXIF data decodes it, unless that is found before the pixels.
+        late = stored.format != "PNG" or b"eXIf" in content
+        turned = (late or {"exif", "xmp"} & stored.info.keys()) and _orientation(stored)
+        return stored.size if turned in _QUARTER_TURNS else (stored.height, stored.width)
 
-    With `at_least`, a JPEG may be decoded at a fraction of its size, with no side below that.
+
+def decode(content: bytes, at_least: Size | None = None, profile: bool = True) -> np.ndarray:
+    """The upright picture in sRGB, as uint8 [H, W, 3].
+
+    With `at_least`, a JPEG may be decoded at a half, a quarter or an eighth of its size, with no
+    side below that. Without `profile`, colours keep their stored values.
     """
-    with Image.open(file) as stored:
-        width, height = stored.size
-        # Pillow's TIFF reader already reports the upright size.
-        if (
-            stored.format != "TIFF"
-            and stored.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
-        ):
-            width, height = height, width
-        if at_least:
-            stored.draft(None, (at_least, at_least))
-        image = ImageOps.exif_transpose(stored)
-    if image.mode.startswith(("I", "F")):
-        image = _to_eight_bits(image)
+    if size := _bare_jpeg_size(content):
+        with suppress(ValueError):
+            return _decode_jpeg(content, size, at_least)
+    with open_image(io.BytesIO(content)) as stored:
+        if stored.format in ("JPEG", "MPO"):
+            orientation = _orientation(stored)
+            if (
+                orientation not in _UPRIGHT
+                and stored.mode != "CMYK"
+                and not (profile and srgb_transform(stored.info.get("icc_profile"), stored.mode))
+            ):
+                with suppress(ValueError):  # Pillow forgives some flaws, and names the others
+                    return _decode_jpeg(content, (stored.height, stored.width), at_least)
+            if at_least:
+                stored.draft(None, at_least if orientation in _QUARTER_TURNS else at_least[::-1])
+        return as_shown(stored, profile)
+
+
+def open_image(file: IO[bytes]) -> Image.Image:
+    """Read the header, and refuse what must not be decoded."""
+    try:
+        image: Image.Image = Image.open(file)
+    except UnidentifiedImageError:
+        image = _FloatTiff(file)
+    if image.format == "EPS":  # Pillow would hand it to Ghostscript, to be run
+        raise ValueError("PostScript, not an image")
+    if image.width * image.height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    return image
+
+
+def as_shown(image: Image.Image, profile: bool = True) -> np.ndarray:
+    """An image in any mode as upright uint8 [H, W, 3], with transparency laid over white."""
+    if isinstance(image, _FloatTiff):
+        return image.pixels()
+    orientation, form, info = _orientation(image), image.format, image.info
+    if orientation in _UPRIGHT:
+        image = image.transpose(_UPRIGHT[orientation])
+    if image.mode.startswith(("I", "F")):  # `convert` would clip these
+        values = np.asarray(image)
+        sixteen = image.mode.startswith("I;16") or (image.mode == "I" and form == "PPM")
+        pixels = to_rgb(values, SIXTEEN_BITS if sixteen else value_span(values))
+        if "transparency" in info:
+            pixels[values == info["transparency"]] = 255
+        return pixels
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return (image if image.mode == "RGB" else image.convert("RGB")), (height, width)
+    if image.mode not in ("RGB", "CMYK"):
+        image = image.convert("RGB")
+    if profile and (transform := srgb_transform(info.get("icc_profile"), image.mode)):
+        image = transform.apply(image)
+    return np.array(image if image.mode == "RGB" else image.convert("RGB"))
 
 
-def _to_eight_bits(image: Image.Image) -> Image.Image:
-    """Scale 16-bit or 0-1 float grey, which `convert` would clip; stretch any other range."""
-    values = np.nan_to_num(np.asarray(image, dtype=np.float64))
-    low, high = 0.0, 1.0 if image.mode == "F" else 65535.0
-    if values.min() < low or values.max() > high:
-        low, high = values.min(), values.max()
-    return Image.fromarray(np.round((values - low) * (255 / (high - low or 1))).astype(np.uint8))
+def explain(error: Exception) -> str:
+    """Why an image is unreadable, in a few words."""
+    if isinstance(error, MemoryError):  # the machine's fault, so it must not change the data
+        raise error
+    if isinstance(error, Image.DecompressionBombError):
+        return f"over the limit of {MAX_PIXELS / 1e6:.0f} million pixels"
+    return brief(error)
+
+
+def _orientation(image: Image.Image) -> object:
+    if image.format == "TIFF":  # Pillow's reader turns these itself
+        return None
+    try:
+        return image.getexif().get(ExifTags.Base.Orientation)
+    except SyntaxError:  # a viewer shows a picture whose EXIF data is damaged
+        return None
+
+
+def _bare_jpeg_size(content: bytes) -> Size | None:
+    """The size of a small JPEG with no EXIF data or profile: Pillow's header costs more than it."""
+    if len(content) > _SEARCHED_BYTES or not content.startswith(b"\xff\xd8"):
+        return None
+    if b"Exif" in content or b"ICC_PROFILE" in content or b"ns.adobe.com" in content:
+        return None
+    try:
+        height, width, colors, _ = simplejpeg.decode_jpeg_header(content)
+    except (ValueError, KeyError):
+        return None
+    return (height, width) if colors in ("YCbCr", "Gray") and height * width <= MAX_PIXELS else None
+
+
+def _decode_jpeg(content: bytes, size: Size, at_least: Size | None) -> np.ndarray:
+    """The same pixels as Pillow's, without its two copies of them."""
+    room = min(size[0] // at_least[0], size[1] // at_least[1]) if at_least else 1
+    factor = next((factor for factor in (8, 4, 2) if factor <= room), 1)
+    if factor == 1:
+        return simplejpeg.decode_jpeg(content)
+    height, width = (math.ceil(side / factor) for side in size)
+    return simplejpeg.decode_jpeg(content, min_height=height, min_width=width)
+
+
+class _FloatTiff(Image.Image):
+    """An RGB TIFF of floats, for which Pillow has no mode. OpenCV decodes it."""
+
+    format = "TIFF"
+
+    def __init__(self, file: IO[bytes]) -> None:
+        super().__init__()
+        file.seek(0)
+        self._file, header = file, file.read(8)
+        if header[:4] not in (b"II*\0", b"MM\0*"):
+            raise ValueError("not an image" if header else "empty")
+        tags = TiffImagePlugin.ImageFileDirectory_v2(header)
+        file.seek(tags.next)
+        tags.load(file)
+        named = tags.named()
+        if (
+            named.get("PhotometricInterpretation") != _TIFF_RGB
+            or set(named.get("SampleFormat", ())) != {_TIFF_FLOAT}
+            or named.get("PlanarConfiguration", 1) != 1
+            or named.get("Orientation", 1) != 1
+        ):
+            raise ValueError("a TIFF that is damaged, or has unsupported channels")
+        self._size = named["ImageWidth"], named["ImageLength"]
+
+    def pixels(self) -> np.ndarray:
+        import cv2  # slow to import, and needed only here
+
+        self._file.seek(0)
+        values = cv2.imdecode(np.frombuffer(self._file.read(), np.uint8), cv2.IMREAD_UNCHANGED)
+        if values is None:
+            raise ValueError("a TIFF of floats that cannot be decoded")
+        return to_rgb(values[..., [2, 1, 0, 3][: values.shape[2]]], value_span(values))

@@ -1,100 +1,182 @@
 """How sampled rows become views: the host's share, which ends in uint8, and the device's."""
 
 import math
-from typing import NamedTuple, Protocol, cast
+from collections.abc import Callable
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
 from crl_lightning.augment import StandardViews, ViewsConfig
+from crl_lightning.augment.geometry import resize_into
 from crl_lightning.augment.pipeline import UserPipeline
-from crl_lightning.data.images import Images, Squares, central_square
+from crl_lightning.data.images import Images, central_square
+from crl_lightning.data.levels import EIGHT_BITS, to_rgb
+from crl_lightning.data.store import Squares, Store, reduced
+from crl_lightning.data.unreadable import Unreadable
+from crl_lightning.errors import UserError
 from crl_lightning.networks import to_float
 
-_MAX_CANVAS_FACTOR = 2
+_WHOLE_SIDE = 128  # up to here, a whole image is little more to send than its crops
+_DEVICE_SHARE = 0.1
+_REPLACEMENTS = 30
 
 
 class ImageBatch(NamedTuple):
-    """What travels to the device: uint8 `images`, original `sizes` [M, 2] and `keys` [V, M]."""
+    """What travels to the device: uint8 `images` for `rows` [M], and the views' `keys` [V, M].
+
+    `skipped` names the unreadable images whose examples were replaced.
+    """
 
     images: Tensor
-    sizes: Tensor
+    rows: Tensor
     keys: Tensor
+    skipped: list[str]
 
 
-class Feed(Protocol):
-    """`squares` is the part of the host's work that can be done once and kept, if any."""
+class Feed:
+    """`store` holds the part of the host's work that can be done once and kept."""
 
-    @property
-    def squares(self) -> Squares | None: ...
+    crops_on_host = True
+    views: StandardViews | None = None
+
+    def __init__(self, store: Store, image_size: int) -> None:
+        self.store, self.image_size = store, image_size
+        self._unreadable: dict[int, str] = {}
 
     def on_host(self, rows: np.ndarray, keys: np.ndarray) -> np.ndarray:
         """uint8 images for `rows` [M], whose V views have `keys` [V, M]."""
+        raise NotImplementedError
 
     def on_device(self, batch: ImageBatch) -> Tensor:
         """The views, float32 [V * M, 3, S, S] in [0, 1]."""
+        return to_float(batch.images)
+
+    def batch_bytes(self, images: int, views: int) -> int:
+        """What the host sends for so many images, each in so many views."""
+        return images * views * self.image_size**2 * 3
+
+    def keep_on(self, device: torch.device, rows: np.ndarray) -> None:
+        """Move `rows` to the training device for good, if that helps and they fit."""
+
+    def load(
+        self, rows: np.ndarray, keys: np.ndarray, spares: Callable[[int], np.ndarray]
+    ) -> ImageBatch:
+        """The batch of N examples, given as `rows` [slots, N] and `keys` [V, slots * N].
+
+        Example n, if one of its images is unreadable, gives way to that of `spares(1)`, then to
+        that of `spares(2)`, and so on. So the batch keeps its shape, and a tuple stays whole.
+        """
+        rows, tries, skipped = rows.copy(), np.zeros(rows.shape[1], int), set()
+        while True:
+            while self._unreadable and (bad := np.isin(rows, list(self._unreadable))).any():
+                skipped |= {self._unreadable[row] for row in rows[bad].tolist()}
+                for example in np.flatnonzero(bad.any(axis=0)):
+                    tries[example] += 1
+                    rows[:, example] = spares(int(tries[example]))[:, example]
+                if tries.max() > _REPLACEMENTS:
+                    raise UserError(
+                        f"Most images of {self.store.images.ledger.name} have become unreadable: "
+                        f"{', '.join(sorted(skipped)[:10])}\n"
+                        "Restore them and run the same command again."
+                    )
+            try:
+                parts = self.on_host(rows.ravel(), keys), rows.ravel(), keys
+            except Unreadable as error:
+                self._unreadable[error.row] = str(error)
+            else:
+                images, flat, drawn = map(torch.from_numpy, parts)
+                return ImageBatch(images, flat, drawn, sorted(skipped))
 
 
-class StandardFeed:
-    """The host sends whole images at one size, and the device crops and recolours them."""
+class WholeFeed(Feed):
+    """The host sends images of one size as they are stored, or nothing if the device has them.
+
+    The device makes the `views`. Without those, every view is the stored image.
+    """
+
+    crops_on_host = False
+
+    def __init__(self, store: Store, image_size: int, views: StandardViews | None) -> None:
+        super().__init__(store, image_size)
+        self.views = views
+        self._resident: Tensor | None = None
+
+    def keep_on(self, device: torch.device, rows: np.ndarray) -> None:
+        pixels = self.store.stacked(rows)
+        room = torch.cuda.mem_get_info(device)[0] * _DEVICE_SHARE if device.type == "cuda" else None
+        if pixels is not None and (room is None or pixels.nbytes <= room):
+            self._resident = torch.from_numpy(pixels).to(device)
+
+    def batch_bytes(self, images: int, views: int) -> int:
+        return images * int(self.store.sizes[0].prod()) * 3
+
+    def on_host(self, rows: np.ndarray, keys: np.ndarray) -> np.ndarray:
+        return self.store.load(rows if self._resident is None else rows[:0])
+
+    def on_device(self, batch: ImageBatch) -> Tensor:
+        images = batch.images
+        if not len(images):
+            resident = cast(Tensor, self._resident)
+            images = resident.index_select(0, batch.rows.to(resident.device)).to(images.device)
+        if self.views is None:
+            return torch.cat([to_float(images)] * len(batch.keys))
+        return self.views(images, batch.keys)
+
+
+class CropFeed(Feed):
+    """The host decodes an image once and cuts each view's crop. The device does the rest."""
+
+    views: StandardViews
+
+    def __init__(self, images: Images, views: StandardViews) -> None:
+        config, size = views.config, views.image_size
+        # At this size even the smallest crop has as many pixels as its view.
+        side = config.source_size or size / math.sqrt(config.crop_scale[0])
+        super().__init__(reduced(images, side, min(size, side)), size)
+        self.views = views
+
+    def on_host(self, rows: np.ndarray, keys: np.ndarray) -> np.ndarray:
+        sizes, side = torch.from_numpy(self.store.sizes[rows]), self.image_size
+        boxes = self.views.boxes(torch.from_numpy(keys), sizes).int().transpose(0, 1).tolist()
+        crops = np.empty((*keys.shape, side, side, 3), np.uint8)
+        for place, row in enumerate(rows.tolist()):
+            pixels = self.store.get(row)
+            for view, (top, left, height, width) in enumerate(boxes[place]):
+                resize_into(crops[view, place], pixels[top : top + height, left : left + width])
+        return crops.reshape(-1, side, side, 3)
+
+    def on_device(self, batch: ImageBatch) -> Tensor:
+        return self.views.of_crops(batch.images, batch.keys)
+
+
+class PipelineFeed(Feed):
+    """The host runs the user's pipeline on each image, at its full size unless told otherwise."""
 
     def __init__(self, images: Images, config: ViewsConfig, image_size: int) -> None:
-        self.views = StandardViews(config, image_size)
-        smallest_crop = math.sqrt(cast(tuple[float, float], self.views.config.crop_scale)[0])
-        needed = math.ceil(image_size * min(1 / smallest_crop, _MAX_CANVAS_FACTOR))
-        self.squares = Squares(images, min(needed, int(images.sizes.max())), whole=True)
-
-    def on_host(self, rows: np.ndarray, keys: np.ndarray) -> np.ndarray:
-        return self.squares.load(rows)
-
-    def on_device(self, batch: ImageBatch) -> Tensor:
-        return self.views(*batch)
-
-
-class PlainFeed:
-    """No augmentation: every view is the image's central square."""
-
-    def __init__(self, images: Images, image_size: int) -> None:
-        self.squares = Squares(images, image_size)
-
-    def on_host(self, rows: np.ndarray, keys: np.ndarray) -> np.ndarray:
-        return self.squares.load(rows)
-
-    def on_device(self, batch: ImageBatch) -> Tensor:
-        return torch.cat([to_float(batch.images)] * len(batch.keys))
-
-
-class PipelineFeed:
-    """The host runs the user's pipeline on each full-size image."""
-
-    squares = None
-
-    def __init__(self, images: Images, pipeline: UserPipeline, image_size: int) -> None:
-        self.images, self.pipeline, self.image_size = images, pipeline, image_size
+        side = config.source_size
+        super().__init__(reduced(images, side, 1) if side else Store(images), image_size)
+        self.pipeline = UserPipeline(config.albumentations)
 
     def on_host(self, rows: np.ndarray, keys: np.ndarray) -> np.ndarray:
         side = self.image_size
         views = np.empty((*keys.shape, side, side, 3), np.uint8)
-        for place, row in enumerate(rows):
-            image = np.asarray(self.images.open(row))
+        for place, row in enumerate(rows.tolist()):
+            image = self.store.get(row)
             for index, key in enumerate(keys[:, place].tolist()):
-                view = self.pipeline(image.copy(), key)
-                if view.shape != (side, side, 3):
-                    view = view[..., 0] if view.shape[2:] == (1,) else view
-                    view = central_square(Image.fromarray(view).convert("RGB"), side)
-                views[index, place] = view
+                view = to_rgb(self.pipeline(image.copy(), key), EIGHT_BITS)
+                views[index, place] = central_square(view, side)
         return views.reshape(-1, side, side, 3)
-
-    def on_device(self, batch: ImageBatch) -> Tensor:
-        return to_float(batch.images)
 
 
 def build_feed(images: Images, config: ViewsConfig, image_size: int) -> Feed:
-    """The feed that `config` asks for."""
+    """The feed that `config` asks for. Only the images and the settings decide, not the machine."""
     if not config.enabled:
-        return PlainFeed(images, image_size)
+        return WholeFeed(Squares(images, image_size), image_size, None)
     if config.albumentations is not None:
-        return PipelineFeed(images, UserPipeline(config.albumentations), image_size)
-    return StandardFeed(images, config, image_size)
+        return PipelineFeed(images, config, image_size)
+    views = StandardViews(config, image_size)
+    if images.alike_up_to(min(_WHOLE_SIDE, config.source_size or _WHOLE_SIDE)):
+        return WholeFeed(Store(images), image_size, views)
+    return CropFeed(images, views)

@@ -12,21 +12,27 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from crl_lightning import distributed
 from crl_lightning.augment.config import SMALL_IMAGE_SIZE
-from crl_lightning.data.catalog import Catalog, Source
+from crl_lightning.data.catalog import Catalog
 from crl_lightning.data.corpus import Corpus, load_corpus
-from crl_lightning.data.images import Squares
-from crl_lightning.data.parallel import decoding_workers, loader
+from crl_lightning.data.parallel import BatchLoader, affordable_workers, decoding_workers
 from crl_lightning.data.record import Role, SplitRecord
+from crl_lightning.data.sources import Source
+from crl_lightning.data.store import Squares
+from crl_lightning.data.unreadable import Unreadable
 
 log = logging.getLogger(__name__)
 
 
 class LabeledBatch(NamedTuple):
-    """uint8 `images` [N, S, S, 3] with their `labels` and catalogue `rows`. N may be zero."""
+    """uint8 `images` [N, S, S, 3] with their `labels` and catalogue `rows`. N may be zero.
+
+    `skipped` names the unreadable images that were left out.
+    """
 
     images: Tensor
     labels: Tensor
     rows: Tensor
+    skipped: list[str]
 
 
 class _Batches:
@@ -47,9 +53,16 @@ class _Batches:
 
     def __getitem__(self, index: int) -> LabeledBatch:
         rows = self.rows[index * self.batch_size : (index + 1) * self.batch_size]
-        return LabeledBatch(
-            *map(torch.from_numpy, (self.squares.load(rows), self.labels[rows], rows))
-        )
+        skipped: list[str] = []
+        while True:
+            try:
+                parts = self.squares.load(rows), self.labels[rows], rows
+            except Unreadable as error:
+                skipped.append(str(error))
+                rows = rows[rows != error.row]
+            else:
+                images, labels, kept = map(torch.from_numpy, parts)
+                return LabeledBatch(images, labels, kept, skipped)
 
 
 def scoring_batch_size(image_size: int) -> int:
@@ -57,10 +70,14 @@ def scoring_batch_size(image_size: int) -> int:
     return 256 if image_size <= SMALL_IMAGE_SIZE else 64
 
 
-def scoring_workers(catalog: Catalog, accelerator: str, batches: int) -> int:
-    """Loader processes for one pass over so many batches, unless the user says."""
-    workers = 0 if catalog.images.pixels is not None else decoding_workers(accelerator)
-    return min(workers, batches // 2)  # one batch cannot repay a process
+def scoring_workers(
+    catalog: Catalog, accelerator: str, batches: int, batch_bytes: int, asked: int | None
+) -> int:
+    """Loader processes for one pass over so many batches."""
+    if asked is None:
+        asked = 0 if catalog.images.pixels is not None else decoding_workers(accelerator)
+        asked = min(asked, batches // 2)  # one batch cannot repay a process
+    return affordable_workers(asked, batch_bytes)
 
 
 def scoring_loader(
@@ -75,17 +92,23 @@ def scoring_loader(
     batch_size = batch_size or scoring_batch_size(image_size)
     batches = _Batches(Squares(catalog.images, image_size), catalog.labels, rows, batch_size)
     ranks, rank = distributed.world_size(), distributed.rank()
-    if workers is None:
-        workers = scoring_workers(catalog, accelerator, len(batches) // ranks)
+    batch_bytes = batch_size * image_size**2 * 3
+    workers = scoring_workers(catalog, accelerator, len(batches) // ranks, batch_bytes, workers)
     sampler: DistributedSampler[int] = DistributedSampler(batches, ranks, rank, shuffle=False)  # type: ignore[arg-type]
-    return loader(batches, workers, sampler=sampler, pin_memory=accelerator == "cuda")
+    return BatchLoader(
+        batches,
+        catalog.images.ledger,
+        num_workers=workers,
+        sampler=sampler,
+        pin_memory=accelerator == "cuda",
+    )
 
 
 class LabeledDataModule(pl.LightningDataModule):
     """The labelled training and monitoring images for `fit`, and the reported split for `test`.
 
     Args:
-        data: A labelled folder or manifest, or a `Corpus` that is already split.
+        data: A source with labels, or a `Corpus` that is already split.
         image_size: The encoder's input size.
         batch_size: Images a forward pass on each rank; it does not change the result.
         workers: Loader processes for each rank.

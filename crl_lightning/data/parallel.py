@@ -1,16 +1,29 @@
-"""Spreading one-off work over the cores that this process may use."""
+"""Spreading work over the cores that this process may use."""
 
+import logging
 import os
+import shutil
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from itertools import pairwise
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
+from crl_lightning.data.progress import shown
+from crl_lightning.data.unreadable import Ledger
+
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
 MAX_WORKERS = 16
+MEMORY_BUDGET = 2 * 2**30  # bytes of decoded pixels that one node keeps for one purpose
+SHARED_MEMORY = "/dev/shm"
+_BATCHES_PER_WORKER, _BATCHES_IN_USE = 2, 2
 
 
 def _let_collectives_settle() -> None:
@@ -24,10 +37,15 @@ if sys.version_info < (3, 11, 10) and hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_let_collectives_settle)
 
 
+def cores() -> int:
+    """The node's cores that this process may use."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return count or 1
+
+
 def cores_per_rank() -> int:
-    """This process's share of the node's cores."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, (cores or 1) // local_ranks())
+    """This process's share of them."""
+    return max(1, cores() // local_ranks())
 
 
 def local_ranks() -> int:
@@ -36,20 +54,77 @@ def local_ranks() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", max(1, slurm)))
 
 
-def loader(dataset: Any, workers: int, **options: Any) -> DataLoader[Any]:
-    """A loader of ready-made batches, which leaves torch's global random stream alone."""
-    return DataLoader(
-        dataset, batch_size=None, num_workers=workers, generator=torch.Generator(), **options
+class BatchLoader(DataLoader[T]):
+    """A loader of ready-made batches, each with a list of the images that it `skipped`.
+
+    Those go to `ledger`. It leaves torch's global random stream alone.
+    """
+
+    def __init__(self, dataset: Any, ledger: Ledger, **options: Any) -> None:
+        options = {"batch_size": None, "generator": torch.Generator(), **options}
+        super().__init__(dataset, **options)
+        self.ledger = ledger
+
+    def __iter__(self) -> Any:
+        return map(self._noted, super().__iter__())
+
+    def _noted(self, batch: Any) -> Any:
+        self.ledger.add(batch.skipped)
+        return batch
+
+
+def runs(count: int, most: int, costs: np.ndarray | None = None) -> list[range]:
+    """`range(count)` in parts of about `most` entries, or fewer where their `costs` reach 1."""
+    costs = np.maximum(1 / most, np.zeros(count) if costs is None else costs)
+    starts = np.unique((np.cumsum(costs) - costs).astype(int), return_index=True)[1]
+    return [range(*ends) for ends in pairwise([*starts.tolist(), count])]
+
+
+def parallel_map(
+    function: Callable[[Any], T],
+    chunks: Sequence[Any],
+    title: str,
+    whole_node: bool = False,
+    always_shown: bool = False,
+) -> Iterator[T]:
+    """`function` of each chunk, in order, in worker processes when there is enough to share.
+
+    Progress is shown under `title` if it takes long. `whole_node` is for work that the other
+    ranks wait for.
+    """
+    workers = min(cores() if whole_node else cores_per_rank(), 2 * MAX_WORKERS, len(chunks) // 2)
+    results: DataLoader[T] = DataLoader(
+        chunks,  # type: ignore[arg-type]
+        batch_size=None,
+        num_workers=workers if workers > 1 else 0,
+        collate_fn=function,
+        generator=torch.Generator(),
     )
-
-
-def parallel_map(function: Callable[[Any], T], chunks: Sequence[Any]) -> Iterator[T]:
-    """`function` of each chunk, in order, in worker processes when there is enough to share."""
-    workers = min(cores_per_rank(), MAX_WORKERS, len(chunks) // 2)
-    return iter(loader(chunks, workers if workers > 1 else 0, collate_fn=function))
+    return shown(iter(results), len(chunks), title, always_shown)
 
 
 def decoding_workers(accelerator: str) -> int:
     """Loader processes for one rank. On a CPU, the model needs most of the cores."""
-    cores = cores_per_rank()
-    return min(MAX_WORKERS, max(1, cores // 4 if accelerator == "cpu" else cores - 1))
+    share = cores_per_rank()
+    return min(MAX_WORKERS, max(1, share // 4 if accelerator == "cpu" else share - 1))
+
+
+def affordable_workers(wanted: int, batch_bytes: int) -> int:
+    """As many of `wanted` as shared memory has room for. Past that, they die of a bus error."""
+    if not wanted or not batch_bytes or not os.path.isdir(SHARED_MEMORY):
+        return wanted
+    free, per_batch = shutil.disk_usage(SHARED_MEMORY).free, batch_bytes * local_ranks()
+    workers = max(0, (free // per_batch - _BATCHES_IN_USE) // _BATCHES_PER_WORKER)
+    if workers < wanted:
+        needed = (wanted * _BATCHES_PER_WORKER + _BATCHES_IN_USE) * per_batch
+        _warn_once(
+            f"{wanted} loader worker(s) a process need {needed / 1e6:,.1f} MB of shared memory, "
+            f"and {SHARED_MEMORY} has {free / 1e6:,.0f} MB free, so using {workers}. "
+            "For full speed, enlarge it, as with docker run --shm-size 8g."
+        )
+    return min(wanted, workers)
+
+
+@cache
+def _warn_once(message: str) -> None:
+    log.warning(message)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from pytorch_lightning.utilities import move_data_to_device
 from torch import Tensor
 from torch.utils.data import DataLoader
 
@@ -14,7 +15,7 @@ from crl_lightning.augment import ViewsConfig
 from crl_lightning.data.catalog import Catalog
 from crl_lightning.data.feeds import Feed, ImageBatch, build_feed
 from crl_lightning.data.labeled import scoring_batch_size, scoring_workers
-from crl_lightning.data.parallel import loader
+from crl_lightning.data.parallel import BatchLoader
 from crl_lightning.data.samplers import view_keys
 
 EXAMPLES, POSITIVES = 512, 3
@@ -26,6 +27,11 @@ class PositiveBatch(NamedTuple):
 
     images: ImageBatch
     places: Tensor
+
+    @property
+    def skipped(self) -> list[str]:
+        """The unreadable images whose examples were replaced."""
+        return self.images.skipped
 
 
 @dataclass(frozen=True)
@@ -64,22 +70,24 @@ class Positives:
 
     def __getitem__(self, index: int) -> PositiveBatch:
         places = np.arange(len(self.sources))[index * self._batch_size :][: self._batch_size]
-        rows = self.rows[:, places].ravel()
-        keys = view_keys(0, SCORING_EPOCH, index, (self.views, len(rows)))
-        parts = self.feed.on_host(rows, keys), self.catalog.images.sizes[rows], keys
-        return PositiveBatch(ImageBatch(*map(torch.from_numpy, parts)), torch.from_numpy(places))
+        keys = view_keys(0, SCORING_EPOCH, index, (self.views, len(self.rows) * len(places)))
+
+        def examples(later: int) -> np.ndarray:
+            return self.rows.take(places + later, axis=1, mode="wrap")
+
+        return PositiveBatch(self.feed.load(examples(0), keys, examples), torch.from_numpy(places))
 
     def loader(self, accelerator: str, workers: int | None) -> DataLoader[PositiveBatch]:
         """This rank's batches. They are whole, so they do not depend on the number of ranks."""
         mine = range(distributed.rank(), len(self), distributed.world_size())
-        if workers is None:
-            workers = scoring_workers(self.catalog, accelerator, len(mine))
-        return loader(self, workers, sampler=mine)
+        batch_bytes = self.feed.batch_bytes(self._batch_size * len(self.rows), self.views)
+        workers = scoring_workers(self.catalog, accelerator, len(mine), batch_bytes, workers)
+        return BatchLoader(self, self.catalog.images.ledger, num_workers=workers, sampler=mine)
 
     def render(self, batch: PositiveBatch, device: torch.device) -> Tensor:
         """The batch's views: [`per_example`, n, 3, S, S]."""
         with torch.compiler.set_stance("force_eager"):  # a new shape would compile again
-            views = self.feed.on_device(ImageBatch(*(part.to(device) for part in batch.images)))
+            views = self.feed.on_device(move_data_to_device(batch.images, device))
         return views.unflatten(0, (self.per_example, -1))
 
 

@@ -1,8 +1,10 @@
 """DataModules for pretraining. The training step receives views [slots, N, 3, S, S] in [0, 1]."""
 
+import math
 from collections.abc import Iterator
 from typing import Any, ClassVar, cast
 
+import numpy as np
 import pytorch_lightning as pl
 import torch
 from torch import Tensor
@@ -10,16 +12,24 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from crl_lightning import distributed
 from crl_lightning.augment import ViewsConfig
-from crl_lightning.data.catalog import Source
 from crl_lightning.data.corpus import Corpus, load_corpus
-from crl_lightning.data.feeds import ImageBatch, StandardFeed, build_feed
-from crl_lightning.data.parallel import decoding_workers, loader
+from crl_lightning.data.feeds import ImageBatch, build_feed
+from crl_lightning.data.parallel import (
+    MEMORY_BUDGET,
+    BatchLoader,
+    affordable_workers,
+    decoding_workers,
+    local_ranks,
+)
 from crl_lightning.data.positives import EXAMPLES, POSITIVES, Positives, distinct_rows
 from crl_lightning.data.samplers import LatentClassSampler, Rho, Sampler, ShuffledSampler, view_keys
+from crl_lightning.data.sources import Source
 from crl_lightning.errors import require
 
 _DEFAULT_BATCH_SIZE, _SMALLEST_DEFAULT_BATCH_SIZE = 256, 16
 _STEPS_PER_EPOCH_WANTED = 5
+_PASSES_THAT_REPAY = 3  # building a cache costs one pass, and the writing
+_QUICKLY_DECODED_PIXELS = 2**30
 
 
 def default_batch_size(images: int, ranks: int = 1) -> int:
@@ -34,14 +44,15 @@ class PretrainDataModule(pl.LightningDataModule):
     """Batches that depend only on the seed, the epoch and the position.
 
     Args:
-        data: A folder, a manifest, or a `Corpus` that is already split.
+        data: A source, or a `Corpus` that is already split.
         labeled: Labelled images, whose held-out part is kept out of training.
         image_size: The side of the views.
         batch_size: Examples a step over all ranks; by default chosen from the data.
         views: The augmentations.
         seed: Decides the order and the views.
         workers: Loader processes for each rank; by default none if the images are in memory.
-        preload: Whether to decode the images once and keep them, where they fit.
+        preload: Whether to decode the images once and keep them, in memory or in the node's cache;
+            by default, if training is long enough to repay that.
     """
 
     uses_groups: ClassVar[bool] = False
@@ -57,7 +68,7 @@ class PretrainDataModule(pl.LightningDataModule):
         views: ViewsConfig | None = None,
         seed: int = 0,
         workers: int | None = None,
-        preload: bool = True,
+        preload: bool | None = None,
     ) -> None:
         super().__init__()
         if isinstance(data, Corpus):
@@ -82,7 +93,7 @@ class PretrainDataModule(pl.LightningDataModule):
         self.views, self.image_size = views or ViewsConfig(), int(image_size)
         self.feed = build_feed(self.corpus.data.images, self.views, self.image_size)
         self.seed, self.workers, self.preload = int(seed), workers, preload
-        self._resumed_at = 0
+        self._resumed_at, self._kept = 0, False
 
     def build_sampler(self) -> Sampler:
         """What a batch is made of."""
@@ -105,19 +116,38 @@ class PretrainDataModule(pl.LightningDataModule):
         """How many views the encoder sees in a step, over all ranks."""
         return self.batch_size * self.sampler.slots * self.views_per_image
 
-    @property
-    def in_memory(self) -> bool:
-        """Whether training will need no decoding."""
-        squares = self.feed.squares
-        return squares is not None and (
-            squares.in_memory or (self.preload and squares.fits_in_memory())
-        )
+    def keep(self, steps: float, ranks: int) -> None:
+        """Choose once where the decoded images are kept for so many steps, and put them there.
 
-    def worker_count(self, accelerator: str) -> int:
-        """The loader processes of each rank."""
-        if self.workers is not None:
-            return self.workers
-        return 0 if self.in_memory else decoding_workers(accelerator)
+        `ranks` share the node. Memory is each one's own, and the cache is common to them.
+        """
+        store, catalog, rows = self.feed.store, self.corpus.data, self.sampler.rows
+        if self._kept or self.preload is False or store.in_memory:
+            return
+        self._kept = True
+        passes = steps * self.batch_size * self.sampler.slots / len(rows)
+        if self.preload:
+            passes = math.inf
+        fits, slow = store.nbytes * ranks <= MEMORY_BUDGET, catalog.images.items.slow
+        # The cache also spares the next start, which matters where decoding takes long.
+        heavy = catalog.images.sizes.prod(axis=1, dtype=np.int64).sum() > _QUICKLY_DECODED_PIXELS
+        worthwhile = (heavy or not fits) and (slow or not store.is_full_size)
+        build = passes >= _PASSES_THAT_REPAY
+        if worthwhile and store.keep_on_disk(catalog.name, catalog.hashes, build):
+            return
+        if fits and passes > 1:
+            store.keep_in_memory(rows)
+
+    def worker_count(self, accelerator: str, ranks: int) -> int:
+        """The loader processes of each of `ranks`."""
+        feed, wanted = self.feed, self.workers
+        if wanted is None:
+            # A CPU has nothing else to do while it crops, but a GPU would wait.
+            light = feed.views is not None and accelerator == "cpu"
+            idle = feed.store.in_memory and (light or not feed.crops_on_host)
+            wanted = 0 if idle else decoding_workers(accelerator)
+        images = self.batch_size // ranks * self.sampler.slots
+        return affordable_workers(wanted, feed.batch_bytes(images, self.views_per_image))
 
     def check_ranks(self, ranks: int) -> None:
         """Refuse a batch that the ranks cannot share equally."""
@@ -129,7 +159,7 @@ class PretrainDataModule(pl.LightningDataModule):
 
     def compile(self) -> None:
         """Compile the device's share of the views."""
-        if isinstance(self.feed, StandardFeed):
+        if self.feed.views is not None:
             self.feed.views.compile()
 
     def batches_done(self) -> int:
@@ -140,16 +170,22 @@ class PretrainDataModule(pl.LightningDataModule):
 
     def setup(self, stage: str) -> None:
         self._resumed_at = 0
-        if self.feed.squares is not None and self.in_memory:
-            self.feed.squares.preload(self.sampler.rows)
+        steps, trainer = math.inf, self.trainer
+        if trainer is not None:  # Lightning's own estimate would start the loader
+            limits = trainer.max_steps, (trainer.max_epochs or -1) * self.steps_per_epoch
+            steps = min((limit for limit in limits if limit >= 0), default=steps)
+        self.keep(steps, local_ranks())
 
     def train_dataloader(self) -> DataLoader[ImageBatch]:
         self.check_ranks(distributed.world_size())
-        accelerator = self.trainer.strategy.root_device.type if self.trainer else "cpu"
-        workers = self.worker_count(accelerator)
-        return loader(
+        device = self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
+        accelerator, workers = device.type, self.worker_count(device.type, distributed.world_size())
+        if not workers:
+            self.feed.keep_on(device, self.sampler.rows)
+        return BatchLoader(
             _Batches(self, distributed.rank(), distributed.world_size()),
-            workers,
+            self.corpus.data.images.ledger,
+            num_workers=workers,
             sampler=_Positions(self),
             persistent_workers=workers > 0,
             pin_memory=accelerator == "cuda",
@@ -218,16 +254,21 @@ class _Batches:
     """One rank's share of the batch at each (epoch, index). Holds nothing that workers cannot."""
 
     def __init__(self, data: PretrainDataModule, rank: int, ranks: int) -> None:
-        self.sampler, self.feed, self.sizes = data.sampler, data.feed, data.corpus.data.images.sizes
+        self.sampler, self.feed, self.steps = data.sampler, data.feed, data.steps_per_epoch
         self.seed, self.batch_size, self.views = data.seed, data.batch_size, data.views_per_image
         self.share = slice(rank * data.batch_size // ranks, (rank + 1) * data.batch_size // ranks)
 
     def __getitem__(self, position: tuple[int, int]) -> ImageBatch:
-        rows = self.sampler.draw(self.seed, *position, self.batch_size)
-        keys = view_keys(self.seed, *position, (self.views, *rows.shape))
-        rows, keys = rows[:, self.share].ravel(), keys[..., self.share].reshape(self.views, -1)
-        parts = self.feed.on_host(rows, keys), self.sizes[rows], keys
-        return ImageBatch(*map(torch.from_numpy, parts))
+        epoch, index = position
+
+        def examples(later: int) -> np.ndarray:
+            rows = self.sampler.draw(
+                self.seed, epoch, (index + later) % self.steps, self.batch_size
+            )
+            return np.roll(rows, later, axis=1)[:, self.share]
+
+        keys = view_keys(self.seed, *position, (self.views, self.sampler.slots, self.batch_size))
+        return self.feed.load(examples(0), keys[..., self.share].reshape(self.views, -1), examples)
 
 
 class _Positions(DistributedSampler[tuple[int, int]]):

@@ -23,6 +23,7 @@ class SplitRecord:
     """One entry for each image and group that a run or its ancestors have met, sorted by hash."""
 
     hashes: np.ndarray
+    pictures: np.ndarray  # the hash of an image's pixels where known, and else its own
     units: np.ndarray
     roles: np.ndarray
     settled: np.ndarray  # its unit had labels when it was split, so its role is final
@@ -35,7 +36,8 @@ class SplitRecord:
     def empty(cls) -> "SplitRecord":
         """The record of a run with no ancestor."""
         numbers, flags = np.zeros(0, np.int64), np.zeros(0, bool)
-        return cls(numbers, numbers, numbers, flags, flags, flags, numbers.reshape(2, 0), False)
+        pairs = numbers.reshape(2, 0)
+        return cls(numbers, numbers, numbers, numbers, flags, flags, flags, pairs, False)
 
     def state_dict(self) -> dict[str, Any]:
         """The record as tensors, for a checkpoint."""

@@ -8,7 +8,7 @@ from typing import Literal, Protocol
 
 import numpy as np
 
-from crl_lightning.data.catalog import Groups
+from crl_lightning.data.sources.listing import Groups
 from crl_lightning.errors import require
 
 Rho = Literal["frequencies", "uniform"] | dict[str, float]

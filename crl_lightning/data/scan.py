@@ -1,93 +1,133 @@
-"""Reading every listed file once: its content hash, its size, and whether it decodes."""
+"""Reading every item once: what identifies it, its size, and whether it can be read.
+
+A large source's facts are remembered, so that later commands read only the files that changed.
+"""
 
 import hashlib
-import io
-import logging
-import os
+import time
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import UnidentifiedImageError
 
-from crl_lightning.augment.config import SMALL_IMAGE_SIZE
-from crl_lightning.data.decode import decode
-from crl_lightning.data.images import MEMORY_BUDGET, Images
-from crl_lightning.data.listing import Listing
-from crl_lightning.data.parallel import parallel_map
-from crl_lightning.errors import UserError
+from crl_lightning.data import cache, decode
+from crl_lightning.data.parallel import parallel_map, runs
+from crl_lightning.data.sources.listing import Items
+from crl_lightning.files import atomic_write
 
-log = logging.getLogger(__name__)
-
-_TOLERATED_COUNT, _TOLERATED_SHARE = 10, 0.01
-_NAMED = 10
-_CHUNK = 128
+# A source within both limits is decoded whole. Of a larger one, only the headers are.
+DECODED_FILES, DECODED_BYTES = 200_000, 4 * 2**30
+_REMEMBERED_FILES, _REMEMBERED_BYTES = 5000, 2**27
+_SETTLED_NS = 3 * 10**9  # a file could change again within one tick of its file system's clock
+_CHUNK, _CHUNK_BYTES, _STAMP_CHUNK = 1024, 2**22, 2**14
 
 
-class _File(NamedTuple):
-    hash: int
-    size: tuple[int, int]
-    pixels: np.ndarray | None
+class Facts(NamedTuple):
+    """A row for each item. One that is unreadable, or was not reached, has a size of zero.
+
+    `hashes` are of the stored bytes, and `pictures` of the pixels where those were `decoded`.
+    """
+
+    hashes: np.ndarray
+    pictures: np.ndarray
+    sizes: np.ndarray
+    problems: dict[int, str]
+    decoded: bool
 
 
-def content_hash(content: bytes) -> int:
+def content_hash(content: bytes | np.ndarray) -> int:
     """64 bits of SHA-256, as a signed integer."""
-    return int.from_bytes(hashlib.sha256(content).digest()[:8], "big", signed=True)
+    digest = hashlib.sha256(content).digest()  # type: ignore[arg-type]
+    return int.from_bytes(digest[:8], "big", signed=True)
 
 
-def scan(listing: Listing) -> tuple[Images, np.ndarray, np.ndarray]:
-    """The readable images, their content hashes, and their rows in `listing`."""
-    count = len(listing.paths)
-    paths = np.array([os.fsencode(path) for path in listing.paths])
-    hashes, sizes = np.zeros(count, np.int64), np.zeros((count, 2), np.int32)
-    pixels: np.ndarray | None = None
-    problems: list[str] = []
-    read = partial(_read_chunk, listing.root, MEMORY_BUDGET // count)
-    chunks = np.array_split(paths, max(1, count // _CHUNK))
-    for row, file in enumerate(file for chunk in parallel_map(read, chunks) for file in chunk):
-        if isinstance(file, str):
-            problems.append(f"{listing.paths[row]} ({file})")
-            if len(problems) > max(_TOLERATED_COUNT, _TOLERATED_SHARE * count):
+def scan(name: str, items: Items, limit: float, thorough: bool = False) -> Facts:
+    """Read the source `name`, stopping once more than `limit` items have been unreadable.
+
+    With `thorough`, every image is decoded, however many there are.
+    """
+    count, started = len(items), time.time_ns()
+    chunks = parallel_map(partial(_stamps, items), runs(count, _STAMP_CHUNK), "Finding files")
+    keys, sizes, changed = np.concatenate(list(chunks)).T
+    small = count <= DECODED_FILES and sizes.sum() <= DECODED_BYTES
+    decoded, stamped = small or thorough, changed != 0
+    keys = np.where(stamped, keys, np.arange(count))
+    # Links to one file are read once.
+    keys, firsts, places, copies = np.unique(keys, True, True, True)
+    facts, reasons = np.zeros((len(keys), 4), np.int64), dict[int, str]()
+
+    large = stamped.sum() >= _REMEMBERED_FILES or sizes.sum() >= _REMEMBERED_BYTES
+    kind, version = f"scan {decoded}", decode.VERSION.encode()
+    with cache.optional_entry(name, kind, version) if large else nullcontext() as path:
+        if path:
+            _recall(path, keys, facts)
+        unknown = np.flatnonzero(facts[:, 2] == 0)
+        unknown = unknown[np.argsort(firsts[unknown])]
+        parts = runs(
+            len(unknown),
+            _CHUNK if stamped.any() else _CHUNK // 8,
+            sizes[firsts[unknown]] / _CHUNK_BYTES,
+        )
+        work = partial(_read, items, decoded, firsts[unknown])
+        results = parallel_map(work, parts, "Checking images", whole_node=bool(path))
+        unreadable = 0
+        for part, (found, failed) in zip(parts, results, strict=False):
+            rows = unknown[part.start : part.stop]
+            facts[rows] = found
+            reasons |= {int(rows[place]): reason for place, reason in failed.items()}
+            unreadable += copies[rows[list(failed)]].sum()
+            if unreadable > limit:
                 break
-            continue
-        hashes[row], sizes[row] = file.hash, file.size
-        place = row - len(problems)
-        if place == 0 and file.pixels is not None:
-            pixels = np.empty((count, *file.pixels.shape), np.uint8)
-        if pixels is not None and file.pixels is not None and file.pixels.shape == pixels.shape[1:]:
-            pixels[place] = file.pixels
-        else:
-            pixels = None
+        if path and len(unknown):
+            settled = (changed[firsts] < started - _SETTLED_NS) & stamped[firsts]
+            _remember(path, np.column_stack([keys, facts])[settled])
 
-    named = ", ".join(problems[:_NAMED]) + (", ..." if len(problems) > _NAMED else "")
-    if len(problems) == count or len(problems) > max(_TOLERATED_COUNT, _TOLERATED_SHARE * count):
-        raise UserError(
-            f"At least {len(problems)} of the {count} images under {listing.root} are unreadable: "
-            f"{named}. Repair or remove them."
-        )
-    if problems:
-        log.warning(
-            "Skipping %d unreadable of %d images: %s", len(problems), count, ", ".join(problems)
-        )
-    rows = np.flatnonzero(sizes[:, 0])
-    kept = None if pixels is None else pixels[: len(rows)]
-    return Images(listing.root, paths[rows], sizes[rows], kept), hashes[rows], rows
+    bad = np.flatnonzero(np.isin(places, list(reasons))).tolist()
+    problems = {index: reasons[int(places[index])] for index in bad}
+    hashes, pictures = facts[places, 0], facts[places, 1]
+    return Facts(hashes, pictures, facts[places, 2:].astype(np.int32), problems, bool(small))
 
 
-def _read_chunk(root: Path, keep_bytes: int, paths: np.ndarray) -> list[_File | str]:
-    return [_read(os.path.join(os.fsencode(root), path), keep_bytes) for path in paths]
+def _stamps(items: Items, indices: range) -> np.ndarray:
+    stamps: list[tuple[int, int, int]] = []
+    for index in indices:
+        try:
+            stamps.append(items.stamp(index) or (0, 0, 0))
+        except (OSError, ValueError):  # reading it will say why
+            stamps.append((0, 0, 0))
+    return np.array(stamps, np.int64)
 
 
-def _read(path: bytes, keep_bytes: int) -> _File | str:
-    """The file's facts, with its pixels if it is small, or else why it cannot be read."""
-    try:
-        with open(path, "rb") as file:
-            content = file.read()
-        image, (height, width) = decode(io.BytesIO(content), at_least=SMALL_IMAGE_SIZE)
-    except UnidentifiedImageError:
-        return "not an image" if content else "empty"
-    except Exception as error:  # Pillow's decoders raise many kinds on damaged files
-        return getattr(error, "strerror", None) or str(error)
-    small = max(height, width) <= SMALL_IMAGE_SIZE and height * width * 3 <= keep_bytes
-    return _File(content_hash(content), (height, width), np.asarray(image) if small else None)
+def _read(
+    items: Items, decoded: bool, indices: np.ndarray, part: range
+) -> tuple[np.ndarray, dict[int, str]]:
+    """Each item's two hashes, height and width, and the reasons of those that have none."""
+    facts, failed = [], {}
+    for place, index in enumerate(indices[part.start : part.stop].tolist()):
+        try:
+            content = items.read(index)
+            picture = stored = content_hash(content)
+            if isinstance(content, bytes) and decoded:
+                # A copy that has lost its colour profile is still a copy.
+                content = decode.decode(content, profile=False)
+                picture = content_hash(content)
+            size = decode.measure(content) if isinstance(content, bytes) else content.shape[:2]
+            facts.append((stored, picture, *size))
+        except Exception as error:  # decoders and users' data sets raise many kinds
+            facts.append((0, 0, 0, 0))
+            failed[place] = decode.explain(error)
+    return np.array(facts, np.int64), failed
+
+
+def _recall(path: Path, keys: np.ndarray, facts: np.ndarray) -> None:
+    with suppress(OSError, ValueError, EOFError):  # without it, everything is read
+        known = np.load(path, allow_pickle=False)
+        _, ours, theirs = np.intersect1d(keys, known[:, 0], True, return_indices=True)
+        facts[ours] = known[theirs, 1:]
+
+
+def _remember(path: Path, table: np.ndarray) -> None:
+    with suppress(OSError), atomic_write(path) as file:
+        np.save(file, table)

@@ -1,7 +1,7 @@
 """Deciding what is held out, so that no copy or group mate of a held-out image is trained on.
 
 Images and groups are nodes of one graph, known by the hash of their content or name. So they are
-recognised in both catalogues, and in an earlier run's record.
+recognised in both catalogues, and in an earlier run's record. Files with the same pixels are tied.
 """
 
 from collections.abc import Sequence
@@ -11,11 +11,11 @@ import numpy as np
 import torch
 
 from crl_lightning.augment.randomness import uniform
-from crl_lightning.data.catalog import UNLABELED, Catalog, Groups
-from crl_lightning.data.listing import Declared
+from crl_lightning.data.catalog import Catalog
 from crl_lightning.data.record import Role, SplitRecord
 from crl_lightning.data.scan import content_hash
-from crl_lightning.data.units import draw_units, groups_that_are_classes, link
+from crl_lightning.data.sources.listing import UNLABELED, Declared, Groups
+from crl_lightning.data.units import copies, draw_units, groups_that_are_classes, link
 
 HELD_OUT_SHARE = 0.2
 _MONITOR_ROWS, _MONITOR_ROWS_PER_CLASS = 2000, 10
@@ -53,7 +53,11 @@ def split(
     in_data, in_labeled, in_record = (
         np.searchsorted(hashes, source.hashes) for source in (data, labeled, inherited)
     )
-    unit_of = link(len(hashes), graph.memberships)
+    pictures = hashes.copy()
+    for nodes, source in ((in_record, inherited), (in_data, data), (in_labeled, labeled)):
+        known = source.pictures != source.hashes
+        pictures[nodes[known]] = source.pictures[known]
+    unit_of = link(len(hashes), np.concatenate([graph.memberships, copies(pictures)], axis=1))
     units, has_label = unit_of[in_labeled], labels != UNLABELED
 
     def by_unit(nodes: np.ndarray, values: np.ndarray) -> np.ndarray:
@@ -96,6 +100,7 @@ def split(
     settled[units[has_label]] = True
     record = SplitRecord(
         **graph._asdict(),
+        pictures=pictures,
         units=unit_of,
         roles=roles[unit_of].astype(np.int8),
         settled=settled[unit_of],

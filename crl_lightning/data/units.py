@@ -20,6 +20,13 @@ def link(nodes: int, memberships: np.ndarray) -> np.ndarray:
     return connected_components(_edges(memberships, (nodes, nodes)), directed=False)[1]
 
 
+def copies(pictures: np.ndarray) -> np.ndarray:
+    """Pairs [2, E] that chain together the nodes with equal `pictures`."""
+    order = np.argsort(pictures)
+    same = np.flatnonzero(np.diff(pictures[order]) == 0)
+    return np.stack([order[same], order[same + 1]])
+
+
 def groups_that_are_classes(
     nodes: int, memberships: np.ndarray, labelings: np.ndarray, namesakes: np.ndarray
 ) -> np.ndarray:

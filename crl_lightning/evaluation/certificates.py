@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from crl_lightning.data import Corpus
-from crl_lightning.data.catalog import UNLABELED
-from crl_lightning.data.listing import Declared
 from crl_lightning.data.record import Role
+from crl_lightning.data.sources.listing import UNLABELED, Declared
 from crl_lightning.errors import require
 from crl_lightning.evaluation.bounds import Sample, Setting
 from crl_lightning.evaluation.features import Features
@@ -25,8 +24,8 @@ class CertificateConfig:
 
     Args:
         delta: The chance that one certificate fails.
-        unseen: Declares that outside embeddings, or an encoder or method given as a class or an
-            object, were never trained or selected on the reported data.
+        unseen: Declares that outside embeddings, pretrained weights, or an encoder or method given
+            as a class or an object, were never trained or selected on the reported data.
     """
 
     delta: float = 0.05

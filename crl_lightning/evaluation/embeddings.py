@@ -7,11 +7,10 @@ import numpy as np
 import torch
 
 from crl_lightning.data import Corpus, load_corpus
-from crl_lightning.data.catalog import UNLABELED
 from crl_lightning.data.embeddings import EmbeddingFile
-from crl_lightning.data.listing import Declared
 from crl_lightning.data.positives import EXAMPLES, distinct_rows
 from crl_lightning.data.record import Role
+from crl_lightning.data.sources.listing import UNLABELED, Declared
 from crl_lightning.evaluation.accuracy import probe_correct
 from crl_lightning.evaluation.bounds import Sample, Setting, bound_scores
 from crl_lightning.evaluation.certificates import CertificateConfig, certificate_scores, withheld

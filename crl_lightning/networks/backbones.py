@@ -4,19 +4,41 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from torch import Tensor, nn
-from torchvision import models
 
 from crl_lightning.augment.config import SMALL_IMAGE_SIZE
-from crl_lightning.errors import UserError, require
+from crl_lightning.errors import UserError, brief, require
 from crl_lightning.imports import import_class
+from crl_lightning.networks import timm_models, torchvision_models
 from crl_lightning.networks.encoder import Encoder
 
 Stem = Literal["small", "standard"]
-RESNETS = tuple(models.list_models(include=["resnet*", "resnext*", "wide_resnet*"]))
+_LIBRARIES = (timm_models.PREFIX, torchvision_models.PREFIX)
+_WEIGHT_ARGUMENTS = {"weights", "pretrained", "checkpoint_path"}
 
 
-def default_stem(image_size: int) -> Stem:
-    """The standard stem shrinks an image fourfold at once, which small images cannot afford."""
+def is_class_path(name: str) -> bool:
+    """Whether an encoder is the user's own code."""
+    return "." in name and not name.startswith(_LIBRARIES)
+
+
+def is_pretrained(name: str) -> bool:
+    """Whether an encoder's name asks for published weights."""
+    return name.startswith(_LIBRARIES) and ("." in name or name.count(":") > 1)
+
+
+def library_model(name: str) -> timm_models.TimmModel | torchvision_models.TorchvisionModel | None:
+    """The model of timm or torchvision that `name` means, if it means one."""
+    if name == "small_cnn" or is_class_path(name):
+        return None
+    if name.startswith(timm_models.PREFIX):
+        return timm_models.TimmModel(name)
+    return torchvision_models.TorchvisionModel(name)
+
+
+def default_stem(name: str, image_size: int) -> Stem | None:
+    """For an untrained ResNet: its own stem shrinks an image fourfold, too much for a small one."""
+    if name.removeprefix(torchvision_models.PREFIX) not in torchvision_models.RESNETS:
+        return None
     return "small" if image_size <= SMALL_IMAGE_SIZE else "standard"
 
 
@@ -38,33 +60,31 @@ def small_cnn() -> nn.Sequential:
     return nn.Sequential(*layers, GlobalAveragePool())
 
 
-def resnet(name: str, stem: Stem) -> nn.Module:
-    """A torchvision ResNet without its classifier. The small stem is 3x3, unstrided, unpooled."""
-    model = models.get_model(name)
-    model.fc = nn.Identity()
-    if stem == "small":
-        model.conv1 = nn.Conv2d(3, 64, 3, padding=1, bias=False)
-        nn.init.kaiming_normal_(model.conv1.weight, mode="fan_out", nonlinearity="relu")
-        model.maxpool = nn.Identity()
-    return model
-
-
 def build_encoder(
     name: str, image_size: int, stem: Stem | None = None, args: Mapping[str, Any] | None = None
 ) -> Encoder:
-    """`small_cnn`, a torchvision ResNet, or the class path of a module built with `args`."""
-    if "." in name:
-        module_class = import_class(name, nn.Module)
-        try:
-            return Encoder(module_class(**(args or {})), image_size)
-        except TypeError as error:
-            raise UserError(f"Cannot build {name}: {error}. Check encoder_args.") from error
-    require(
-        name == "small_cnn" or name in RESNETS,
-        f"Unknown encoder {name}. Use small_cnn, {', '.join(RESNETS)}, or a class path.",
-    )
-    require(not args, f"{name} takes no encoder_args; they are for an encoder given by class path.")
-    backbone = (
-        small_cnn() if name == "small_cnn" else resnet(name, stem or default_stem(image_size))
-    )
-    return Encoder(backbone, image_size, channels_last=True)
+    """`small_cnn`, a model of torchvision or timm, or a module's class path, built with `args`."""
+    args, usual = args or {}, default_stem(name, image_size)
+    if name == "small_cnn":
+        require(not args, f"{name} takes no encoder_args. Leave them out.")
+        return Encoder(small_cnn(), image_size, channels_last=True)
+    model = library_model(name)
+    try:
+        if model is None:
+            return Encoder(import_class(name, nn.Module)(**args), image_size)
+        require(
+            not _WEIGHT_ARGUMENTS & args.keys(),
+            "Weights go in the encoder's name, as in timm:resnet18.a1_in1k or "
+            "torchvision:resnet18.DEFAULT. Take them out of encoder_args.",
+        )
+        require(
+            usual or stem != "small",
+            f"{name} has no small stem; only torchvision's untrained ResNets do. Leave --stem out.",
+        )
+        return model.build(image_size, (stem or usual) == "small", args)
+    except UserError:
+        raise
+    except (TypeError, ValueError, AssertionError, RuntimeError) as error:
+        raise UserError(
+            f"Cannot build {name}: {brief(error)}. Check --image_size and encoder_args."
+        ) from error

@@ -1,13 +1,13 @@
 """A backbone together with what its input must look like."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from crl_lightning.errors import UserError, require
+from crl_lightning.errors import UserError, brief, require
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
@@ -39,21 +39,30 @@ class Encoder(nn.Module):
         backbone: Maps normalised images to one vector each.
         image_size: The side S.
         channels_last: Faster for convolutions, but breaks backbones that call `.view`.
+        mean: Subtracted from each channel.
+        std: Then divides each channel.
     """
 
     mean: Tensor
     std: Tensor
     split: Any = None  # the `SplitRecord` of its pretraining, where known, for a probe to keep
 
-    def __init__(self, backbone: nn.Module, image_size: int, channels_last: bool = False) -> None:
+    def __init__(
+        self,
+        backbone: nn.Module,
+        image_size: int,
+        channels_last: bool = False,
+        mean: Sequence[float] = IMAGENET_MEAN,
+        std: Sequence[float] = IMAGENET_STD,
+    ) -> None:
         super().__init__()
         self.image_size = int(image_size)
         self._layout = torch.channels_last if channels_last else torch.contiguous_format
         self.backbone = backbone.cpu()
         if channels_last:
             backbone.to(memory_format=self._layout)
-        self.register_buffer("mean", torch.tensor(IMAGENET_MEAN).view(3, 1, 1))
-        self.register_buffer("std", torch.tensor(IMAGENET_STD).view(3, 1, 1))
+        self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).view(3, 1, 1))
+        self.register_buffer("std", torch.tensor(std, dtype=torch.float32).view(3, 1, 1))
         self.width = self.test_output().shape[1]
 
     def forward(self, images: Tensor) -> Tensor:
@@ -67,9 +76,9 @@ class Encoder(nn.Module):
         try:
             with evaluating(self):
                 features = self(patterns.to(self.mean))
-        except RuntimeError as error:
+        except (RuntimeError, AssertionError, ValueError) as error:
             raise UserError(
-                f"The encoder fails on images {list(shape)}: {str(error).splitlines()[0]}. "
+                f"The encoder fails on images {list(shape)}: {brief(error)}. "
                 "Change --image_size or the encoder."
             ) from error
         require(

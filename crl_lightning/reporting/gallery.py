@@ -2,7 +2,6 @@
 
 import base64
 import io
-import os
 from contextlib import suppress
 from typing import Any
 
@@ -12,8 +11,9 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from crl_lightning.data.catalog import UNLABELED, Catalog
+from crl_lightning.data.catalog import Catalog
 from crl_lightning.data.images import central_square
+from crl_lightning.data.sources.listing import UNLABELED
 from crl_lightning.errors import UserError
 from crl_lightning.evaluation.features import Features
 from crl_lightning.evaluation.watch import Check
@@ -63,15 +63,13 @@ class Gallery:
 
     def _card(self, catalog: Catalog, row: int) -> dict[str, Any]:
         images, label = catalog.images, catalog.labels[row]
-        card = {"label": "" if label == UNLABELED else catalog.classes[label], "name": f"row {row}"}
-        if images.paths is not None:
-            card["name"] = os.fsdecode(images.paths[row])
-        elif self._names is not None:
-            card["name"] = str(self._names[row])
+        name = images.name(row) if self._names is None else str(self._names[row])
+        card = {"label": "" if label == UNLABELED else catalog.classes[label], "name": name}
         if side := min(int(images.sizes[row].min()), _LARGEST_SIDE):
             with suppress(UserError):  # a file that has gone must not end a run that has its pixels
                 if (key := (catalog.name, row)) not in self._thumbnails:
-                    self._thumbnails[key] = _encode(central_square(images.open(row, side), side))
+                    pixels = images.open(row, (side, side))
+                    self._thumbnails[key] = _encode(central_square(pixels, side))
                 card["image"] = self._thumbnails[key]
         return card
 

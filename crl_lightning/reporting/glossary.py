@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+PRETRAINED_START = 'Here "untrained" means the pretrained weights that this run started from.'
 SCORES = {
     "probe/top1": "linear probe, top-1",
     "probe/top5": "linear probe, top-5",

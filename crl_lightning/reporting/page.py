@@ -25,7 +25,7 @@ _COMPARED = {
 
 
 def is_report(path: Path) -> bool:
-    """Whether `path` is a page that `write_report` wrote."""
+    """Whether `path` is a page that `write_page` wrote."""
     with path.open("rb") as file:
         return _MARK.encode() in file.read(512)
 
@@ -33,6 +33,14 @@ def is_report(path: Path) -> bool:
 def write_report(folders: Sequence[Path], out: Path) -> None:
     """Write the page of one run, or of several side by side."""
     records = [Record.read(folder) for folder in folders]
+    with charts.styled():
+        runs = [_run(*pair) for pair in zip(records, _names(folders), strict=True)]
+        comparison = _comparison(records) if len(records) > 1 else None
+    write_page("page.html", out, runs=runs, comparison=comparison)
+
+
+def write_page(template: str, out: Path, **values: Any) -> None:
+    """Fill in a template. Whatever `values` hold is shown as text."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,
@@ -40,12 +48,7 @@ def write_report(folders: Sequence[Path], out: Path) -> None:
         lstrip_blocks=True,
     )
     environment.globals.update(glossary=glossary, colors=charts.COLORS, show=glossary.show)
-    with charts.styled():
-        runs = [_run(*pair) for pair in zip(records, _names(folders), strict=True)]
-        comparison = _comparison(records) if len(records) > 1 else None
-    page = environment.get_template("page.html").render(
-        mark=_MARK, runs=runs, comparison=comparison
-    )
+    page = environment.get_template(template).render(mark=_MARK, **values)
     out.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(out) as file:
         file.write(page.encode(errors="replace"))  # a file's name need not be valid text

@@ -8,7 +8,13 @@ from rich.console import Console
 from rich.table import Table
 
 from crl_lightning.evaluation.advice import advise
-from crl_lightning.reporting.glossary import CERTIFICATES, SCORES, certificate_caveats, show
+from crl_lightning.reporting.glossary import (
+    CERTIFICATES,
+    PRETRAINED_START,
+    SCORES,
+    certificate_caveats,
+    show,
+)
 
 
 def _console() -> Console:
@@ -33,6 +39,8 @@ def print_results(summary: Mapping[str, Any]) -> None:
         _print_scores(summary)
     elif "step" in summary:
         say("No scores: the data has no usable labels. Give --labeled, or run crl probe later.")
+    if skipped := summary.get("data/unreadable"):
+        say(f"Unreadable images that were skipped: {skipped:,}")
     if "bound/temperature" in summary:
         _print_bounds(summary)
     if left_out := summary.get("bound/classes_left_out"):
@@ -83,6 +91,8 @@ def _print_scores(summary: Mapping[str, Any]) -> None:
             title, f"{trained:.1%}", f"{untrained:.1%}", f"{100 * (trained - untrained):+.1f}"
         )
     _console().print(table)
+    if summary.get("untrained/pretrained"):
+        say(PRETRAINED_START)
     if summary["data/reported_seen"]:
         say(
             f"{summary['data/reported_seen']:,} of these images, or others of their groups, were "

@@ -11,12 +11,14 @@ from typing import Any, Literal
 from pytorch_lightning.loggers import WandbLogger
 
 from crl_lightning.errors import UserError
+from crl_lightning.networks.backbones import is_class_path
 
 log = logging.getLogger(__name__)
 
 STEP, PROJECT = "trainer/global_step", "crl_lightning"
 _SECTIONS = ("method", "optimizer", "views", "trainer", "monitor")
-_SAFE_TEXT = ("name", "encoder", "stem", "loss", "rho", "lr_scaling", "precision", "accelerator")
+_SAFE_TEXT = {"name", "encoder", "stem", "loss", "rho", "preset"}
+_SAFE_TEXT |= {"lr_scaling", "precision", "accelerator"}
 _PRIVATE: dict[str, Any] = {
     "console": "off",
     "disable_code": True,
@@ -53,10 +55,17 @@ def public_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
         if name in _SECTIONS and isinstance(value, Mapping):
             public[name] = public_settings(value)
         elif name in _SAFE_TEXT and isinstance(value, str):
-            public[name] = value.rpartition(".")[2]  # a class, without the file that holds it
+            public[name] = _without_places(value)
         elif all(isinstance(item, int | float) for item in items):
             public[name] = value
     return public
+
+
+def _without_places(name: str) -> str:
+    """A library's model as it is named, or a class without the file that holds it."""
+    if is_class_path(name):
+        return name.rpartition(".")[2]
+    return ":".join(name.split(":")[:2])  # what follows a second colon is a folder or a repository
 
 
 def import_wandb() -> Any:

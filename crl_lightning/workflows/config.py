@@ -38,6 +38,8 @@ class TrainerConfig:
         workers: Loader processes for each rank.
         progress: Whether to show progress.
         log_every_n_steps: Steps between rows of train/loss.
+        cache: Whether to keep the decoded training images, in memory or in the cache under
+            CRL_CACHE_DIR; by default, if the run is long enough to repay that.
     """
 
     accelerator: Literal["cpu", "cuda"] | None = None
@@ -47,6 +49,7 @@ class TrainerConfig:
     workers: int | None = None
     progress: bool = True
     log_every_n_steps: int = 10
+    cache: bool | None = None
 
     def __post_init__(self) -> None:
         _at_least(self, "trainer.", num_nodes=1, workers=0, log_every_n_steps=1)
@@ -79,16 +82,17 @@ class PretrainConfig:
     """Pretrain an encoder, watch its scores and bounds, and probe it at the end.
 
     Args:
-        data: A folder or CSV file of images; by default scikit-learn's digits.
+        data: Images: a folder, a .csv, .tsv, .npz or .npy file, tar shards, or torchvision:NAME.
+            By default scikit-learn's digits.
         labeled: Labelled images to score on; by default the labels of the data, if it has any.
         out: The run's folder; by default a new one under runs/.
         method: The method's name and its options.
-        encoder: small_cnn, a torchvision ResNet or a class path; by default small_cnn on a CPU
-            and resnet18 on a GPU.
-        encoder_args: Arguments for an encoder given by class path.
+        encoder: small_cnn, a torchvision model, timm:NAME, or a class path. A tag adds weights, as
+            in timm:resnet18.a1_in1k. By default small_cnn on a CPU and resnet18 on a GPU.
+        encoder_args: Arguments for the encoder's constructor.
         stem: A ResNet's first layers; by default small up to 64 pixels.
         image_size: The side of the views; by default the images' own, up to 64 on a CPU and 224
-            on a GPU.
+            on a GPU, or that of a pretrained or fixed-size encoder.
         batch_size: Examples a step over all devices; by default 256, or less for small data.
         epochs: Passes over the data; 0 saves the untrained encoder.
         max_steps: Stop after this many steps, if that comes first.
@@ -135,7 +139,7 @@ class FromRunConfig:
 
     Args:
         run: A run's folder or checkpoint.
-        data: A folder or CSV file of images.
+        data: Images: a folder, a .csv, .tsv, .npz or .npy file, tar shards, or torchvision:NAME.
         out: Where to write.
         batch_size: Images a forward pass on each device.
         devices: Processes on each node; by default every GPU, or one on a CPU.

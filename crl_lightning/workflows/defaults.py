@@ -9,7 +9,7 @@ from crl_lightning.data.catalog import source_name
 from crl_lightning.data.pretraining import default_batch_size
 from crl_lightning.files import plain
 from crl_lightning.networks import default_stem
-from crl_lightning.networks.backbones import RESNETS
+from crl_lightning.networks.backbones import is_pretrained, library_model
 from crl_lightning.workflows.config import PretrainConfig
 from crl_lightning.workflows.hardware import Hardware
 
@@ -24,9 +24,10 @@ def complete(
 ) -> PretrainConfig:
     """`config` with everything that shapes training filled in, so that it reruns anywhere."""
     device, images = hardware.accelerator, len(corpus.pretrain_rows)
-    own_size = min(max(corpus.data.images.typical_side(), _SMALLEST_SIZE), _LARGEST_SIZE[device])
-    size = config.image_size or (pipeline and pipeline.output_size()) or own_size
     encoder = config.encoder or _ENCODER[device]
+    size = (
+        config.image_size or (pipeline and pipeline.output_size()) or _size(corpus, encoder, device)
+    )
     epochs = config.epochs
     if epochs is None and config.max_steps is None:
         affordable = math.ceil(_CPU_EXAMPLES / max(1, images)) if device == "cpu" else _EPOCHS
@@ -37,11 +38,18 @@ def complete(
         data=corpus.data.name,
         labeled=None if config.labeled is None else source_name(config.labeled),
         encoder=encoder,
-        stem=config.stem or (default_stem(size) if encoder in RESNETS else None),
+        stem=config.stem or default_stem(encoder, size),
         image_size=size,
         batch_size=config.batch_size or default_batch_size(images, hardware.ranks),
         epochs=epochs,
-        optimizer=config.optimizer.completed(),
+        optimizer=config.optimizer.completed(is_pretrained(encoder)),
         views=replace(views, albumentations=plain(pipeline.as_dict()) if pipeline else None),
         trainer=replace(config.trainer, precision=hardware.precision),
     )
+
+
+def _size(corpus: Corpus, encoder: str, device: str) -> int:
+    """The size that the encoder was made for, and else the images' own, within limits."""
+    size = min(max(corpus.data.images.typical_side(), _SMALLEST_SIZE), _LARGEST_SIZE[device])
+    model = library_model(encoder)
+    return size if model is None else model.own_size() or max(size, model.smallest_size())

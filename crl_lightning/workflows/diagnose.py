@@ -15,9 +15,10 @@ from crl_lightning.data import load_corpus
 from crl_lightning.data.catalog import open_catalog, source_name
 from crl_lightning.data.corpus import check_classes
 from crl_lightning.data.embeddings import read_embeddings
-from crl_lightning.data.listing import canonical
 from crl_lightning.data.positives import EXAMPLES, POSITIVES, Positives, distinct_rows
 from crl_lightning.data.samplers import Rho
+from crl_lightning.data.sources import Source
+from crl_lightning.data.sources.listing import canonical
 from crl_lightning.errors import require
 from crl_lightning.evaluation.bounds import Setting
 from crl_lightning.evaluation.embeddings import Embeddings
@@ -40,7 +41,12 @@ from crl_lightning.workflows.output import (
 )
 from crl_lightning.workflows.run import Run
 from crl_lightning.workflows.scoring import Assessment, Training, describe_labels
-from crl_lightning.workflows.settings import command_settings, restore_method, source_run
+from crl_lightning.workflows.settings import (
+    command_settings,
+    detach_datasets,
+    restore_method,
+    source_run,
+)
 
 DEFAULT_NEGATIVES = 510  # SimCLR's at the default batch
 
@@ -60,6 +66,7 @@ def diagnose(
         encoder: The module, if the run's cannot be rebuilt from its class path.
         settings: Fields of `DiagnoseConfig` that override `config`.
     """
+    datasets = detach_datasets(settings)
     chosen = command_settings(DiagnoseConfig, run, config, settings)
     require(
         bool(chosen.run) != bool(chosen.embeddings) and not str(chosen.run).endswith(".npz"),
@@ -69,7 +76,7 @@ def diagnose(
     if chosen.embeddings:
         _diagnose_file(chosen, Path(source_name(chosen.embeddings)))
     else:
-        _diagnose_run(chosen, encoder)
+        _diagnose_run(chosen, datasets.get("data", chosen.data), encoder)
     return Run(chosen.out)
 
 
@@ -101,7 +108,7 @@ def _diagnose_file(config: DiagnoseConfig, path: Path) -> None:
         conclude(folder)
 
 
-def _diagnose_run(config: DiagnoseConfig, backbone: nn.Module | None) -> None:
+def _diagnose_run(config: DiagnoseConfig, data: Source | None, backbone: nn.Module | None) -> None:
     require(
         not config.normalize and config.norm_limit is None,
         "--normalize and --norm_limit go with --embeddings. A run's own method decides both.",
@@ -109,7 +116,7 @@ def _diagnose_run(config: DiagnoseConfig, backbone: nn.Module | None) -> None:
     source, hardware = source_run(config), Hardware.choose(config.devices, config.trainer)
     encoders = source.encoders(backbone)
     method, earlier = restore_method(source, encoders.trained)
-    catalog = open_catalog(source.labeled_data if config.data is None else config.data)
+    catalog = open_catalog(source.labeled_data if data is None else data)
     corpus = load_corpus(
         catalog,
         catalog if catalog.classes and config.data else None,

@@ -22,7 +22,7 @@ from crl_lightning.reporting import terminal
 from crl_lightning.workflows.config import EmbedConfig
 from crl_lightning.workflows.hardware import Hardware
 from crl_lightning.workflows.launch import launch
-from crl_lightning.workflows.settings import command_settings, source_run
+from crl_lightning.workflows.settings import command_settings, detach_datasets, source_run
 
 
 def embed(
@@ -40,6 +40,7 @@ def embed(
         encoder: The module, if the run's cannot be rebuilt from its class path.
         settings: Fields of `EmbedConfig` that override `config`; `data` and `out` are required.
     """
+    datasets = detach_datasets(settings)
     chosen = command_settings(EmbedConfig, run, config, settings)
     source = source_run(chosen)
     require(chosen.data is not None, "There are no images to embed. Give --data.")
@@ -51,7 +52,8 @@ def embed(
     )
     trainer = replace(chosen.trainer, precision=chosen.trainer.precision or "32-true")
     hardware = Hardware.choose(chosen.devices, trainer)
-    embedder = _Embedder(source.encoder(encoder), open_catalog(cast(str, chosen.data)), chosen)
+    data = datasets.get("data", cast(str, chosen.data))
+    embedder = _Embedder(source.encoder(encoder), open_catalog(data), chosen)
     out.parent.mkdir(parents=True, exist_ok=True)
     launch(partial(_embed, embedder, hardware, out), hardware)
     return out
@@ -61,7 +63,7 @@ def _holds_embeddings(path: Path) -> bool:
     if not zipfile.is_zipfile(path):
         return False
     with np.load(path) as arrays:
-        return {"embeddings"} <= set(arrays) <= {"embeddings", "paths", "labels", "classes"}
+        return {"embeddings"} <= set(arrays) <= {"embeddings", "paths", "rows", "labels", "classes"}
 
 
 class _Embedder(pl.LightningModule):
@@ -86,14 +88,22 @@ class _Embedder(pl.LightningModule):
 
 def _embed(embedder: _Embedder, hardware: Hardware, out: Path) -> None:
     trainer, catalog = hardware.trainer(), embedder.catalog
-    features = collect(cast(list[Features], trainer.predict(embedder))).values
+    features, labels, rows = collect(cast(list[Features], trainer.predict(embedder)))
     if not trainer.is_global_zero:
         return
+    images = catalog.images
     arrays: dict[str, Any] = {"embeddings": features.numpy()}
-    if catalog.images.paths is not None:
-        arrays["paths"] = np.array([catalog.images.path(row) for row in range(len(catalog))])
+    paths = [images.path(row) for row in rows.tolist()]
+    if any(paths):
+        arrays["paths"] = np.array([path or "" for path in paths])
+    skipped = len(images.items) - len(rows)
+    if skipped and not all(paths):  # nothing else would tell which item a row belongs to
+        arrays["rows"] = images.indices[rows.numpy()]
     if catalog.classes:
-        arrays |= {"labels": catalog.labels, "classes": np.array(catalog.classes)}
+        arrays |= {"labels": labels.numpy(), "classes": np.array(catalog.classes)}
     with atomic_write(out) as file:
         np.savez(file, **arrays)
-    terminal.say(f"Saved {len(features):,} embeddings of width {features.shape[1]} to {out}")
+    terminal.say(
+        f"Saved {len(features):,} embeddings of width {features.shape[1]} to {out}"
+        + f"; skipped {skipped:,} unreadable image(s)" * bool(skipped)
+    )

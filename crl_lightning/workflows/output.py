@@ -25,8 +25,9 @@ from crl_lightning.reporting import MetricsCSV, WandbConfig, terminal, tracking
 from crl_lightning.reporting.findings import FINDINGS, Findings
 from crl_lightning.reporting.page import REPORT, is_report, write_report
 from crl_lightning.reporting.record import CONFIG, METRICS, SUMMARY, flat_settings
+from crl_lightning.workflows.formats import FORMAT_VERSION, upgrade_settings
 from crl_lightning.workflows.hardware import global_rank, launcher_environment
-from crl_lightning.workflows.run import CHECKPOINT, FORMAT_VERSION, Run
+from crl_lightning.workflows.run import CHECKPOINT, Run
 from crl_lightning.workflows.settings import read_settings
 
 # Settings that may change between two starts of one run.
@@ -197,7 +198,7 @@ def _refuse_other_run(folder: Path, settings: Mapping[str, Any]) -> None:
 def _refuse_other_settings(
     folder: Path, stored: Mapping[str, Any], given: Mapping[str, Any]
 ) -> None:
-    old, new = _identity(stored), _identity(given)
+    old, new = _identity(upgrade_settings(stored)), _identity(given)
     for name in new | old:
         require(
             old.get(name) == new.get(name),

@@ -11,24 +11,19 @@ import pytorch_lightning as pl
 import torch
 from torch import nn
 
-from crl_lightning.augment.pipeline import UserPipeline
 from crl_lightning.callbacks import LastCheckpoint, Monitor, Progress, StopOnPlateau, TrainingLog
-from crl_lightning.data import PretrainDataModule, load_corpus
-from crl_lightning.errors import require
+from crl_lightning.data import PretrainDataModule
 from crl_lightning.evaluation.watch import method_setting
-from crl_lightning.files import plain
-from crl_lightning.imports import class_path
-from crl_lightning.methods import Method, method_class
+from crl_lightning.methods import Method
 from crl_lightning.networks import Encoder, build_encoder
+from crl_lightning.networks.timm_models import PREFIX as TIMM
 from crl_lightning.workflows.config import PretrainConfig
-from crl_lightning.workflows.defaults import complete
 from crl_lightning.workflows.hardware import COMPILE_AFTER_VIEWS, Hardware, can_compile, global_rank
 from crl_lightning.workflows.launch import launch
 from crl_lightning.workflows.output import Output, announce, choose_folder, claim, conclude
+from crl_lightning.workflows.preparation import Request
 from crl_lightning.workflows.run import (
     CHECKPOINT,
-    OBJECT,
-    OBJECT_CURE,
     Encoders,
     Run,
     Stage,
@@ -36,7 +31,7 @@ from crl_lightning.workflows.run import (
     outside_part,
 )
 from crl_lightning.workflows.scoring import Assessment, Training, describe_labels
-from crl_lightning.workflows.settings import merge, parse_settings, read_settings
+from crl_lightning.workflows.settings import build_method
 
 log = logging.getLogger(__name__)
 
@@ -47,22 +42,13 @@ def pretrain(config: PretrainConfig | str | os.PathLike[str] | None = None, **se
     Args:
         config: A recipe's name, a YAML file or a `PretrainConfig`.
         settings: Fields of `PretrainConfig` that override it. A section is a dict or a config
-            object; `method` may be a name, `encoder` a module and `views["albumentations"]` a
-            pipeline. A module is copied, not changed.
+            object; `data` and `labeled` may be Datasets, `method` a name, `encoder` a module and
+            `views["albumentations"]` a pipeline. A module is copied, not changed.
     """
-    chosen, backbone, pipeline = _read(config, settings)
-    hardware = Hardware.choose(chosen.devices, chosen.trainer)
-    options = dict(chosen.method)
-    kind = method_class(options.pop("name"))
-    corpus = load_corpus(
-        cast(str, chosen.data),
-        chosen.labeled,
-        use_groups=kind.datamodule_class.uses_groups,
-        split_seed=chosen.split_seed,
-    )
-    chosen = complete(
-        chosen, corpus, hardware, None if pipeline is None else UserPipeline(pipeline)
-    )
+    request = Request.read(config, settings)
+    hardware = Hardware.choose(request.config.devices, request.config.trainer)
+    corpus, backbone = request.corpus(), request.backbone
+    chosen = request.completed(corpus, hardware)
     chosen.out = choose_folder(chosen.out, chosen.method["name"].rpartition(".")[2])
     name, size = cast(str, chosen.encoder), cast(int, chosen.image_size)
 
@@ -71,14 +57,15 @@ def pretrain(config: PretrainConfig | str | os.PathLike[str] | None = None, **se
         encoder = build_encoder(name, size, chosen.stem, chosen.encoder_args)
     else:
         encoder = Encoder(copy.deepcopy(backbone), size).train()
-    method = kind(encoder=encoder, optimizer=chosen.optimizer, **options)
+    method = build_method(chosen, encoder)
     data = method.datamodule(
         corpus,
         image_size=size,
         batch_size=chosen.batch_size,
-        views=replace(chosen.views, albumentations=pipeline),
+        views=replace(chosen.views, albumentations=request.pipeline),
         seed=chosen.seed,
         workers=chosen.trainer.workers,
+        preload=chosen.trainer.cache,
     )
     data.check_ranks(hardware.ranks)
 
@@ -100,30 +87,6 @@ def _fingerprint(module: nn.Module) -> str:
     return digest.hexdigest()
 
 
-def _read(config: Any, overrides: dict[str, Any]) -> tuple[PretrainConfig, nn.Module | None, Any]:
-    """The checked config, and the two objects that plain settings cannot hold."""
-    settings = merge(read_settings(config), plain(overrides))
-    if settings.get("data") is None:
-        require(
-            config is None and settings.get("labeled") is None,
-            "There are no images to pretrain on. Give --data.",
-        )
-        settings = merge(
-            read_settings("digits"), {k: v for k, v in settings.items() if k != "data"}
-        )
-    backbone = settings["encoder"] if isinstance(settings.get("encoder"), nn.Module) else None
-    if backbone is not None:
-        settings["encoder"] = OBJECT + class_path(type(backbone))
-    else:
-        require(
-            not str(settings.get("encoder")).startswith(OBJECT),
-            f"This run's encoder was a Python object. {OBJECT_CURE}",
-        )
-    views = settings.get("views")
-    pipeline = views.pop("albumentations", None) if isinstance(views, dict) else None
-    return parse_settings(PretrainConfig, settings), backbone, pipeline
-
-
 @dataclass
 class _Pretraining:
     """What each rank does."""
@@ -139,7 +102,7 @@ class _Pretraining:
         by_epochs = None if config.epochs is None else config.epochs * data.steps_per_epoch
         self.steps = min(limit for limit in (by_epochs, config.max_steps) if limit is not None)
         views = self.steps * data.views_per_step
-        data.preload = views > len(data.sampler.rows) * data.views_per_image
+        data.keep(self.steps - (self.output.resume_step or 0), self.hardware.devices)
         accelerator, asked = self.hardware.accelerator, config.trainer.compile
         wanted = (
             views / self.hardware.ranks >= COMPILE_AFTER_VIEWS[accelerator]
@@ -167,8 +130,8 @@ class _Pretraining:
             "training": f"{length} ({epochs:g} epochs), {rate}"
             + (f", resuming from step {start:,}" if start else ""),
             "hardware": f"{self.hardware}, {'compiled' if self.compiled else 'not compiled'}, "
-            f"{data.worker_count(self.hardware.accelerator)} workers, "
-            f"images {'in memory' if data.in_memory else 'read from disk'}",
+            f"{data.worker_count(self.hardware.accelerator, self.hardware.ranks)} workers, "
+            f"images {data.feed.store.place}",
         }
 
     def __call__(self) -> None:
@@ -188,7 +151,8 @@ class _Pretraining:
             callbacks += [StopOnPlateau(monitor)] * config.monitor.stop_on_plateau
             callbacks += [checkpoint] + [Progress(monitor)] * config.trainer.progress
             trainer = self.hardware.trainer(
-                unused_parameters=self.outside is not None,
+                # Some of timm's models keep layers that serve only their classifier.
+                unused_parameters=bool(self.outside) or str(config.encoder).startswith(TIMM),
                 max_steps=self.steps,
                 max_epochs=-1,
                 callbacks=callbacks,

@@ -14,7 +14,7 @@ from crl_lightning.workflows.launch import launch
 from crl_lightning.workflows.output import Output, announce, choose_folder, claim, conclude
 from crl_lightning.workflows.run import CHECKPOINT, Run
 from crl_lightning.workflows.scoring import Assessment, describe_labels
-from crl_lightning.workflows.settings import command_settings, source_run
+from crl_lightning.workflows.settings import command_settings, detach_datasets, source_run
 
 
 def probe(
@@ -32,11 +32,12 @@ def probe(
         encoder: The module, if the run's cannot be rebuilt from its class path.
         settings: Fields of `ProbeConfig` that override `config`.
     """
+    datasets = detach_datasets(settings)
     chosen = command_settings(ProbeConfig, run, config, settings)
     source = source_run(chosen)
     hardware = Hardware.choose(chosen.devices, chosen.trainer)
     encoders = source.encoders(encoder)
-    labeled = source.labeled_data if chosen.data is None else chosen.data
+    labeled = datasets.get("data", source.labeled_data if chosen.data is None else chosen.data)
     corpus = load_corpus(labeled, labeled, split_seed=chosen.split_seed, inherited=source.split)
     chosen.data, chosen.out = corpus.labeled.name, choose_folder(chosen.out, "probe")
     assessment = Assessment(

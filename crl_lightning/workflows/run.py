@@ -14,12 +14,15 @@ from torch import nn
 
 from crl_lightning.data.record import SplitRecord
 from crl_lightning.errors import UserError, require
+from crl_lightning.files import plain
+from crl_lightning.imports import OBJECT
 from crl_lightning.networks import Encoder, build_encoder
+from crl_lightning.networks.backbones import is_class_path, is_pretrained, library_model
 from crl_lightning.reporting.record import SUMMARY
+from crl_lightning.workflows.formats import FORMAT_VERSION, upgrade
 
-FORMAT_VERSION = 1
+PRETRAINED = "the pretrained start"
 CHECKPOINT = "last.ckpt"
-OBJECT = "object:"  # before the class path of an encoder that was given as a module
 OBJECT_CURE = "Pass the same kind of module as encoder= in the Python API."
 _ENCODER_PREFIX = "encoder."
 
@@ -40,9 +43,12 @@ class Stage(NamedTuple):
 
 
 def outside_part(config: Mapping[str, Any]) -> str | None:
-    """The part of a pretraining that is the user's own code, and so may bring trained weights."""
-    names = {"the encoder": config["encoder"], "the method": config["method"]["name"]}
-    return next((f"{part} that you supplied" for part, name in names.items() if "." in name), None)
+    """The part of a pretraining that brings trained weights or, as the user's own code, may."""
+    if is_pretrained(config["encoder"]):
+        return PRETRAINED
+    if is_class_path(config["encoder"]):
+        return "the encoder that you supplied"
+    return "the method that you supplied" if "." in config["method"]["name"] else None
 
 
 def misfit(error: RuntimeError) -> str:
@@ -52,11 +58,13 @@ def misfit(error: RuntimeError) -> str:
 
 def describe_encoder(untrained: Encoder, name: str, stem: str | None, args: Any) -> dict[str, Any]:
     """A checkpoint's `encoder` entry: how to rebuild the network, and where it started."""
+    if model := library_model(name):
+        name, args = model.without_weights(args)
     return {
         "name": name,
         "image_size": untrained.image_size,
         "stem": stem,
-        "args": args,
+        "args": plain(args),
         "untrained": copy.deepcopy(untrained.state_dict()),
         "test_output": untrained.test_output(),
     }
@@ -104,7 +112,7 @@ class Run:
             f"{path} has format {checkpoint['format_version']}, and this release reads up to "
             f"{FORMAT_VERSION}. Upgrade crl_lightning.",
         )
-        return checkpoint
+        return upgrade(checkpoint)
 
     @property
     def split(self) -> SplitRecord:

@@ -12,7 +12,7 @@ from crl_lightning.callbacks import Monitor
 from crl_lightning.data import Corpus, LabeledDataModule
 from crl_lightning.data.positives import Positives
 from crl_lightning.data.record import Role
-from crl_lightning.distributed import copy_from_rank_zero
+from crl_lightning.distributed import copy_from_rank_zero, gather_objects
 from crl_lightning.evaluation.accuracy import probe_correct
 from crl_lightning.evaluation.bounds import Sample, Setting, bound_scores
 from crl_lightning.evaluation.certificates import CertificateConfig, certificate_scores, withheld
@@ -26,7 +26,7 @@ from crl_lightning.methods import LinearProbe
 from crl_lightning.networks import Encoder
 from crl_lightning.reporting.findings import Findings
 from crl_lightning.workflows.hardware import Hardware, global_rank
-from crl_lightning.workflows.run import Encoders, Stage
+from crl_lightning.workflows.run import PRETRAINED, Encoders, Stage
 
 FEW_SHOT_DRAWS = 100
 
@@ -81,6 +81,9 @@ class Assessment:
             scores |= self._bounds(self.training, reported, check)
         for prefix, measured in (("", check.scores), ("untrained/", judge.untrained or {})):
             scores |= {prefix + k: v for k, v in measured.items() if k.startswith("health/")}
+        scores["data/unreadable"] = len(set().union(*gather_objects(self.corpus.unreadable())))
+        if self.outside == PRETRAINED:
+            scores["untrained/pretrained"] = True
         if global_rank() == 0:
             findings.add(verdict, check)
         return Assessed(scores, verdict, trainer)

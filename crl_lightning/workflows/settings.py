@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 import yaml
 from jsonargparse import ArgumentParser
 
+from crl_lightning.data.catalog import source_name
+from crl_lightning.data.sources import Source, is_path
 from crl_lightning.errors import UserError, require
 from crl_lightning.files import plain
 from crl_lightning.methods import METHODS, Method, method_class
@@ -133,6 +135,14 @@ def parse_settings(schema: type[C], settings: Settings) -> C:
         raise error.__cause__ if isinstance(error.__cause__, UserError) else error from None
 
 
+def detach_datasets(overrides: Settings) -> dict[str, Source]:
+    """Take out the data that was given as Python objects, and leave its names in its place."""
+    given = {key: overrides[key] for key in ("data", "labeled") if overrides.get(key) is not None}
+    datasets = {key: source for key, source in given.items() if not is_path(source)}
+    overrides |= {key: source_name(source) for key, source in datasets.items()}
+    return datasets
+
+
 def command_settings(schema: type[R], run: Any, config: Any, overrides: Settings) -> R:
     """The checked config of a command whose first argument is a run."""
     given = {} if run is None else {"run": run}
@@ -148,14 +158,17 @@ def source_run(config: FromRunConfig) -> Run:
     return source
 
 
+def build_method(config: PretrainConfig, encoder: Encoder) -> Method:
+    """The method that `config` names, around `encoder`."""
+    options = dict(config.method)
+    return method_class(options.pop("name"))(encoder=encoder, optimizer=config.optimizer, **options)
+
+
 def restore_method(source: Run, encoder: Encoder) -> tuple[Method, PretrainConfig]:
     """The method that trained `source`'s `encoder`, in eval mode, and its settings."""
     stored = source.pretraining
     config = parse_settings(PretrainConfig, stored["config"])
-    options = dict(config.method)
-    method = method_class(options.pop("name"))(
-        encoder=encoder, optimizer=config.optimizer, **options
-    )
+    method = build_method(config, encoder)
     try:
         method.load_state_dict(stored["state_dict"] | encoder.state_dict(prefix="encoder."))
     except RuntimeError as error:

@@ -1,6 +1,7 @@
 """The batched views against torchvision's, for values and for distributions."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -23,24 +24,20 @@ def random_images(count, height, width):
     images = torch.randint(256, (count, height, width, 3), dtype=torch.uint8, generator=generator)
     images[:, :3] = images[:, :3, :, :1]  # greys, whose hue is undefined
     images[:, 3:6] = images[:, 3:6] // 128 * 255  # pure colours, whose channels tie
-    return images, torch.tensor([[height, width]] * count)
-
-
-def draw(config, count, height, width):
-    views = StandardViews(config, 32)
-    return views.draw(torch.arange(count), torch.tensor([[height, width]] * count).float())
+    return images
 
 
 @given(st.integers(8, 70), st.integers(8, 70), st.sampled_from([8, 21, 40]), st.integers(0, 999))
 def test_views_equal_torchvisions_given_the_same_parameters(height, width, size, seed):
-    images, sizes = random_images(6, height, width)
-    keys = torch.arange(12).view(2, 6) + 12 * seed
-    views = StandardViews(EVERYTHING, size)
-    drawn = views.draw(derive_keys(keys.flatten(), 2)[:, 0], sizes.repeat(2, 1).float())
-    for i, view in enumerate(views(images, sizes, keys)):
+    images, keys = random_images(6, height, width), torch.arange(12).view(2, 6) + 12 * seed
+    views = StandardViews(replace(EVERYTHING, quarter_turns=seed % 2 == 1), size)
+    drawn = views.draw(keys.flatten())
+    boxes = views.boxes(keys, torch.tensor([[height, width]] * 6)).flatten(0, 1)
+    for i, view in enumerate(views(images, keys)):
         expected = images[i % 6].permute(2, 0, 1) / 255
-        expected = TF.resized_crop(expected, *drawn.boxes[i].long().tolist(), [size, size])
+        expected = TF.resized_crop(expected, *boxes[i].long().tolist(), [size, size])
         expected = TF.horizontal_flip(expected) if drawn.flip[i] else expected
+        expected = TF.rotate(expected, 90 * int(drawn.quarters[i]))
         factors = [*drawn.factors[i].tolist(), float(drawn.hue[i])]
         for operation in drawn.order[i]:
             expected = ADJUST[operation](expected, factors[operation])
@@ -51,7 +48,7 @@ def test_views_equal_torchvisions_given_the_same_parameters(height, width, size,
 
 def test_every_order_of_the_jitter_equals_torchvisions():
     orders = torch.tensor(list(itertools.permutations(range(4))))
-    image = random_images(1, 12, 12)[0][0].permute(2, 0, 1) / 255
+    image = random_images(1, 12, 12)[0].permute(2, 0, 1) / 255
     factors = [1.7, 1.5, 1.6, -0.31]
     plan = color.plan_jitter(torch.tensor([factors[:3]] * 24), orders)
     planes = image[:, None].expand(-1, 24, -1, -1).unbind()
@@ -64,7 +61,7 @@ def test_every_order_of_the_jitter_equals_torchvisions():
 
 
 def test_the_warp_equals_torchvisions():
-    image = random_images(1, 20, 20)[0].permute(0, 3, 1, 2) / 255
+    image = random_images(1, 20, 20).permute(0, 3, 1, 2) / 255
     result = geometry.affine(
         image, torch.tensor([25.0]), torch.tensor([[0.1, -0.15]]), torch.tensor([1.2])
     )
@@ -78,7 +75,8 @@ def test_crops_are_distributed_as_torchvisions(height, width):
     image = torch.empty(1, height, width)
     sampler = v2.RandomResizedCrop(32, scale=(0.08, 1.0))
     expected = torch.tensor([list(sampler.make_params([image]).values()) for _ in range(2000)])
-    boxes = draw(EVERYTHING, 2000, height, width).boxes
+    keys, sizes = torch.arange(2000)[None], torch.tensor([[height, width]] * 2000)
+    boxes = StandardViews(EVERYTHING, 32).boxes(keys, sizes)[0]
     assert (boxes[:, :2] + boxes[:, 2:] <= torch.tensor([height, width])).all()
     for column in range(4):
         assert stats.ks_2samp(boxes[:, column], expected[:, column]).pvalue > 0.001
@@ -87,7 +85,7 @@ def test_crops_are_distributed_as_torchvisions(height, width):
 def test_colour_is_distributed_as_torchvisions():
     torch.manual_seed(0)
     reference = [v2.ColorJitter(0.8, 0.8, 0.8, 0.2).make_params([]) for _ in range(2000)]
-    drawn = draw(EVERYTHING, 20_000, 32, 32)
+    drawn = StandardViews(EVERYTHING, 32).draw(torch.arange(20_000))
     jittered = drawn.hue != 0
     ours = torch.cat([drawn.factors, drawn.hue[:, None]], dim=1)[jittered]
     for column, name in enumerate(["brightness", "contrast", "saturation", "hue"]):
@@ -101,20 +99,29 @@ def test_colour_is_distributed_as_torchvisions():
     assert (decisions.corrcoef() - torch.eye(4)).abs().max() < 0.03
 
 
-def test_a_squeezed_image_gives_the_crop_of_the_original():
-    ramp = torch.linspace(0, 255, 120).view(1, 1, 120, 1).expand(1, 40, 120, 3).byte()
-    squeezed = TF.resize(ramp.permute(0, 3, 1, 2), [64, 64]).permute(0, 2, 3, 1)
-    views = StandardViews(ViewsConfig(jitter=0), 16)
-    sizes, keys = torch.tensor([[40, 120]]), torch.arange(20).view(20, 1)
-    torch.testing.assert_close(
-        views(squeezed, sizes, keys), views(ramp, sizes, keys), rtol=0, atol=0.01
-    )
+@pytest.mark.parametrize("preset", ["overhead", "microscope"])
+def test_from_above_all_eight_orientations_are_as_likely_and_colour_barely_changes(preset):
+    drawn = StandardViews(ViewsConfig(preset=preset), 224).draw(torch.arange(8000))
+    counts = (2 * drawn.quarters + drawn.flip).bincount()
+    assert len(counts) == 8
+    assert stats.chisquare(counts).pvalue > 0.001
+    assert not drawn.grey.any()
+    assert 0.04 < drawn.hue.abs().max() <= 0.05
+
+
+def test_grey_images_stay_grey_and_settings_override_a_preset():
+    images = random_images(8, 32, 32)[..., :1].expand(-1, -1, -1, 3)
+    views = StandardViews(ViewsConfig(preset="grey", flip=0.0), 32)
+    made, drawn = views(images, torch.arange(16).view(2, 8)), views.draw(torch.arange(100))
+    assert (made.amax(dim=1) - made.amin(dim=1)).max() < 1e-5
+    assert not drawn.flip.any()
+    assert drawn.gamma.std() > 0.1
 
 
 def test_gamma_and_noise():
     grey = torch.full((1, 32, 32, 3), 153, dtype=torch.uint8)
     config = ViewsConfig(jitter=0, gamma=(2.0, 2.0), noise=0.05)
-    views = StandardViews(config, 32)(grey, torch.tensor([[32, 32]]), torch.arange(20).view(20, 1))
+    views = StandardViews(config, 32)(grey, torch.arange(20).view(20, 1))
     assert float(views.mean()) == pytest.approx(0.36, abs=0.002)
     assert float(views.std()) == pytest.approx(0.05, abs=0.002)
 
@@ -129,7 +136,7 @@ def test_keys_follow_splitmix64():
 def test_compiled_views_equal_eager_ones():
     if not can_compile("cpu"):
         pytest.skip("torch.compile does not work here")
-    arguments = (*random_images(8, 32, 32), torch.arange(16).view(2, 8))
+    arguments = (random_images(8, 32, 32), torch.arange(16).view(2, 8))
     views = StandardViews(EVERYTHING, 32)
     expected = views(*arguments)
     views.compile()

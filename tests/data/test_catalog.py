@@ -1,11 +1,15 @@
+import os
 import shutil
+import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 
+from crl_lightning.data import scan
 from crl_lightning.data.catalog import open_catalog
+from crl_lightning.data.sources.files import Files
 from crl_lightning.errors import UserError
 from tests.support import write_classes, write_image
 
@@ -26,6 +30,8 @@ def test_hidden_and_foreign_files_change_neither_classes_nor_counts(tmp_path, ca
     (tmp_path / "a" / "notes.txt").write_text("not an image")
     (tmp_path / "empty").mkdir()
     (tmp_path / "b" / "loop").symlink_to(tmp_path)
+    (tmp_path / "b" / "above").symlink_to(tmp_path.parent)
+    (tmp_path / "b" / "itself").symlink_to(tmp_path / "b" / "itself")
     catalog = open_catalog(tmp_path)
     assert catalog.classes == ["a", "b"]
     assert entries(catalog, tmp_path) == clean
@@ -84,10 +90,81 @@ def test_too_many_unreadable_files_stop_the_run(tmp_path):
         open_catalog(tmp_path)
 
 
-def test_a_scan_in_worker_processes_keeps_the_order(tmp_path):
+def test_a_scan_in_worker_processes_keeps_the_order(tmp_path, monkeypatch):
     write_classes(tmp_path, {"a": 300, "b": 300}, size=(4, 4))
+    monkeypatch.setattr(scan, "_CHUNK", 100)
     shutil.copy(tmp_path / "a" / "007.png", tmp_path / "b" / "299.png")
     catalog = open_catalog(tmp_path)
     assert np.flatnonzero(catalog.hashes == catalog.hashes[7]).tolist() == [7, 599]
     with Image.open(tmp_path / "b" / "100.png") as expected:
         np.testing.assert_array_equal(catalog.images.pixels[400], expected)
+
+
+def test_things_that_are_not_files_are_named_and_never_opened(tmp_path, caplog):
+    write_classes(tmp_path, {".": 3})
+    os.mkfifo(tmp_path / "pipe.png")
+    (tmp_path / "dangling.png").symlink_to(tmp_path / "gone")
+    (tmp_path / "loop.png").symlink_to(tmp_path / "loop.png")
+    (tmp_path / "IMG_1.HEIC").touch()
+    assert len(open_catalog(tmp_path)) == 3
+    for text in ("pipe.png (not a file)", "dangling.png (No such", "loop.png (Too many", "1 .heic"):
+        assert text in caplog.text
+
+
+@pytest.fixture
+def reads(monkeypatch, cache_dir):
+    """The names of the files that are read, of sources that all count as worth remembering."""
+    names, read = [], Files.read
+    monkeypatch.setattr(scan, "_REMEMBERED_FILES", 0)
+    monkeypatch.setattr(scan, "_SETTLED_NS", 0)
+    monkeypatch.setattr(Files, "read", lambda self, i: names.append(self.name(i)) or read(self, i))
+    return names
+
+
+def test_a_second_scan_reads_only_what_changed_even_with_its_size_and_time_kept(tmp_path, reads):
+    paths = [write_image(tmp_path / f"{seed}.bmp", seed, size=(80, 80)) for seed in range(4)]
+    first = open_catalog(tmp_path)
+    assert len(reads) == 4
+    reads.clear()
+    assert open_catalog(tmp_path).hashes.tolist() == first.hashes.tolist()
+    assert not reads
+
+    before = paths[1].stat()
+    time.sleep(0.02)  # the file system's clock ticks this slowly
+    paths[1].write_bytes(paths[2].read_bytes())
+    os.utime(paths[1], ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert open_catalog(tmp_path).hashes.tolist() == first.hashes[[0, 2, 2, 3]].tolist()
+    assert reads == ["1.bmp"]
+
+
+def test_a_damaged_or_unusable_cache_changes_nothing(
+    tmp_path, reads, cache_dir, monkeypatch, caplog
+):
+    data = write_classes(tmp_path / "data", {".": 3}, size=(80, 80))
+    expected = open_catalog(data).hashes.tolist()
+    for file in cache_dir.glob("*/*"):
+        file.write_bytes(file.read_bytes()[:150])
+    assert open_catalog(data).hashes.tolist() == expected
+    for place, cause in ((data / "cache", "inside the data"), (data.parent / "a", "Cannot write")):
+        (tmp_path / "a").touch()
+        monkeypatch.setenv("CRL_CACHE_DIR", str(place))
+        assert open_catalog(data).hashes.tolist() == expected
+        assert cause in caplog.text
+    assert len(list(data.iterdir())) == 3
+
+
+def test_links_to_one_file_are_read_once_and_are_copies(tmp_path, reads):
+    original = write_image(tmp_path / "a.png", 0, size=(80, 80))
+    (tmp_path / "b.png").symlink_to(original)
+    (tmp_path / "c.png").hardlink_to(original)
+    catalog = open_catalog(tmp_path)
+    assert (len(catalog), len(set(catalog.hashes)), reads) == (3, 1, ["a.png"])
+
+
+def test_a_scan_of_headers_finds_the_same_sizes_and_hashes(real_data, monkeypatch):
+    whole = open_catalog(real_data("formats"))
+    monkeypatch.setattr(scan, "DECODED_FILES", 0)
+    quick = open_catalog(real_data("formats"))
+    assert (whole.decoded, quick.decoded) == (True, False)
+    np.testing.assert_array_equal(quick.images.sizes, whole.images.sizes)
+    np.testing.assert_array_equal(quick.hashes, whole.hashes)

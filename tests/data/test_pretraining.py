@@ -1,11 +1,21 @@
+import itertools
+import multiprocessing
+import shutil
+import sys
+from dataclasses import replace
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 from torchvision.transforms.v2 import functional as TF
 
-from crl_lightning.augment import ViewsConfig
+from crl_lightning.augment import StandardViews, ViewsConfig
 from crl_lightning.data import LatentClassDataModule, UnlabeledDataModule
+from crl_lightning.data.catalog import open_catalog
+from crl_lightning.data.feeds import CropFeed, build_feed
+from crl_lightning.data.labeled import scoring_loader
 from crl_lightning.data.pretraining import default_batch_size
 from crl_lightning.errors import UserError
 from tests.support import write_classes, write_image
@@ -71,3 +81,68 @@ def test_without_augmentation_a_view_is_the_central_square(tmp_path):
         UnlabeledDataModule(tmp_path, image_size=12, views=ViewsConfig(enabled=False))
     )
     torch.testing.assert_close(views, expected.expand_as(views), rtol=0, atol=1.01 / 255)
+
+
+@pytest.mark.parametrize("size", [(40, 50), (150, 130), (500, 700)])
+def test_crops_on_the_host_equal_those_on_the_device(tmp_path, size):
+    write_classes(tmp_path, {".": 4}, size=size)
+    images, keys = open_catalog(tmp_path).images, np.arange(24).reshape(6, 4)
+    views = StandardViews(ViewsConfig(source_size=1000, quarter_turns=True, blur=0.5), 160)
+    feed = CropFeed(images, views)
+    made = feed.on_device(feed.load(np.arange(4)[None], keys, None))
+    whole = torch.from_numpy(np.stack([images.open(row) for row in range(4)]))
+    expected = views(whole, torch.from_numpy(keys))
+    assert (made - expected).abs().mean() < 0.5 / 255  # crops travel as whole numbers
+    assert (made - expected).abs().max() < 12 / 255  # which the colour jitter can magnify
+
+
+def test_reduced_photos_keep_the_pixels_that_the_smallest_crop_needs(real_data):
+    images = open_catalog(real_data("formats") / "exif_orientation").images
+    plain, keys = ViewsConfig(jitter=0, grayscale=0, blur=0), np.arange(36).reshape(4, 9)
+
+    def views(**options):
+        feed = build_feed(images, replace(plain, crop_scale=(0.08, 0.08), **options), 96)
+        return feed.on_device(feed.load(np.arange(9)[None], keys, None)), feed.store.sizes
+
+    def detail(made):
+        return float(made.diff(dim=3).abs().mean())
+
+    (kept, sizes), full, low = views(), views(source_size=9999)[0], views(source_size=96)[0]
+    assert (0.08 * sizes.prod(axis=1) >= 96**2).all()
+    assert (sizes < images.sizes / 4).all()
+    assert detail(kept) > 0.75 * detail(full) > 1.5 * detail(low)
+
+
+def test_workers_that_shared_memory_cannot_serve_are_not_started(tmp_path, monkeypatch, caplog):
+    write_classes(tmp_path, {".": 16}, size=(150, 150))
+    data = UnlabeledDataModule(tmp_path, image_size=128, batch_size=16, workers=4)
+    assert data.train_dataloader().num_workers == 4
+    for free, workers in ((10e6, 2), (3e6, 0)):  # a batch is 1.6 MB
+        usage = shutil.disk_usage("/")._replace(free=int(free))
+        monkeypatch.setattr(shutil, "disk_usage", lambda _, usage=usage: usage)
+        assert data.train_dataloader().num_workers == workers
+        scoring = scoring_loader(data.corpus.data, np.arange(16), 128, "cpu", 32, workers=4)
+        assert scoring.num_workers == workers
+    assert "need 15.7 MB of shared memory, and /dev/shm has 10 MB free" in caplog.text
+
+
+def private_bytes(process):
+    lines = Path(f"/proc/{process}/smaps_rollup").read_text().splitlines()
+    return 1024 * sum(int(line.split()[1]) for line in lines if line.startswith("Private_Dirty"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's accounts of memory")
+def test_a_workers_own_memory_stays_flat_over_a_million_rows(tmp_path):
+    write_classes(tmp_path, {"0": 1000}, size=(2, 2))
+    for link in range(1, 1000):
+        (tmp_path / str(link)).symlink_to("0")
+    rows = (f"{link}/{index:03}.png\n" for link in range(1000) for index in range(1000))
+    (tmp_path / "all.csv").write_text("path\n" + "".join(rows))
+    data = UnlabeledDataModule(tmp_path / "all.csv", image_size=4, workers=1, preload=False)
+    assert len(data.sampler.rows) == 10**6
+    before = set(multiprocessing.active_children())
+    batches = iter(data.train_dataloader())
+    (worker,) = set(multiprocessing.active_children()) - before
+    sizes = [private_bytes(worker.pid) for _ in itertools.islice(batches, 80)]
+    # A list of paths would by now have had 50 MB of its pages copied.
+    assert sizes[-1] - sizes[5] < 8e6

@@ -3,8 +3,8 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from crl_lightning.data.catalog import Groups
 from crl_lightning.data.samplers import LatentClassSampler, ShuffledSampler
+from crl_lightning.data.sources.listing import Groups
 from crl_lightning.errors import UserError
 
 GROUP_OF = np.array([0] * 6 + [1] * 3 + [2])

@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from crl_lightning.data import load_corpus
-from crl_lightning.data.catalog import Catalog, Groups
+from crl_lightning.data.catalog import Catalog
 from crl_lightning.data.record import Role, SplitRecord
+from crl_lightning.data.sources.listing import Groups
 from crl_lightning.data.splits import split
 from crl_lightning.errors import UserError
 from tests.support import write_classes, write_csv
@@ -163,7 +164,7 @@ def test_nothing_tied_to_a_held_out_image_is_trained_on(images, memberships, see
     memberships = [*memberships, (0, 99), (1, 99)]
     labels[:2] = 0, 1  # one group of mixed classes, so that the groups are not the labels
     groups = Groups(*np.array(memberships).T, [str(i) for i in range(100)])
-    catalog = Catalog("", None, hashes, labels, ["a", "b", "c"], declared, groups)
+    catalog = Catalog("", None, hashes, hashes, labels, ["a", "b", "c"], declared, groups)
     result = split(catalog, catalog, labels, None, SplitRecord.empty(), seed)
 
     held = set(

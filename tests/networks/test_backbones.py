@@ -1,4 +1,7 @@
+import copy
+
 import pytest
+import timm
 import torch
 from torch import nn
 from torchvision import models
@@ -6,6 +9,8 @@ from torchvision.transforms.v2 import functional as TF
 
 from crl_lightning.errors import UserError
 from crl_lightning.networks import Encoder, build_encoder
+from crl_lightning.networks.backbones import library_model
+from crl_lightning.optim import OptimizerConfig, build_optimizer
 
 
 @pytest.mark.parametrize(
@@ -43,7 +48,15 @@ def test_a_standard_resnet_is_torchvisions():
     ("name", "args", "message"),
     [
         ("resnet17", None, "Unknown encoder"),
-        ("resnet18", {"width": 2}, "no encoder_args"),
+        ("small_cnn", {"width": 2}, "no encoder_args"),
+        ("resnet18", {"width": 2}, "Check --image_size and encoder_args"),
+        ("resnet18", {"weights": "DEFAULT"}, "Weights go in the encoder's name"),
+        ("torchvision:resnet18.best", None, "Use IMAGENET1K_V1, DEFAULT"),
+        ("timm:resnet_18", None, "Use resnet18"),
+        ("timm:resnet18.best", None, "resnet18.a1_in1k"),
+        ("timm:local-dir:/no/such/folder", None, "Cannot load the weights"),
+        ("timm:vit_small_patch14_dinov2", {"depth": 1}, "Use --image_size 14"),
+        ("vit_b_32", None, "indivisible by patch size"),
         ("no_such_package.Net", None, "Cannot import"),
         ("pathlib.Path", None, "not a subclass"),
         ("tests.support.TinyNet", {"depth": 2}, "encoder_args"),
@@ -58,3 +71,91 @@ def test_bad_encoders_are_refused(name, args, message):
 def test_a_module_that_needs_another_size_says_so():
     with pytest.raises(UserError, match="image_size"):
         Encoder(nn.Sequential(nn.Flatten(), nn.Linear(3 * 8 * 8, 4)), 16)
+
+
+FAMILIES = {
+    "alexnet": 4096,
+    "convnext_tiny": 768,
+    "densenet121": 1024,
+    "efficientnet_b0": 1280,
+    "googlenet": 1024,
+    "inception_v3": 2048,
+    "maxvit_t": 512,
+    "mnasnet0_5": 1280,
+    "mobilenet_v2": 1280,
+    "mobilenet_v3_small": 1024,
+    "regnet_y_400mf": 440,
+    "torchvision:resnet18": 512,
+    "shufflenet_v2_x0_5": 1024,
+    "squeezenet1_1": 512,
+    "swin_t": 768,
+    "vgg11": 4096,
+    "vit_b_32": 768,
+    "timm:resnet10t": 512,
+    "timm:convnext_atto": 320,
+    "timm:efficientnet_lite0": 1280,
+    "timm:mobilenetv4_conv_small": 1280,
+    "timm:regnety_002": 368,
+    "timm:test_nfnet": 192,
+    "timm:vit_tiny_patch16_224": 192,
+    "timm:deit_tiny_distilled_patch16_224": 192,
+    "timm:eva02_tiny_patch14_224": 192,
+    "timm:swin_tiny_patch4_window7_224": 768,
+    "timm:mixer_s32_224": 512,
+    "timm:mobilevit_xxs": 320,
+    "timm:levit_128s": 384,
+}
+SIZES = {"inception_v3": 96, "maxvit_t": 224, "timm:eva02_tiny_patch14_224": 56}
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_model_of_each_family_gives_features_and_trains_every_weight(name):
+    size = SIZES.get(name, 64)
+    encoder = build_encoder(name, size)
+    features = encoder(torch.rand(2, 3, size, size))
+    assert features.shape == (2, FAMILIES[name])
+    features.square().mean().backward()
+    assert [name for name, weight in encoder.named_parameters() if weight.grad is None] == []
+
+
+def test_a_transformers_tokens_and_positions_are_not_decayed():
+    encoder = build_encoder("timm:test_vit", 32)
+    decayed = set(build_optimizer(encoder, OptimizerConfig(), 256).param_groups[0]["params"])
+    assert encoder.backbone.patch_embed.proj.weight in decayed
+    assert not decayed & {encoder.backbone.cls_token, encoder.backbone.pos_embed}
+
+
+def test_a_pretrained_timm_model_computes_what_timm_does(published):
+    name = published("resnet18.a1_in1k")
+    stock, images = timm.create_model(name, True, num_classes=0).eval(), torch.rand(2, 3, 64, 64)
+    facts = stock.pretrained_cfg
+    expected = stock(TF.normalize(images, facts["mean"], facts["std"]))
+    for given in (f"timm:{name}", f"timm:hf-hub:timm/{name}"):
+        torch.testing.assert_close(
+            build_encoder(given, 64).eval()(images), expected, rtol=1e-4, atol=1e-4
+        )
+    with pytest.raises(UserError, match="has no small stem"):
+        build_encoder(f"timm:{name}", 32, "small")
+
+
+@pytest.mark.parametrize("name", ["googlenet", "resnet18"])
+def test_torchvisions_weights_load_as_in_its_own_builder(name, tmp_path, monkeypatch):
+    weights = models.get_model_weights(name).DEFAULT
+    options = {"init_weights": False} if name == "googlenet" else {}
+    (tmp_path / "hub" / "checkpoints").mkdir(parents=True)
+    file = tmp_path / "hub" / "checkpoints" / weights.url.rpartition("/")[2]
+    torch.save(models.get_model(name, **options).state_dict(), file)  # in place of the download
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    stock, images = models.get_model(name, weights=weights).eval(), torch.rand(2, 3, 32, 32)
+    stock.fc, preset = nn.Identity(), weights.transforms()
+    encoder = build_encoder(f"torchvision:{name}.default", 32).eval()
+    expected = stock(TF.normalize(images, preset.mean, preset.std))
+    torch.testing.assert_close(encoder(images), expected, rtol=1e-4, atol=1e-6)
+
+    file.write_bytes(b"damaged")
+    plain, args = library_model(f"torchvision:{name}.default").without_weights({})
+    rebuilt = build_encoder(plain, 32, "standard", args).eval()
+    rebuilt.load_state_dict(copy.deepcopy(encoder.state_dict()))
+    assert torch.equal(rebuilt(images), encoder(images))
+    with pytest.raises(UserError, match="Cannot get the weights"):
+        build_encoder(f"torchvision:{name}.default", 32)

@@ -39,6 +39,12 @@ def test_only_numbers_and_known_words_are_public():
         "method": {"name": "latent_class", "k": 2},
         "views": {"zoom": [1.0, 2.0]},
     }
+    names = {
+        "timm:resnet18.a1_in1k": "timm:resnet18.a1_in1k",
+        "timm:local-dir:/a.b/c": "timm:local-dir",
+    }
+    for name, public in (names | {"object:secret.Net": "Net"}).items():
+        assert public_settings({"encoder": name}) == {"encoder": public}
 
 
 @pytest.mark.parametrize(

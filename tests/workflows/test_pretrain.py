@@ -14,8 +14,8 @@ import yaml
 import crl_lightning as crl
 from crl_lightning.augment.pipeline import _albumentations
 from crl_lightning.callbacks import checkpoint
-from crl_lightning.data.labeled import Squares
 from crl_lightning.data.record import Role
+from crl_lightning.data.store import Squares
 from crl_lightning.methods import Method, SimCLR
 from crl_lightning.optim import OptimizerConfig
 from crl_lightning.workflows.settings import parse_settings, read_settings, recipe_names

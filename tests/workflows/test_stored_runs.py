@@ -4,6 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 
 import crl_lightning as crl
 from tests.support import QUICK, ROOT
@@ -32,3 +33,13 @@ def test_it_resumes_and_gains_a_verdict(stored):
     summary = crl.pretrain(stored.path / "config.yaml", out=stored.path, **QUICK | CPU).summary
     assert summary["knn/top1"] == pytest.approx(before["knn/top1"])
     assert "untrained" in summary["verdict/text"]
+
+
+def test_its_split_is_kept_by_a_run_in_todays_format(stored, tmp_path):
+    assert torch.load(stored.checkpoint_path, weights_only=True)["format_version"] == 1
+    probed = crl.probe(stored, out=tmp_path / "probe", **QUICK | CPU)
+    assert torch.load(probed.checkpoint_path, weights_only=True)["format_version"] == 2
+    np.testing.assert_array_equal(probed.split.hashes, stored.split.hashes)
+    np.testing.assert_array_equal(probed.split.roles, stored.split.roles)
+    with pytest.raises(crl.UserError, match=r"views\.preset is natural, not grey"):
+        crl.pretrain(stored.path / "config.yaml", out=stored.path, views={"preset": "grey"})

@@ -1,7 +1,7 @@
 import pytest
 
-from crl_lightning.data.listing import Declared, Listing
-from crl_lightning.data.manifest import read_manifest
+from crl_lightning.data.sources.listing import Declared
+from crl_lightning.data.sources.manifest import read_manifest
 from crl_lightning.errors import UserError
 
 CLEAN = """path,label,group,split
@@ -24,24 +24,28 @@ SAVED = {
 }
 
 
-@pytest.mark.parametrize("form", SAVED)
+FILES = {name: text.encode() for name, text in SAVED.items()}
+FILES |= {name: SAVED["tabs"].encode(name) for name in ("utf-16", "utf-16-le", "utf-16-be")}
+FILES["Excel's hint"] = ("sep=;\n" + SAVED["semicolons"]).encode()
+
+
+@pytest.mark.parametrize("form", FILES)
 def test_files_as_people_save_them_give_the_clean_result(tmp_path, form):
-    (tmp_path / "m.csv").write_bytes(SAVED[form].encode())
-    assert read_manifest(tmp_path / "m.csv") == Listing(
-        tmp_path,
-        paths=["x/a.png", "x/b.png", "x/c.png"],
-        labels=["NA", "größe 1", ""],
-        splits=[Declared.TRAIN, Declared.TEST, Declared.TRAIN],
-        members=[0, 1, 0],
-        groups=["007", "7", "8, left"],
-    )
+    (tmp_path / "m.csv").write_bytes(FILES[form])
+    listing = read_manifest(tmp_path / "m.csv")
+    paths = [listing.items.path(index) for index in range(len(listing.items))]
+    assert paths == [str(tmp_path / "x" / f"{name}.png") for name in "abc"]
+    assert (listing.labels.ids.tolist(), listing.labels.names) == ([0, 1, -1], ["NA", "größe 1"])
+    assert listing.splits.tolist() == [Declared.TRAIN, Declared.TEST, Declared.TRAIN]
+    rows, ids, names = listing.groups
+    assert (rows.tolist(), [names[i] for i in ids]) == ([0, 1, 0], ["007", "7", "8, left"])
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
         (b"file,group\na.png,1\n", "no `path` column"),
-        (CLEAN.encode("utf-16"), "not UTF-8"),
+        (CLEAN.encode("cp1252"), "not UTF-8"),
         (b"path,group,group\n", "two group columns"),
         (b"path,split\na.png,holdout\n", "line 2: the split is 'holdout'"),
         (b"path,label\na.png,cat\n./a.png,dog\n", "line 3: a.png is labelled both"),

@@ -1,0 +1,50 @@
+"""Arrays of any numeric type to 8-bit RGB."""
+
+import numpy as np
+
+Span = tuple[float, float]
+EIGHT_BITS, SIXTEEN_BITS = (0.0, 255.0), (0.0, 65535.0)
+_INTEGER_TOPS, _FLOAT_TOPS = (1, 255, 4095, 65535), (1, 255, 65535)
+_OVERSHOOT = 0.3  # resampling and wide gamuts leave floats outside their range
+_FILLED = 0.25
+_BLOCK_BYTES = 2**26
+
+
+def value_span(values: np.ndarray) -> Span:
+    """The values that mean black and white: a usual range that `values` fit, else their own."""
+    if values.dtype == np.uint8:
+        return EIGHT_BITS
+    low, high = np.inf, -np.inf
+    for block in np.array_split(values, min(len(values), 1 + values.nbytes // _BLOCK_BYTES)):
+        finite = block[np.isfinite(block)]
+        if finite.size:
+            low, high = min(low, float(finite.min())), max(high, float(finite.max()))
+    floating = values.dtype.kind == "f"
+    for top in _FLOAT_TOPS if floating else _INTEGER_TOPS:
+        slack = floating * (_OVERSHOOT if top == 1 else top * _OVERSHOOT / 3)
+        filled = not floating or top == 1 or high >= top * _FILLED
+        if low >= -slack and high <= top + slack and filled:
+            return 0.0, float(top)
+    return low, high
+
+
+def to_rgb(values: np.ndarray, span: Span) -> np.ndarray:
+    """[H, W] or [H, W, C] of grey or RGB, perhaps with alpha -> uint8 [H, W, 3], over white."""
+    values = np.atleast_3d(values)
+    if values.shape[2] in (2, 4):
+        opacity = _to_eight_bits(values[..., -1:], span).astype(np.uint16)
+        shade = 255 - _to_eight_bits(values[..., :-1], span)
+        values = (255 - (shade * opacity + 127) // 255).astype(np.uint8)
+    else:
+        values = _to_eight_bits(values, span)
+    return values.repeat(3, axis=2) if values.shape[2] == 1 else np.ascontiguousarray(values)
+
+
+def _to_eight_bits(values: np.ndarray, span: Span) -> np.ndarray:
+    if span == EIGHT_BITS and values.dtype == np.uint8:
+        return values
+    low, high = span
+    scaled = np.subtract(values, low, dtype=np.result_type(values, np.float32))
+    scaled *= 255 / (high - low or 1)
+    np.nan_to_num(scaled, copy=False).clip(0, 255, out=scaled).round(out=scaled)
+    return scaled.astype(np.uint8)

@@ -1,0 +1,85 @@
+"""Every kind of source, as a `Listing`."""
+
+import glob
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from braceexpand import braceexpand
+from torch.utils.data import Dataset
+
+from crl_lightning.data.sources import named
+from crl_lightning.data.sources.arrays import ARRAY_SUFFIXES, list_arrays
+from crl_lightning.data.sources.datasets import list_dataset
+from crl_lightning.data.sources.folder import is_image, list_folder, walk
+from crl_lightning.data.sources.listing import Listing
+from crl_lightning.data.sources.manifest import MANIFEST_SUFFIXES, read_manifest
+from crl_lightning.data.sources.shards import is_shard, list_shards
+from crl_lightning.errors import UserError, require
+from crl_lightning.imports import OBJECT, class_path
+
+Source = str | os.PathLike[str] | Dataset[Any] | Mapping[str, Dataset[Any]]
+_KINDS = "a folder of images, or a .csv, .tsv, .npz, .npy or .tar file"
+
+
+def is_path(source: object) -> bool:
+    """Whether a source is given by name, and not as a Python object."""
+    return isinstance(source, str | os.PathLike)
+
+
+def name_of(source: Source) -> str:
+    """A name for the source that holds from any working directory."""
+    if not isinstance(source, str | os.PathLike):
+        return OBJECT + class_path(type(source))
+    name = os.fspath(source)
+    require(name, f"The path of the data is empty. Give {_KINDS}.")
+    if name.startswith(named.TORCHVISION):
+        return named.full_name(name)
+    if name == named.DIGITS or name.startswith(OBJECT):
+        return name
+    return os.path.abspath(os.path.expanduser(name))
+
+
+def list_source(source: Source) -> Listing:
+    """What a source holds."""
+    name = name_of(source)
+    if not is_path(source):
+        return list_dataset(name, source)
+    require(
+        not name.startswith(OBJECT),
+        f"The data was a Python object, {name.removeprefix(OBJECT)}. "
+        "Pass it again in the Python API, or give --data.",
+    )
+    if name == named.DIGITS:
+        return named.list_digits()
+    if name.startswith(named.TORCHVISION):
+        return named.list_torchvision(name)
+    path = Path(name)
+    if path.is_dir():
+        files = list(walk(path))
+        shards = [] if any(map(is_image, files)) else list(filter(is_shard, files))
+        return list_shards(name, path, shards) if shards else list_folder(path, files)
+    if is_shard(name):
+        matches = [name] if path.exists() else _expand(name)
+        root = os.path.commonpath([os.path.dirname(match) for match in matches])
+        return list_shards(name, Path(root), [os.path.relpath(match, root) for match in matches])
+    require(path.exists(), f"{path} does not exist. Give {_KINDS}.")
+    if path.suffix.lower() in ARRAY_SUFFIXES:
+        return list_arrays(path)
+    require(path.suffix.lower() in MANIFEST_SUFFIXES, f"{path} is not {_KINDS}. Give one of those.")
+    return read_manifest(path)
+
+
+def _expand(pattern: str) -> list[str]:
+    """The files of `shard-{000..099}.tar` or `shard-*.tar`."""
+    try:
+        parts = braceexpand(pattern, escape=False)
+    except ValueError as error:
+        raise UserError(f"{pattern} does not exist, and its braces do not match.") from error
+    matches = []
+    for part in parts:
+        found = [part] if os.path.exists(part) else sorted(glob.glob(part))
+        require(found, f"{part} does not exist. Correct the path of the shards.")
+        matches += found
+    return list(dict.fromkeys(matches))

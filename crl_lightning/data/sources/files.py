@@ -1,0 +1,64 @@
+"""Images that are files of their own."""
+
+import os
+import stat
+from collections.abc import Iterable
+from typing import IO, cast
+
+from PIL.ContainerIO import ContainerIO
+
+from crl_lightning.data.decode import open_image
+from crl_lightning.data.sources.listing import Items, Stamp, Texts
+
+MAX_BYTES = 2**31
+_LARGE_BYTES = 2**25
+
+
+class Files(Items):
+    """The files at `paths`, which are absolute or start at `root`."""
+
+    def __init__(self, root: str | os.PathLike[str], paths: Iterable[str]) -> None:
+        self._root, self._paths = os.path.join(os.fsencode(root), b""), Texts(paths)
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+    def read(self, index: int) -> bytes:
+        return read_file(self._location(index))
+
+    def name(self, index: int) -> str:
+        return os.fsdecode(self._paths[index])
+
+    def path(self, index: int) -> str:
+        return os.path.normpath(os.fsdecode(os.path.join(self._root, self._paths[index])))
+
+    def stamp(self, index: int) -> Stamp:
+        location = self._location(index)
+        return Stamp.of(location, os.stat(location))
+
+    def _location(self, index: int) -> bytes:
+        path = self._paths[index]
+        # Joining takes as long as reading a small file.
+        return self._root + path if path[:1].isalnum() and os.sep == "/" else self._join(path)
+
+    def _join(self, path: bytes) -> bytes:
+        return os.path.join(self._root, path)
+
+
+def read_file(path: str | bytes | os.PathLike[str], start: int = 0, size: int = -1) -> bytes:
+    """An image file's bytes, or the `size` of them at `start`. A large one's header comes first."""
+    status = os.stat(path)
+    if not stat.S_ISREG(status.st_mode):  # a pipe or a device might never end
+        raise ValueError("not a file")
+    size = status.st_size if size < 0 else size
+    if size >= MAX_BYTES:
+        raise ValueError(f"over the limit of {MAX_BYTES // 2**30} GiB")
+    with open(path, "rb", buffering=0) as file:
+        if size > _LARGE_BYTES:
+            open_image(cast(IO[bytes], ContainerIO(file, start, size)))
+        if start or size > _LARGE_BYTES:
+            file.seek(start)
+        content = file.read(size)
+        while len(content) < size and (rest := file.read(size - len(content))):
+            content += rest
+        return content

@@ -1,0 +1,160 @@
+"""The interface of every source: its items, and what it says of them before any is opened."""
+
+import math
+import os
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+
+UNLABELED = -1
+
+
+class Declared(IntEnum):
+    """The split in which the user put an image. Where there are two, the later one wins."""
+
+    TRAIN = 0
+    VAL = 1
+    TEST = 2
+
+
+SPLIT_NAMES = {
+    "train": Declared.TRAIN,
+    "training": Declared.TRAIN,
+    "val": Declared.VAL,
+    "valid": Declared.VAL,
+    "validation": Declared.VAL,
+    "test": Declared.TEST,
+    "testing": Declared.TEST,
+}
+
+
+class Items:
+    """Random access to a source's images. Workers share it, so it holds arrays and no lists."""
+
+    slow = True  # whether reading costs more than a copy, so that a cache can repay
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    def read(self, index: int) -> bytes | np.ndarray:
+        """An image file's content, or uint8 [H, W, 3]. It may raise anything."""
+        raise NotImplementedError
+
+    def name(self, index: int) -> str:
+        """What to call an item in a message."""
+        return f"row {index}"
+
+    def path(self, index: int) -> str | None:
+        """An item's absolute path, if it has one."""
+        return None
+
+    def stamp(self, index: int) -> "Stamp | None":
+        """What tells, without reading an item, whether it has changed, if anything does."""
+        return None
+
+
+class Stamp(NamedTuple):
+    """Items with one `key` have the same content, of `size` bytes, last `changed` at that time."""
+
+    key: int
+    size: int
+    changed: int
+
+    @classmethod
+    def of(cls, path: str | bytes | os.PathLike[str], status: os.stat_result) -> "Stamp":
+        """A file's. Tools can set its time of modification back, but not its time of change."""
+        file = status.st_ino or int.from_bytes(os.fsencode(path))  # some file systems have none
+        times = status.st_mtime_ns, status.st_ctime_ns
+        return cls(hash((status.st_dev, file, status.st_size, *times)), status.st_size, times[1])
+
+    def part(self, place: int, size: int) -> "Stamp":
+        """That of one item among those in this file."""
+        return Stamp(hash((self.key, place)), size, self.changed)
+
+
+class Names(NamedTuple):
+    """Row i has the name `names[ids[i]]`, or none if its id is `UNLABELED`."""
+
+    ids: np.ndarray
+    names: list[str]
+
+    @classmethod
+    def of(cls, texts: Sequence[str], numeric: bool = False) -> "Names":
+        """Names sorted as text or, if `numeric` and they all are, as numbers. "" is none."""
+        names = sorted(set(texts) - {""})
+        if numeric and all(name.isdecimal() for name in names):
+            names.sort(key=int)
+        index = {"": UNLABELED} | {name: place for place, name in enumerate(names)}
+        return cls(np.fromiter(map(index.__getitem__, texts), np.int64, len(texts)), names)
+
+    @classmethod
+    def none(cls, count: int) -> "Names":
+        """So many rows with no name."""
+        return cls(np.full(count, UNLABELED), [])
+
+    def select(self, rows: np.ndarray) -> "Names":
+        """Those of `rows`, without the names that none of them has."""
+        ids = self.ids[rows]
+        present = np.bincount(ids[ids != UNLABELED], minlength=len(self.names)) > 0
+        places = np.append(np.cumsum(present) - 1, UNLABELED)
+        return Names(places[ids], [self.names[place] for place in np.flatnonzero(present).tolist()])
+
+
+class Groups(NamedTuple):
+    """Memberships as a list of pairs: image `rows[i]` is in the group `names[ids[i]]`."""
+
+    rows: np.ndarray
+    ids: np.ndarray
+    names: Sequence[str]
+
+    @classmethod
+    def of(cls, names: Names) -> "Groups":
+        """Each row in the group of its name, if it has one."""
+        rows = np.flatnonzero(names.ids != UNLABELED)
+        return cls(rows, names.ids[rows], names.names)
+
+
+@dataclass
+class Listing:
+    """A label and a `Declared` split for each item. `ignored` counts other files by suffix."""
+
+    items: Items
+    labels: Names
+    splits: np.ndarray
+    groups: Groups = field(default_factory=lambda: Groups.of(Names.none(0)))
+    ignored: Counter[str] = field(default_factory=Counter)
+
+
+class Texts:
+    """Strings in one block of bytes, since forked workers would copy a list as they read it."""
+
+    def __init__(self, texts: Iterable[str]) -> None:
+        encoded = [os.fsencode(text) for text in texts]
+        self._bytes = b"".join(encoded)
+        self._starts = np.cumsum([0, *map(len, encoded)])
+
+    def __len__(self) -> int:
+        return len(self._starts) - 1
+
+    def __getitem__(self, index: int) -> bytes:
+        return self._bytes[self._starts.item(index) : self._starts.item(index + 1)]
+
+
+def canonical(name: str) -> str:
+    """One spelling for a class or group, whose accents macOS and Windows store differently."""
+    return unicodedata.normalize("NFC", name)
+
+
+def name_from(value: Any) -> str:
+    """Text or a whole number names a class or a group. -1, boxes, masks and the like do not."""
+    if hasattr(value, "shape") and math.prod(value.shape) == 1:
+        value = value.item()
+    if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
+        value = str(int(value))
+    text = value.decode() if isinstance(value, bytes) else value
+    return canonical(text.strip()) if isinstance(text, str) and text.strip() != "-1" else ""

@@ -1,0 +1,212 @@
+"""Tar files in the WebDataset layout, or of class folders. Members are read where they lie."""
+
+import json
+import lzma
+import os
+import re
+import tarfile
+import zlib
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import nullcontext, suppress
+from pathlib import Path
+from typing import IO, Any, NamedTuple, cast
+
+import numpy as np
+
+from crl_lightning.data import cache
+from crl_lightning.data.parallel import parallel_map
+from crl_lightning.data.sources.files import Files, read_file
+from crl_lightning.data.sources.folder import count_suffixes, interpret, is_hidden, is_image
+from crl_lightning.data.sources.listing import (
+    SPLIT_NAMES,
+    Groups,
+    Listing,
+    Names,
+    Stamp,
+    name_from,
+)
+from crl_lightning.errors import UserError, brief, require
+from crl_lightning.files import write_text
+
+SHARD_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2")
+_REMEMBERED_BYTES = 2**25
+_MAX_NOTE_BYTES = 2**26
+_DAMAGE = (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, OSError)
+
+
+class _Member(NamedTuple):
+    """An image, where its bytes are, and what its sample says of it."""
+
+    name: str
+    start: int
+    size: int
+    label: str
+    group: str
+    split: str
+
+
+class _Shards(Files):
+    """`spans` [N, 3] holds each image's shard, start and size."""
+
+    def __init__(self, root: Path, names: list[str], shards: list[Path], spans: np.ndarray) -> None:
+        super().__init__(root, names)
+        self._files, self._spans = [_uncompressed(shard) for shard in shards], spans
+        self._stamps = [Stamp.of(shard, shard.stat()) for shard in shards]
+
+    def read(self, index: int) -> bytes:
+        shard, start, size = self._spans[index].tolist()
+        return read_file(self._files[shard], start, size)
+
+    def stamp(self, index: int) -> Stamp:
+        shard, start, size = self._spans[index].tolist()
+        return self._stamps[shard].part(start, size)
+
+
+def is_shard(name: str) -> bool:
+    """Whether a file's name is that of a tar file."""
+    return name.lower().endswith(SHARD_SUFFIXES)
+
+
+def list_shards(source: str, root: Path, names: Sequence[str]) -> Listing:
+    """The images of the tar files at `names` under `root`, in their stored order."""
+    shards = [root / name for name in names]
+    contents = _remembered(source, shards)
+    found = [(shard, _Member(*row)) for shard, (rows, _) in enumerate(contents) for row in rows]
+    tops = {member.name.partition("/")[0] for _, member in found}
+    # `tar cf photos.tar photos` puts a folder that means nothing around everything.
+    wrapped = len(tops) == 1 and not {top.lower() for top in tops} & SPLIT_NAMES.keys()
+    places = [
+        f"{os.path.dirname(names[shard])}/{member.name.split('/', wrapped)[-1]}"
+        for shard, member in found
+    ]
+    labels, splits = interpret(places)
+    if any(member.label for _, member in found):
+        labels = [member.label for _, member in found]
+    by_name = [_split_in_name(shard) for shard in shards]
+    for row, (shard, member) in enumerate(found):
+        splits[row] = max(splits[row], by_name[shard], SPLIT_NAMES.get(member.split, 0))
+    spans = np.array([(shard, member.start, member.size) for shard, member in found], np.int64)
+    return Listing(
+        _Shards(root, [f"{names[shard]}/{member.name}" for shard, member in found], shards, spans),
+        Names.of(labels, numeric=True),
+        splits,
+        Groups.of(Names.of([member.group for _, member in found])),
+        count_suffixes(name for _, others in contents for name in others),
+    )
+
+
+def _split_in_name(shard: Path) -> int:
+    """That of `imagenet-val-0001.tar`. A name with two, such as `train_val.tar`, has none."""
+    words = re.findall("[a-z]+", shard.name.lower())
+    splits = {SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES}
+    return splits.pop() if len(splits) == 1 else 0
+
+
+def _remembered(source: str, shards: list[Path]) -> list[Any]:
+    """Each shard's contents. Reading every header is slow, so a large set's are kept."""
+    stamps = [Stamp.of(shard, shard.stat()) for shard in shards]
+    large = sum(stamp.size for stamp in stamps) >= _REMEMBERED_BYTES
+    version = repr(stamps).encode()
+    with cache.optional_entry(source, "members 1", version) if large else nullcontext() as path:
+        if path and path.exists():
+            return json.loads(path.read_bytes())
+        texts = parallel_map(_contents, shards, "Reading shards", whole_node=bool(path))
+        text = f"[{','.join(texts)}]"
+        if path:
+            with suppress(OSError):
+                write_text(path, text)
+        return json.loads(text)
+
+
+def _damaged(shard: Path, error: Exception) -> UserError:
+    return UserError(
+        f"{shard} is not a whole tar file ({brief(error)}). Fetch it again, or remove it."
+    )
+
+
+def _uncompressed(shard: Path) -> Path:
+    """The shard or, since compressed bytes cannot be read at random, a plain copy in the cache."""
+    try:
+        with shard.open("rb") as file, tarfile.open(fileobj=file) as archive:
+            stream = cast(IO[bytes], archive.fileobj)
+            if stream is file:
+                return shard
+            stream.seek(0)
+            return cache.unpacked(shard, "", stream)
+    except _DAMAGE as error:
+        raise _damaged(shard, error) from error
+
+
+def _contents(shard: Path) -> str:
+    """The shard's images and the names of its other files, as JSON."""
+    samples: dict[str, dict[str, tarfile.TarInfo]] = defaultdict(dict)
+    stored: dict[str, tarfile.TarInfo] = {}
+    members, others = [], []
+    try:
+        with _uncompressed(shard).open("rb") as file, tarfile.open(None, "r:", file) as archive:
+            for entry in archive:
+                parts = [part for part in entry.name.split("/") if part not in ("", ".", "..")]
+                # tar stores a file's second name as a link to its first.
+                stored[entry.name] = entry = (
+                    stored.get(entry.linkname, entry) if entry.islnk() else entry
+                )
+                if entry.isdir() or not parts or any(map(is_hidden, parts)):
+                    continue
+                key = "/".join([*parts[:-1], parts[-1].partition(".")[0]])
+                samples[key]["/".join(parts)] = entry
+            file.seek(archive.offset)
+            if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):  # tarfile ends silently
+                raise EOFError("it is cut short or damaged")
+            for key, files in samples.items():
+                images = _sample(shard, file, key, files)
+                members += images
+                used = {f"{key}.cls", f"{key}.json", *(image.name for image in images)}
+                others += [name for name in files if name not in used]
+    except _DAMAGE as error:
+        raise _damaged(shard, error) from error
+    return json.dumps([members, others])
+
+
+def _sample(
+    shard: Path, file: IO[bytes], key: str, files: dict[str, tarfile.TarInfo]
+) -> list[_Member]:
+    """The images among the `files` whose names are the same up to the first dot."""
+    images = [name for name in files if is_image(name)]
+    # Beside `a.jpg`, `a.mask.png` is an annotation. Without it, `cat.1.jpg` is just a name.
+    images = [name for name in images if name.count(".", len(key)) == 1] or images
+    if not images:
+        return []
+    label, group, split = _notes(shard, file, key, files)
+    require(
+        not split or split.lower() in SPLIT_NAMES,
+        f"{shard}: the split of {key} is {split!r}; use train, val or test.",
+    )
+    annotated = len(images) < len(files)
+    if annotated and len(images) > 1:  # views of one thing must stay on one side of a split
+        group = group or f"{shard.name}/{key}"
+    return [
+        _Member(name, files[name].offset_data, files[name].size, label, group, split.lower())
+        for name in images
+    ]
+
+
+def _notes(shard: Path, file: IO[bytes], key: str, files: dict[str, tarfile.TarInfo]) -> list[str]:
+    """The label, group and split in a sample's `.json` and `.cls` files."""
+    notes: dict[str, Any] = {}
+    for name in (f"{key}.json", f"{key}.cls"):
+        if (entry := files.get(name)) is None:
+            continue
+        require(
+            entry.size <= _MAX_NOTE_BYTES,
+            f"{shard}: {name} is over the limit of {_MAX_NOTE_BYTES // 2**20} MiB. Shorten it.",
+        )
+        file.seek(entry.offset_data)
+        content = file.read(entry.size)
+        try:
+            is_json = name.endswith(".json")
+            value = json.loads(content) if is_json else {"label": content.decode("utf-8-sig")}
+        except (ValueError, RecursionError) as error:
+            raise UserError(f"{shard}: {name} cannot be read ({error}). Correct it.") from error
+        notes |= value if isinstance(value, dict) else {}
+    return [name_from(notes.get(field)) for field in ("label", "group", "split")]

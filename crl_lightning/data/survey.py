@@ -1,0 +1,116 @@
+"""What a person should know of their data before training on it, as plain values."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from crl_lightning.data.catalog import Catalog
+from crl_lightning.data.corpus import Corpus
+from crl_lightning.data.positives import distinct_rows
+from crl_lightning.data.record import Role
+from crl_lightning.data.sources.listing import UNLABELED, Declared
+from crl_lightning.data.unreadable import Unreadable
+
+_SAMPLED, _SAMPLED_SIZE, _SIZES_SHOWN = 64, (32, 32), 5
+_GREY_LEVELS, _DARK_LEVEL = 2, 32
+
+
+@dataclass(frozen=True)
+class Survey:
+    """One source. `classes` counts each class's train, val and test images; None is no label.
+
+    `sizes` are the commonest, as (height, width, images). `grey` and `dark` are shares of a sample.
+    """
+
+    name: str
+    images: int
+    splits: dict[str, int]
+    classes: dict[str | None, list[int]]
+    groups: int
+    shorter_side: tuple[int, int, int]  # least, median and greatest
+    sizes: list[tuple[int, ...]]
+    grey: float
+    dark: float
+    unreadable: list[str]
+    ignored: dict[str, int]
+
+    @classmethod
+    def of(cls, catalog: Catalog) -> "Survey":
+        """Count a catalogue, and look at some of its images."""
+        images, names = catalog.images, [*catalog.classes, None]
+        table = np.zeros((len(names), len(Declared)), int)
+        np.add.at(table, (catalog.labels, catalog.splits), 1)
+        sizes, counts = np.unique(images.sizes, axis=0, return_counts=True)
+        shorter, looks = images.sizes.min(axis=1), []
+        for row in distinct_rows(catalog, np.arange(len(catalog)), _SAMPLED).tolist():
+            with suppress(Unreadable):
+                pixels = images.open(row, _SAMPLED_SIZE)
+                looks.append(
+                    [np.ptp(pixels, axis=2).max() <= _GREY_LEVELS, pixels.max() < _DARK_LEVEL]
+                )
+        grey, dark = np.mean(looks or [[0, 0]], axis=0).tolist()
+        return cls(
+            name=catalog.name,
+            images=len(catalog),
+            splits={split.name.lower(): int(table[:, split].sum()) for split in Declared},
+            classes={
+                name: row for name, row in zip(names, table.tolist(), strict=True) if any(row)
+            },
+            groups=len(catalog.groups.names),
+            shorter_side=(int(shorter.min()), images.typical_side(), int(shorter.max())),
+            sizes=[
+                (*sizes[place].tolist(), int(counts[place]))
+                for place in np.argsort(-counts, kind="stable")[:_SIZES_SHOWN]
+            ],
+            grey=grey,
+            dark=dark,
+            unreadable=list(images.ledger.problems),
+            ignored=dict(catalog.ignored.most_common()),
+        )
+
+
+class Copy(NamedTuple):
+    """One of several images with the same pixels."""
+
+    name: str
+    split: str
+    label: str | None
+
+
+@dataclass(frozen=True)
+class Duplicates:
+    """Sets of copies. A set that spans splits and has several labels is in both those lists."""
+
+    across_splits: list[list[Copy]]
+    across_classes: list[list[Copy]]
+    others: list[list[Copy]]
+
+    @classmethod
+    def of(cls, catalogs: list[Catalog], corpus: Corpus | None) -> "Duplicates":
+        """Search the data and, if there is one, the labelled source, which comes last."""
+        splits = [catalog.splits.copy() for catalog in catalogs]
+        if corpus is not None and len(catalogs) > 1:  # a drawn split can have copies in the data
+            drawn = (corpus.roles == Role.REPORTED) & (splits[-1] == Declared.TRAIN)
+            splits[-1][drawn] = Declared.TEST
+        pictures = np.concatenate([catalog.pictures for catalog in catalogs])
+        _, places, counts = np.unique(pictures, return_inverse=True, return_counts=True)
+        sets: dict[int, list[Copy]] = {}
+        for entry in np.flatnonzero(counts[places] > 1).tolist():
+            source = int(entry >= len(catalogs[0]))
+            catalog, row = catalogs[source], entry - source * len(catalogs[0])
+            name, label = catalog.images.name(row), catalog.labels[row]
+            if len(catalogs) > 1:
+                name = catalog.images.path(row) or f"{catalog.name}, {name}"
+            split = Declared(splits[source][row]).name.lower()
+            copy = Copy(name, split, None if label == UNLABELED else catalog.classes[label])
+            sets.setdefault(int(places[entry]), []).append(copy)
+        found = cls([], [], [])
+        for copies in sets.values():
+            kinds = [found.across_splits] * (len({copy.split for copy in copies}) > 1)
+            kinds += [found.across_classes] * (len({copy.label for copy in copies} - {None}) > 1)
+            distinct = len(catalogs) == 1 or len({copy.name for copy in copies}) > 1
+            for kind in kinds or [found.others] * distinct:
+                kind.append(copies)
+        return found

@@ -1,0 +1,94 @@
+"""timm's models, without their classifier. timm is slow to import, so that waits until needed."""
+
+import difflib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from crl_lightning.errors import UserError, brief, require
+from crl_lightning.networks.encoder import Encoder
+
+PREFIX = "timm:"
+
+
+class TimmModel:
+    """`timm:resnet18`. Weights come with a tag, or from `timm:hf-hub:` or `timm:local-dir:`."""
+
+    def __init__(self, name: str) -> None:
+        import timm
+        from timm.models import _hub
+
+        self._name, self._args = name.removeprefix(PREFIX), dict[str, Any]()
+        source, _, place = self._name.partition(":")
+        self._pretrained = bool(place) or "." in self._name
+        if place:
+            loaders: dict[str, Any] = {
+                "hf-hub": _hub.load_model_config_from_hf,
+                "local-dir": _hub.load_model_config_from_path,
+            }
+            require(source in loaders, f"Unknown source in {name}. Use hf-hub: or local-dir:.")
+            with self._fetching():
+                self._facts, self.architecture, self._args = loaders[source](place)
+            return
+        self.architecture = self._name.partition(".")[0]
+        if not timm.is_model(self.architecture):
+            close = difflib.get_close_matches(self.architecture, timm.list_models())
+            raise UserError(
+                f"Unknown encoder {name}. Use {', '.join(close) or 'a name'} "
+                "from timm.list_models()."
+            )
+        published = timm.list_pretrained(f"{self.architecture}.*")
+        require(
+            not self._pretrained or self._name in published,
+            f"timm has no weights called {self._name}. Use {', '.join(published) or 'no tag'}.",
+        )
+        facts = timm.models.get_pretrained_cfg(self._name)
+        self._facts = facts.to_dict() if facts else {}
+
+    def own_size(self) -> int | None:
+        """The image size that its weights or its architecture were made for, if any."""
+        fixed = self._pretrained or self._facts.get("fixed_input_size")
+        return self._facts.get("input_size", [224])[-1] if fixed else None
+
+    def smallest_size(self) -> int:
+        """The least image size that it is known to take."""
+        return (self._facts.get("min_input_size") or [32])[-1]
+
+    def without_weights(self, args: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+        """The name and the arguments that build the same network with no download."""
+        kept = {name: value for name, value in args.items() if name != "pretrained_cfg_overlay"}
+        return PREFIX + self.architecture, {**self._args, **kept}
+
+    def build(self, image_size: int, small_stem: bool, args: Mapping[str, Any]) -> Encoder:
+        """The encoder, with the normalisation that timm gives for it."""
+        import timm
+
+        options = {**args, "num_classes": 0}
+        if self._facts.get("fixed_input_size"):
+            options["img_size"] = image_size
+        with self._fetching():
+            model = timm.create_model(self._name, self._pretrained, **options)
+        patch = getattr(getattr(model, "patch_embed", None), "patch_size", 1)
+        patch = patch[0] if isinstance(patch, tuple | list) else patch
+        require(
+            image_size % patch == 0,  # timm would drop the edges
+            f"{self.architecture} cuts images into patches of {patch}, which do not fill "
+            f"{image_size} pixels. Use --image_size {max(1, round(image_size / patch)) * patch}.",
+        )
+        facts = timm.data.resolve_model_data_config(model)
+        return Encoder(model, image_size, True, facts["mean"], facts["std"])
+
+    @contextmanager
+    def _fetching(self) -> Iterator[None]:
+        try:
+            yield
+        except (TypeError, AssertionError):  # the arguments or the size, not the download
+            raise
+        except Exception as error:  # the hub's client and its HTTP library have their own kinds
+            if not self._pretrained:
+                raise
+            raise UserError(
+                f"Cannot load the weights {self._name}: {brief(error)}\n"
+                f"Check the name and the network, or give a downloaded copy as "
+                f"{PREFIX}local-dir:FOLDER."
+            ) from error

@@ -1,0 +1,135 @@
+"""`crl inspect`."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import torch
+
+from crl_lightning.augment import ViewsConfig
+from crl_lightning.data.catalog import Catalog, open_catalog
+from crl_lightning.data.corpus import Corpus, is_same_source, load_corpus
+from crl_lightning.data.positives import Positives, distinct_rows
+from crl_lightning.data.scan import DECODED_BYTES, DECODED_FILES
+from crl_lightning.data.survey import Duplicates, Survey
+from crl_lightning.errors import UserError, require
+from crl_lightning.reporting.inspection import (
+    Inspection,
+    is_ours,
+    print_inspection,
+    write_inspection,
+)
+from crl_lightning.workflows.config import PretrainConfig
+from crl_lightning.workflows.hardware import Hardware
+from crl_lightning.workflows.preparation import Request
+from crl_lightning.workflows.scoring import describe_labels
+
+PAGE = "inspect.html"
+_IMAGES, _VIEWS, _SHOWN_SIZE = 8, 6, (256, 256)
+_MOST = 0.9
+
+
+def inspect(
+    config: PretrainConfig | str | os.PathLike[str] | None = None,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    **settings: Any,
+) -> Inspection:
+    """Count and check the data of a pretraining, and draw the views that it would see.
+
+    Args:
+        config: As for `pretrain`.
+        out: An .html file, a folder for one, or a .png file for the views alone.
+        settings: As for `pretrain`.
+    """
+    request = Request.read(config, settings)
+    path = _choose_file(out, [request.data, request.labeled])
+    hardware = Hardware.choose(request.config.devices, request.config.trainer)
+    sources = [request.data]
+    if not is_same_source(request.data, request.labeled):
+        sources.append(cast(Any, request.labeled))
+    catalogs = [open_catalog(source, thorough=True) for source in sources]
+    surveys = [Survey.of(catalog) for catalog in catalogs]
+    problems = [
+        problem for pair in zip(catalogs, surveys, strict=True) for problem in _problems(*pair)
+    ]
+
+    # A run does not compare the pixels of a large source, so this split must not either.
+    as_run = [each if each.decoded else replace(each, pictures=each.hashes) for each in catalogs]
+    request.data, request.labeled = as_run[0], None if request.labeled is None else as_run[-1]
+    corpus: Corpus | None = None
+    try:
+        corpus = drawn = request.corpus()
+    except UserError as error:
+        problems.append(f"A run would stop: {error}")
+        drawn = load_corpus(replace(as_run[0], labels=np.full(len(as_run[0]), -1), classes=[]))
+    chosen = request.completed(drawn, hardware)
+    size, views = (
+        cast(int, chosen.image_size),
+        replace(chosen.views, albumentations=request.pipeline),
+    )
+    training = {"views": f"{size} px, {chosen.views.describe()}"}
+    if corpus is not None:
+        trained = f"on {len(corpus.pretrain_rows):,} of {len(corpus.data):,} images"
+        training = {"training": trained, "labels": describe_labels(corpus), **training}
+    if surveys[0].grey >= _MOST and request.config.views == ViewsConfig():
+        problems.append("The images are grey. Consider --views.preset grey.")
+
+    labeled = surveys[1] if len(surveys) > 1 else None
+    duplicates = Duplicates.of(catalogs, corpus)
+    found = Inspection(surveys[0], labeled, duplicates, training, problems, path)
+    write_inspection(found, _strips(drawn, views, size))
+    print_inspection(found)
+    return found
+
+
+def _choose_file(out: str | os.PathLike[str] | None, sources: list[Any]) -> Path:
+    path = Path(out or PAGE).expanduser().absolute()
+    if path.is_dir() or path.suffix.lower() not in (".html", ".htm", ".png"):
+        require(
+            path.is_dir() or not (path.suffix or path.exists()),
+            "Give --out a folder, or a file name that ends in .html or .png.",
+        )
+        path /= PAGE
+    folders = [Path(source).expanduser().resolve() for source in sources if isinstance(source, str)]
+    require(
+        path.suffix.lower() != ".png" or not any(map(path.resolve().is_relative_to, folders)),
+        f"{path} would become one of the images. Choose an --out outside the data.",
+    )
+    require(not path.exists() or is_ours(path), f"{path} exists. Choose another --out.")
+    return path
+
+
+def _problems(catalog: Catalog, survey: Survey) -> list[str]:
+    problems = []
+    if len(survey.unreadable) > catalog.images.ledger.limit:
+        problems.append(
+            f"A run would stop: more than 10 images of {catalog.name}, and more than 1%, are "
+            "unreadable. Repair or remove them."
+        )
+    if survey.dark >= _MOST:
+        problems.append(
+            f"The images of {catalog.name} are almost black. If they hold 12-bit values in 16-bit "
+            "files, scale them to the full range."
+        )
+    if not catalog.decoded:
+        problems.append(
+            f"{catalog.name} has over {DECODED_FILES:,} images or {DECODED_BYTES // 2**30} GiB, so "
+            "a run recognises only those duplicates in it that are identical files."
+        )
+    return problems
+
+
+def _strips(corpus: Corpus, views: ViewsConfig, size: int) -> list[list[np.ndarray]]:
+    """Some training images, each followed by its views."""
+    catalog = corpus.data
+    rows = distinct_rows(catalog, corpus.unreported_rows(), _IMAGES)
+    sample = Positives.of_images(catalog, rows, views, size, _VIEWS)
+    batch = sample[0]
+    drawn = (sample.render(batch, torch.device("cpu")) * 255).round().byte().permute(1, 0, 3, 4, 2)
+    return [
+        [catalog.images.open(row, _SHOWN_SIZE), *strip]
+        for row, strip in zip(batch.images.rows.tolist(), drawn.numpy(), strict=True)
+    ]

@@ -1,0 +1,135 @@
+import functools
+import gzip
+import hashlib
+import inspect
+import struct
+import threading
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
+from torchvision import datasets
+from torchvision.transforms import v2
+
+from crl_lightning.data import load_corpus
+from crl_lightning.data.catalog import open_catalog
+from crl_lightning.data.sources import datasets as our_datasets
+from crl_lightning.data.sources.named import SETS
+from crl_lightning.errors import UserError
+from tests.support import all_pixels, encoded, label_names, noise
+
+IMAGES, LABELS = noise(6, 8, 10, 3), [10, 2, 2, -1, 10, 2]
+TENSORS = torch.from_numpy(IMAGES).permute(0, 3, 1, 2)
+PAIRS = list(zip(IMAGES, LABELS, strict=True))
+
+
+class Stream(IterableDataset):
+    def __init__(self, times=1):
+        self.times = times
+
+    def __iter__(self):
+        return (pair for _ in range(self.times) for pair in PAIRS)
+
+
+KINDS = {
+    "arrays": PAIRS,
+    "uint8 tensors": TensorDataset(TENSORS, torch.tensor(LABELS)),
+    "float tensors": TensorDataset(TENSORS / 255, torch.tensor(LABELS).float()),
+    "Pillow images": [(Image.fromarray(image), label) for image, label in PAIRS],
+    "encoded files": [(encoded(image), str(label)) for image, label in PAIRS],
+    "dicts": [{"label": label, "image": image, "caption": "x"} for image, label in PAIRS],
+    "a stream": Stream(),
+    "a dict of splits": {"train": PAIRS[:5], "test": PAIRS[5:]},
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_any_dataset_gives_its_images_and_labels(kind):
+    catalog = open_catalog(KINDS[kind])
+    np.testing.assert_array_equal(all_pixels(catalog), IMAGES)
+    assert (catalog.classes, catalog.labels.tolist()) == (["2", "10"], [1, 0, 0, -1, 1, 0])
+    assert catalog.splits.tolist() == [0] * 5 + [2 * (kind == "a dict of splits")]
+
+
+def test_an_image_folder_keeps_its_class_names_however_it_is_wrapped(photos):
+    expected = open_catalog(photos)
+    plain, converted = (datasets.ImageFolder(photos, f) for f in (None, v2.PILToTensor()))
+    assert open_catalog(plain).images.path(3) == expected.images.path(3)
+    for dataset in (
+        plain,
+        converted,
+        ConcatDataset([Subset(plain, range(i, i + 45)) for i in (0, 45)]),
+    ):
+        catalog = open_catalog(dataset)
+        assert label_names(catalog) == label_names(expected)
+        assert catalog.pictures.tolist() == expected.pictures.tolist()
+
+
+def test_two_datasets_of_one_class_are_two_sources():
+    labeled = [(image, index % 2) for index, image in enumerate(noise(20, 8, 8, 3, seed=1))]
+    corpus = load_corpus(list(IMAGES), labeled)
+    assert (len(corpus.data), len(corpus.labeled)) == (6, 20)
+
+
+def test_an_item_that_fails_is_named_and_skipped(caplog):
+    class Failing(list):
+        def __getitem__(self, index):
+            return 1 / (index - 2) and super().__getitem__(index)
+
+    assert label_names(open_catalog(Failing(PAIRS))) == ["10", "2", None, "10", "2"]
+    assert "row 2 (division by zero)" in caplog.text
+
+
+def test_datasets_that_cannot_serve_are_refused(photos, monkeypatch):
+    monkeypatch.setattr(our_datasets, "MEMORY_BUDGET", 10**5)
+    for source, message in [
+        (datasets.ImageFolder(photos, v2.RandomHorizontalFlip()), "Remove its random transforms"),
+        ([(0.5, 1)], "a float is not an image"),
+        (Stream(times=10**12), "can only be iterated"),
+        ({"holdout": PAIRS}, "use train, val, test"),
+        (5, "is not data"),
+        ([], "holds no images"),
+        ("torchvision:cifar11", "Unknown data set .* CIFAR10"),
+        ("object:my.Dataset", "Pass it again"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            open_catalog(source)
+
+
+def test_a_torchvision_set_is_downloaded_once_and_keeps_its_splits(tmp_path, monkeypatch):
+    grey, resources = IMAGES[..., 0], []
+    for part, rows in (("train", slice(4)), ("t10k", slice(4, 6))):
+        labels = np.array([0, 9, 0, 9, 9, 0], np.uint8)[rows]
+        for kind, values in (("images-idx3", grey[rows]), ("labels-idx1", labels)):
+            header = struct.pack(f">{values.ndim + 1}I", 0x800 + values.ndim, *values.shape)
+            content = gzip.compress(header + values.tobytes())
+            (tmp_path / f"{part}-{kind}-ubyte.gz").write_bytes(content)
+            resources.append((f"{part}-{kind}-ubyte.gz", hashlib.md5(content).hexdigest()))
+    handler = functools.partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "home"))
+    monkeypatch.setattr(datasets.FashionMNIST, "resources", resources)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        monkeypatch.setattr(
+            datasets.FashionMNIST, "mirrors", [f"http://127.0.0.1:{server.server_port}/"]
+        )
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        downloaded = open_catalog("torchvision:fashion_mnist")
+        server.shutdown()
+    for catalog in (downloaded, open_catalog(f"torchvision:FashionMNIST:{tmp_path}/home/datasets")):
+        np.testing.assert_array_equal(all_pixels(catalog)[..., 0], grey)
+        assert label_names(catalog)[3:] == ["Ankle boot", "Ankle boot", "T-shirt/top"]
+        assert catalog.splits.tolist() == [0, 0, 0, 0, 2, 2]
+    with pytest.raises(UserError, match="cannot be downloaded"):
+        open_catalog(f"torchvision:FashionMNIST:{tmp_path}/elsewhere")
+
+
+@pytest.mark.parametrize("name", SETS)
+def test_torchvision_takes_the_arguments_of_each_named_split(name, tmp_path):
+    kind = getattr(datasets, name)
+    assert "download" in inspect.signature(kind).parameters
+    for options in SETS[name].values():
+        with pytest.raises((RuntimeError, FileNotFoundError)):  # a bad split is a ValueError
+            kind(tmp_path, **options)

@@ -1,0 +1,117 @@
+import json
+import shutil
+import tarfile
+
+import numpy as np
+import pytest
+import webdataset
+
+from crl_lightning.data.catalog import open_catalog
+from crl_lightning.data.sources import shards
+from crl_lightning.errors import UserError
+from tests.support import all_pixels, encoded, label_names, noise, write_classes, write_tar
+
+IMAGES = noise(12, 8, 8, 3)
+A, B, C = map(encoded, IMAGES[:3])
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    """Three shards from WebDataset's own writer."""
+    folder = tmp_path_factory.mktemp("shards")
+    with webdataset.ShardWriter(f"{folder}/part-%03d.tar", maxcount=4, verbose=0) as writer:
+        for index, image in enumerate(IMAGES):
+            sample = {"png": encoded(image), "cls": index, "json": {"group": index // 2}}
+            writer.write({"__key__": f"x/{index:04}", "txt": "a caption", "pyd": object, **sample})
+    return folder
+
+
+@pytest.mark.parametrize("given", ["", "part-*.tar", "part-{000..002}.tar"])
+def test_webdatasets_shards_are_read_in_place(written, given, cache_dir):
+    catalog = open_catalog(written / given)
+    np.testing.assert_array_equal(all_pixels(catalog), IMAGES)
+    assert (catalog.labels.tolist(), catalog.classes[10]) == (list(range(12)), "10")
+    assert [catalog.groups.names[i] for i in catalog.groups.ids] == list("001122334455")
+    assert catalog.images.path(5) == f"{written}/part-001.tar/x/0005.png"
+    assert catalog.ignored == {".txt": 12, ".pyd": 12}
+    assert (len(list(written.iterdir())), list(cache_dir.iterdir())) == (3, [])
+
+
+@pytest.mark.parametrize("suffix", ["tar", "tar.gz", "tar.xz"])
+def test_an_archive_of_a_folder_means_what_the_folder_does(tmp_path, suffix):
+    write_classes(tmp_path / "set" / "train", {"NA": 2, "größe 1": 2, ".hidden": 1})
+    write_classes(tmp_path / "set" / "test", {"NA": 1}, seed=1)
+    (tmp_path / "set" / "test" / "NA" / "link.png").hardlink_to(tmp_path / "set/test/NA/000.png")
+    with tarfile.open(tmp_path / f"set.{suffix}", f"w:{suffix[4:]}") as archive:
+        archive.add(tmp_path / "set", "./set")
+    packed, folder = open_catalog(tmp_path / f"set.{suffix}"), open_catalog(tmp_path / "set")
+    assert label_names(packed) == label_names(folder)
+    assert packed.splits.tolist() == folder.splits.tolist() == [2, 2, 0, 0, 0, 0]
+    assert packed.hashes.tolist() == folder.hashes.tolist()
+
+
+def test_splits_come_from_the_folder_the_shards_name_or_the_sample(tmp_path):
+    write_tar(tmp_path / "test" / "0.tar", {"a.png": A, "a.cls": b"cat\n"})
+    write_tar(tmp_path / "set-val-01.tar", {"a.png": B})
+    notes = json.dumps({"label": "007", "split": "Test"}).encode()
+    write_tar(tmp_path / "latest.tar", {"a.PNG": C, "a.json": notes, "b.png": A, "b.cls": b"-1"})
+    catalog = open_catalog(tmp_path)
+    assert (catalog.splits.tolist(), label_names(catalog)) == (
+        [2, 0, 1, 2],
+        ["007", None, None, "cat"],
+    )
+
+
+def test_samples_with_several_images(tmp_path):
+    members = {"a.png": A, "a.mask.png": B, "b.left.png": B, "b.right.png": C, "b.cls": b"1"}
+    catalog = open_catalog(
+        write_tar(tmp_path / "a.tar", members | {"cat.1.png": A, "cat.2.png": B})
+    )
+    names = [catalog.images.name(row).removeprefix("a.tar/") for row in range(len(catalog))]
+    assert names == ["a.png", "b.left.png", "b.right.png", "cat.1.png", "cat.2.png"]
+    assert (catalog.groups.rows.tolist(), catalog.groups.ids.tolist()) == ([1, 2], [0, 0])
+
+
+def test_members_that_point_outside_are_only_names(tmp_path, caplog):
+    path = write_tar(
+        tmp_path / "in" / "a.tar", {"../up.png": A, f"{tmp_path}/b.png": B, "c.png": b"?"}
+    )
+    (tmp_path / "private.png").write_bytes(C)
+    with tarfile.open(path, "a") as archive:
+        link = tarfile.TarInfo("link.png")
+        link.type, link.linkname = tarfile.SYMTYPE, str(tmp_path / "private.png")
+        archive.addfile(link)
+    np.testing.assert_array_equal(all_pixels(open_catalog(path)), IMAGES[:2])
+    assert "a.tar/c.png (not an image), a.tar/link.png" in caplog.text
+    assert sorted(file.name for file in tmp_path.rglob("*")) == ["a.tar", "in", "private.png"]
+
+
+@pytest.mark.parametrize(
+    ("mode", "length"), [("w", 0), ("w", 700), ("w", 1024), ("w", 1100), ("w:gz", 400)]
+)
+def test_a_shard_that_is_cut_short_is_named(tmp_path, mode, length):
+    path = write_tar(tmp_path / "a.tar", {"a.png": A, "b.png": B, "c.png": C}, mode)
+    path.write_bytes(path.read_bytes()[:length])
+    with pytest.raises(UserError, match=r"a\.tar is not a whole tar file"):
+        open_catalog(tmp_path)
+
+
+def test_a_missing_shard_is_named(written):
+    with pytest.raises(UserError, match=r"part-003\.tar does not exist"):
+        open_catalog(written / "part-{000..009}.tar")
+
+
+def test_a_changed_shard_is_read_again_and_a_full_disk_is_a_clear_error(
+    tmp_path, cache_dir, monkeypatch
+):
+    monkeypatch.setattr(shards, "_REMEMBERED_BYTES", 0)
+    for count in (2, 3):
+        members = {f"{index}.png": encoded(IMAGES[index + count]) for index in range(count)}
+        path = write_tar(tmp_path / "a.tgz", members, "w:gz")
+        for _ in range(2):
+            np.testing.assert_array_equal(all_pixels(open_catalog(path)), IMAGES[count : 2 * count])
+    assert len([file for file in cache_dir.glob("*/*") if file.name != "lock"]) == 2
+    usage = shutil.disk_usage(tmp_path)._replace(free=10**6)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    with pytest.raises(UserError, match="CRL_CACHE_DIR"):
+        open_catalog(write_tar(tmp_path / "a.tgz", {"a.png": A}, "w:gz"))
