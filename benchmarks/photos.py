@@ -12,6 +12,7 @@ import itertools
 import statistics
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -33,12 +34,15 @@ def ours(name: str, data: Path) -> Callable[[], int]:
     from pytorch_lightning.utilities import move_data_to_device
 
     from crl_lightning.data import UnlabeledDataModule
+    from crl_lightning.data.catalog import open_catalog
     from crl_lightning.networks import Encoder
 
-    # Every image trains, as with the peers.
-    files = sorted(data.rglob("*.jpg"))
-    module = UnlabeledDataModule(files, image_size=SIZE, batch_size=BATCH, workers=0, preload=False)
-    catalog, feed = module.corpus.data, module.feed
+    catalog = open_catalog(data)  # without its labels every image trains, as with the peers
+    catalog = replace(catalog, labels=np.full(len(catalog), -1), classes=[])
+    module = UnlabeledDataModule(
+        catalog, image_size=SIZE, batch_size=BATCH, workers=0, preload=False
+    )
+    feed = module.feed
     if name == "crl host, cached":
         assert feed.store.keep_on_disk(catalog.name, catalog.hashes)
     loader = module.train_dataloader()

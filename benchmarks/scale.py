@@ -42,7 +42,17 @@ def write_files(cifar: Path, scratch: Path) -> None:
     for count in COUNTS:
         with (scratch / f"{count}.csv").open("w", newline="") as file:
             csv.writer(file).writerows([["path", "label"], *rows[:count]])
+    os.sync()
     time.sleep(5)  # a scan does not remember files that were changed just before it
+
+
+def forget(manifest: Path) -> None:
+    """Drop its files from the system's memory, so that they are read from the disk."""
+    with manifest.open() as rows:
+        for row in csv.DictReader(rows):
+            file = os.open(f"{manifest.parent}/{row['path']}", os.O_RDONLY)
+            os.posix_fadvise(file, 0, 0, os.POSIX_FADV_DONTNEED)
+            os.close(file)
 
 
 def latest_step(out: Path) -> int:
@@ -89,15 +99,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cifar", type=Path)
     parser.add_argument("scratch", type=Path)
-    parser.add_argument("--steps", type=int, nargs="*", default=[100, 1000, 2000, 3000])
+    parser.add_argument("--steps", type=int, nargs="*", default=[100, 500, 1000, 2000])
     arguments = parser.parse_args()
     write_files(arguments.cifar, arguments.scratch)
     rows = []
     for count in COUNTS:
         manifest = arguments.scratch / f"{count}.csv"
         with tempfile.TemporaryDirectory() as cache:
+            forget(manifest)
             scans = [run("-c", SCAN, manifest, CRL_CACHE_DIR=cache).output for _ in range(2)]
         with tempfile.TemporaryDirectory() as cache:
+            forget(manifest)
             first, _ = train(manifest, cache, [])
             again, sizes = train(manifest, cache, arguments.steps * (count == COUNTS[-1]))
         rows.append([f"{count:,}", *(f"{float(each):.2f} s" for each in (*scans, first, again))])

@@ -84,7 +84,7 @@ def resized_crop(images: Tensor, boxes: Tensor, flip: Tensor, size: int) -> Tens
 
 def resize_into(target: np.ndarray, pixels: np.ndarray) -> None:
     """Resize one uint8 [H, W, 3] image on the host, bilinearly and antialiased, into `target`."""
-    source, out = (torch.from_dlpack(a[None]).permute(0, 3, 1, 2) for a in (pixels, target))
+    source, out = (torch.from_dlpack(a[None].transpose(0, 3, 1, 2)) for a in (pixels, target))
     # What `interpolate` calls. Without `out`, it takes twice as long, to change the layout.
     torch.ops.aten._upsample_bilinear2d_aa.out(source, target.shape[:2], False, out=out)
 

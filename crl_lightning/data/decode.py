@@ -10,7 +10,7 @@ import simplejpeg
 from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError
 
 from crl_lightning.data.levels import SIXTEEN_BITS, to_rgb, value_span
-from crl_lightning.data.profiles import srgb_transform
+from crl_lightning.data.profiles import srgb_conversion
 from crl_lightning.errors import brief
 
 VERSION = f"1/{Image.__version__}"  # caches are keyed by it, so raise it if any pixel changes
@@ -21,7 +21,9 @@ _T = Image.Transpose
 _UPRIGHT = {2: _T.FLIP_LEFT_RIGHT, 3: _T.ROTATE_180, 4: _T.FLIP_TOP_BOTTOM, 5: _T.TRANSPOSE}
 _UPRIGHT |= {6: _T.ROTATE_270, 7: _T.TRANSVERSE, 8: _T.ROTATE_90}
 _QUARTER_TURNS = (5, 6, 7, 8)
-_SEARCHED_BYTES = 2**13
+# A JPEG's frame, its two kinds of table, restarts, JFIF's header and comments.
+_PLAIN_SEGMENTS = {bytes([0xFF, kind]) for kind in (0xC0, 0xC2, 0xC4, 0xDB, 0xDD, 0xE0, 0xFE)}
+_START_OF_PIXELS = b"\xff\xda"
 _TIFF_RGB, _TIFF_FLOAT = 2, 3
 
 
@@ -48,13 +50,11 @@ def decode(content: bytes, at_least: Size | None = None, profile: bool = True) -
     with open_image(io.BytesIO(content)) as stored:
         if stored.format in ("JPEG", "MPO"):
             orientation = _orientation(stored)
-            if (
-                orientation not in _UPRIGHT
-                and stored.mode != "CMYK"
-                and not (profile and srgb_transform(stored.info.get("icc_profile"), stored.mode))
-            ):
+            if orientation not in _UPRIGHT and stored.mode != "CMYK":
                 with suppress(ValueError):  # Pillow forgives some flaws, and names the others
-                    return _decode_jpeg(content, (stored.height, stored.width), at_least)
+                    pixels = _decode_jpeg(content, (stored.height, stored.width), at_least)
+                    convert = profile and srgb_conversion(stored.info.get("icc_profile"), "RGB")
+                    return convert(pixels) if convert else pixels
             if at_least:
                 stored.draft(None, at_least if orientation in _QUARTER_TURNS else at_least[::-1])
         return as_shown(stored, profile)
@@ -91,8 +91,8 @@ def as_shown(image: Image.Image, profile: bool = True) -> np.ndarray:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     if image.mode not in ("RGB", "CMYK"):
         image = image.convert("RGB")
-    if profile and (transform := srgb_transform(info.get("icc_profile"), image.mode)):
-        image = transform.apply(image)
+    if profile and (convert := srgb_conversion(info.get("icc_profile"), image.mode)):
+        return convert(np.asarray(image))
     return np.array(image if image.mode == "RGB" else image.convert("RGB"))
 
 
@@ -115,11 +115,14 @@ def _orientation(image: Image.Image) -> object:
 
 
 def _bare_jpeg_size(content: bytes) -> Size | None:
-    """The size of a small JPEG with no EXIF data or profile: Pillow's header costs more than it."""
-    if len(content) > _SEARCHED_BYTES or not content.startswith(b"\xff\xd8"):
+    """The size of a JPEG with no EXIF data or profile. Pillow takes ten times as long to tell."""
+    if not content.startswith(b"\xff\xd8"):
         return None
-    if b"Exif" in content or b"ICC_PROFILE" in content or b"ns.adobe.com" in content:
-        return None
+    place = 2
+    while (marker := content[place : place + 2]) != _START_OF_PIXELS:
+        if marker not in _PLAIN_SEGMENTS:
+            return None
+        place += 2 + int.from_bytes(content[place + 2 : place + 4])
     try:
         height, width, colors, _ = simplejpeg.decode_jpeg_header(content)
     except (ValueError, KeyError):

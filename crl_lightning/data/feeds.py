@@ -69,6 +69,7 @@ class Feed:
         that of `spares(2)`, and so on. So the batch keeps its shape, and a tuple stays whole.
         """
         rows, tries, skipped = rows.copy(), np.zeros(rows.shape[1], int), set()
+        self.store.announce(rows.ravel())
         while True:
             while self._unreadable and (bad := np.isin(rows, list(self._unreadable))).any():
                 skipped |= {self._unreadable[row] for row in rows[bad].tolist()}

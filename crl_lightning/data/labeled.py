@@ -53,6 +53,7 @@ class _Batches:
 
     def __getitem__(self, index: int) -> LabeledBatch:
         rows = self.rows[index * self.batch_size : (index + 1) * self.batch_size]
+        self.squares.announce(rows)
         skipped: list[str] = []
         while True:
             try:

@@ -54,6 +54,12 @@ def local_ranks() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", max(1, slurm)))
 
 
+def _one_thread(worker: int) -> None:
+    """torch limits its own threads in a worker, but OpenCV would start one for each core."""
+    if opencv := sys.modules.get("cv2"):
+        opencv.setNumThreads(0)
+
+
 class BatchLoader(DataLoader[T]):
     """A loader of ready-made batches, each with a list of the images that it `skipped`.
 
@@ -62,6 +68,7 @@ class BatchLoader(DataLoader[T]):
 
     def __init__(self, dataset: Any, ledger: Ledger, **options: Any) -> None:
         options = {"batch_size": None, "generator": torch.Generator(), **options}
+        options["worker_init_fn"] = _one_thread
         super().__init__(dataset, **options)
         self.ledger = ledger
 

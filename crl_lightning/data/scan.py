@@ -105,7 +105,9 @@ def _read(
 ) -> tuple[np.ndarray, dict[int, str]]:
     """Each item's two hashes, height and width, and the reasons of those that have none."""
     facts, failed = [], {}
-    for place, index in enumerate(indices[part.start : part.stop].tolist()):
+    chosen = indices[part.start : part.stop].tolist()
+    items.announce(chosen)
+    for place, index in enumerate(chosen):
         try:
             content = items.read(index)
             picture = stored = content_hash(content)

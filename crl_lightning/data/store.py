@@ -62,6 +62,11 @@ class Store:
         resize_into(resized, pixels)
         return resized
 
+    def announce(self, rows: np.ndarray) -> None:
+        """Have the disk start on `rows`, if they are about to be decoded."""
+        if self._kept is None and self.images.pixels is None:
+            self.images.items.announce(self.images.indices[rows].tolist())
+
     def get(self, row: int) -> np.ndarray:
         """uint8 [H, W, 3], which must not be changed."""
         kept = self._kept.array if isinstance(self._kept, cache.Mapped) else self._kept
@@ -171,6 +176,7 @@ class Store:
 
     def _decode_all(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         decoded = {}
+        self.announce(rows)
         for row in rows.tolist():
             with suppress(Unreadable):
                 decoded[row] = self.decode(row).ravel()

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageCms
 
 from crl_lightning.data.catalog import open_catalog
 from crl_lightning.data.decode import decode, explain, measure
@@ -95,6 +95,23 @@ def test_a_colour_profile_is_applied(real_data):
     as_png = encoded(decode(jpeg, profile=False), icc_profile=profile)
     np.testing.assert_array_equal(decode(jpeg), decode(as_png))
     np.testing.assert_array_equal(round_trip(stored, "PNG", icc_profile=profile[:99]), stored)
+
+
+def test_every_real_profile_gives_littlecmss_colours(real_data):
+    modes = {}
+    for path in (
+        path for name in ("flowers", "formats") for path in real_data(name).rglob("*.jpg")
+    ):
+        with Image.open(path) as image:
+            modes[image.info.get("icc_profile")] = image.mode
+    profiles = {key: mode for key, mode in modes.items() if key and mode in ("RGB", "CMYK")}
+    assert len(profiles) > 10
+    for profile, mode in profiles.items():
+        image = Image.frombytes(mode, (90, 100), noise(100, 90, len(mode)).tobytes())
+        srgb = ImageCms.createProfile("sRGB")
+        expected = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB")
+        ours = round_trip(image, "TIFF", icc_profile=profile)
+        np.testing.assert_allclose(ours, np.asarray(expected, int), atol=3)
 
 
 @given(st.integers(1, 150), st.integers(1, 150), st.integers(1, 40), st.sampled_from(["L", "RGB"]))

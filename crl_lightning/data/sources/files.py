@@ -24,7 +24,21 @@ class Files(Items):
         return len(self._paths)
 
     def read(self, index: int) -> bytes:
-        return read_file(self._location(index))
+        return read_file(*self._span(index))
+
+    def announce(self, indices: Iterable[int]) -> None:
+        for index in indices if hasattr(os, "posix_fadvise") else ():
+            path, start, size = self._span(index)
+            try:
+                file = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+                try:
+                    os.posix_fadvise(
+                        file, start, size if size > 0 else _LARGE_BYTES, os.POSIX_FADV_WILLNEED
+                    )
+                finally:
+                    os.close(file)
+            except (OSError, ValueError):  # reading it will say why
+                continue
 
     def name(self, index: int) -> str:
         return os.fsdecode(self._paths[index])
@@ -33,16 +47,14 @@ class Files(Items):
         return os.path.normpath(os.fsdecode(os.path.join(self._root, self._paths[index])))
 
     def stamp(self, index: int) -> Stamp:
-        location = self._location(index)
+        location = self._span(index)[0]
         return Stamp.of(location, os.stat(location))
 
-    def _location(self, index: int) -> bytes:
+    def _span(self, index: int) -> tuple[bytes, int, int]:
+        """The file that holds an item, and the item's start and size there: -1 for all."""
         path = self._paths[index]
-        # Joining takes as long as reading a small file.
-        return self._root + path if path[:1].isalnum() and os.sep == "/" else self._join(path)
-
-    def _join(self, path: bytes) -> bytes:
-        return os.path.join(self._root, path)
+        plain = path[:1].isalnum() and os.sep == "/"  # joining takes as long as a small read
+        return self._root + path if plain else os.path.join(self._root, path), 0, -1
 
 
 def read_file(path: str | bytes | os.PathLike[str], start: int = 0, size: int = -1) -> bytes:

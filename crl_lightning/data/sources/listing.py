@@ -45,6 +45,9 @@ class Items:
         """An image file's content, or uint8 [H, W, 3]. It may raise anything."""
         raise NotImplementedError
 
+    def announce(self, indices: Iterable[int]) -> None:
+        """Say which items will be read next, so that the disk can fetch them all at once."""
+
     def name(self, index: int) -> str:
         """What to call an item in a message."""
         return f"row {index}"

@@ -16,7 +16,7 @@ import numpy as np
 
 from crl_lightning.data import cache
 from crl_lightning.data.parallel import parallel_map
-from crl_lightning.data.sources.files import Files, read_file
+from crl_lightning.data.sources.files import Files
 from crl_lightning.data.sources.folder import count_suffixes, interpret, is_hidden, is_image
 from crl_lightning.data.sources.listing import (
     SPLIT_NAMES,
@@ -51,12 +51,12 @@ class _Shards(Files):
 
     def __init__(self, root: Path, names: list[str], shards: list[Path], spans: np.ndarray) -> None:
         super().__init__(root, names)
-        self._files, self._spans = [_uncompressed(shard) for shard in shards], spans
+        self._files, self._spans = [bytes(_uncompressed(shard)) for shard in shards], spans
         self._stamps = [Stamp.of(shard, shard.stat()) for shard in shards]
 
-    def read(self, index: int) -> bytes:
+    def _span(self, index: int) -> tuple[bytes, int, int]:
         shard, start, size = self._spans[index].tolist()
-        return read_file(self._files[shard], start, size)
+        return self._files[shard], start, size
 
     def stamp(self, index: int) -> Stamp:
         shard, start, size = self._spans[index].tolist()
