@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from crl_lightning.workflows.run import Run as Run
     from crl_lightning.workflows.workspace import workspace as workspace
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     "UserError": "errors",

@@ -115,7 +115,7 @@ def _switched_on(arguments: list[str], parser: argparse.ArgumentParser) -> list[
     switches = {
         flag
         for action in parser._actions
-        if isinstance(action.default, bool)
+        if isinstance(action.default, bool) or getattr(action, "_typehint", None) == bool | None
         for flag in action.option_strings
     }
     return [

@@ -13,7 +13,6 @@ from torch.optim.lr_scheduler import LambdaLR
 from crl_lightning.errors import require
 
 REFERENCE_BATCH_SIZE = 256
-_GENTLER = 40
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "adamw": {"lr": 4e-3, "weight_decay": 0.05, "lr_scaling": "sqrt"},
     "sgd": {"lr": 0.12, "weight_decay": 5e-4, "lr_scaling": "linear"},
@@ -52,11 +51,9 @@ class OptimizerConfig:
             value = getattr(self, name)
             require(0 <= value < 1, f"optimizer.{name} is {value}; use at least 0 and below 1.")
 
-    def completed(self, pretrained: bool = False) -> "OptimizerConfig":
-        """This config with the open settings filled in. The usual rate would undo `pretrained`."""
-        defaults = dict(_DEFAULTS[self.name])
-        if pretrained:
-            defaults["lr"] /= _GENTLER
+    def completed(self, slower: float = 1) -> "OptimizerConfig":
+        """This config with the open settings filled in, and an open rate so many times `slower`."""
+        defaults = _DEFAULTS[self.name] | {"lr": _DEFAULTS[self.name]["lr"] / slower}
         return replace(self, **{k: v for k, v in defaults.items() if getattr(self, k) is None})
 
     def peak_rate(self, batch_size: int) -> float:

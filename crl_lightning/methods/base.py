@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import pytorch_lightning as pl
 from pytorch_lightning.utilities.types import OptimizerLRSchedulerConfig
-from torch import Tensor, nn
+from torch import Tensor
 
 from crl_lightning.data import Corpus, PretrainDataModule, UnlabeledDataModule
 from crl_lightning.errors import require
@@ -14,6 +14,7 @@ from crl_lightning.evaluation.representation import Contrast
 from crl_lightning.files import plain
 from crl_lightning.losses import LossName
 from crl_lightning.networks import Encoder
+from crl_lightning.networks.encoder import batch_norms
 from crl_lightning.optim import (
     REFERENCE_BATCH_SIZE,
     OptimizerConfig,
@@ -98,11 +99,12 @@ class Method(pl.LightningModule):
     def _synchronize_batchnorm(self, accelerator: str) -> None:
         # Statistics taken on one rank alone leak which views belong together.
         if accelerator == "cuda":
+            # torch's own conversion would drop the activation inside timm's BatchNorm layers.
+            from timm.layers import convert_sync_batchnorm
+
             for name, child in self.named_children():
-                setattr(self, name, nn.SyncBatchNorm.convert_sync_batchnorm(child))
-        elif self.trainer.is_global_zero and any(
-            isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in self.modules()
-        ):
+                setattr(self, name, convert_sync_batchnorm(child))
+        elif self.trainer.is_global_zero and any(layer.training for layer in batch_norms(self)):
             log.warning(
                 "BatchNorm is not synchronised on CPU: each process normalises its own share of "
                 "the batch, so the result differs from one process's."

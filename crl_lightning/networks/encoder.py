@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,13 @@ IMAGENET_STD = (0.229, 0.224, 0.225)
 def to_float(images: Tensor) -> Tensor:
     """uint8 [N, H, W, 3] -> float32 [N, 3, H, W] in [0, 1]."""
     return images.permute(0, 3, 1, 2) / 255
+
+
+def batch_norms(module: nn.Module) -> list[nn.Module]:
+    """Its BatchNorm layers, of every kind."""
+    return [
+        layer for layer in module.modules() if isinstance(layer, nn.modules.batchnorm._BatchNorm)
+    ]
 
 
 @contextmanager
@@ -46,6 +53,7 @@ class Encoder(nn.Module):
     mean: Tensor
     std: Tensor
     split: Any = None  # the `SplitRecord` of its pretraining, where known, for a probe to keep
+    _frozen = False
 
     def __init__(
         self,
@@ -68,6 +76,20 @@ class Encoder(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         normalized = (images - self.mean).div_(self.std)
         return self.backbone(normalized.contiguous(memory_format=self._layout))
+
+    def freeze_batchnorm(self) -> None:
+        """From now on BatchNorm keeps its statistics, and uses them, in training too.
+
+        Those of augmented views are so unlike a pretrained model's that they cost it accuracy.
+        """
+        self._frozen = True
+        self.train(self.training)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for layer in batch_norms(self) if self._frozen else ():
+            layer.training = False
+        return self
 
     def test_output(self) -> Tensor:
         """The features of two fixed patterns, which tell one function from another."""

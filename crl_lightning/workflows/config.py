@@ -99,6 +99,8 @@ class PretrainConfig:
         devices: Processes on each node; by default every GPU, or one on a CPU.
         seed: Decides the initial weights, the order and the views.
         split_seed: Decides the held-out images, where the data does not.
+        freeze_batchnorm: Whether the encoder's BatchNorm keeps its statistics; by default, if the
+            encoder is a pretrained one of timm or torchvision.
     """
 
     data: str | None = None
@@ -121,6 +123,7 @@ class PretrainConfig:
     certificate: CertificateConfig = field(default_factory=CertificateConfig)
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
+    freeze_batchnorm: bool | None = None
 
     def __post_init__(self) -> None:
         _at_least(

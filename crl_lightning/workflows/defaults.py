@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import cast
 
 from crl_lightning.augment.pipeline import UserPipeline
 from crl_lightning.data import Corpus
@@ -9,7 +10,9 @@ from crl_lightning.data.catalog import source_name
 from crl_lightning.data.pretraining import default_batch_size
 from crl_lightning.files import plain
 from crl_lightning.networks import default_stem
-from crl_lightning.networks.backbones import is_pretrained, library_model
+from crl_lightning.networks.backbones import is_class_path, is_pretrained, library_model
+from crl_lightning.networks.encoder import Encoder, batch_norms
+from crl_lightning.optim import OptimizerConfig
 from crl_lightning.workflows.config import PretrainConfig
 from crl_lightning.workflows.hardware import Hardware
 
@@ -22,7 +25,7 @@ _EPOCHS, _CPU_EXAMPLES = 100, 500_000
 def complete(
     config: PretrainConfig, corpus: Corpus, hardware: Hardware, pipeline: UserPipeline | None
 ) -> PretrainConfig:
-    """`config` with everything that shapes training filled in, so that it reruns anywhere."""
+    """`config` with all that shapes training filled in but the optimiser, which waits for a model."""
     device, images = hardware.accelerator, len(corpus.pretrain_rows)
     encoder = config.encoder or _ENCODER[device]
     size = (
@@ -33,19 +36,29 @@ def complete(
         affordable = math.ceil(_CPU_EXAMPLES / max(1, images)) if device == "cpu" else _EPOCHS
         epochs = min(_EPOCHS, affordable)
     views = config.views.for_size(size)
+    frozen = is_pretrained(encoder) if config.freeze_batchnorm is None else config.freeze_batchnorm
     return replace(
         config,
         data=corpus.data.name,
         labeled=None if config.labeled is None else source_name(config.labeled),
         encoder=encoder,
         stem=config.stem or default_stem(encoder, size),
+        freeze_batchnorm=frozen,
         image_size=size,
         batch_size=config.batch_size or default_batch_size(images, hardware.ranks),
         epochs=epochs,
-        optimizer=config.optimizer.completed(is_pretrained(encoder)),
         views=replace(views, albumentations=plain(pipeline.as_dict()) if pipeline else None),
         trainer=replace(config.trainer, precision=hardware.precision),
     )
+
+
+def complete_optimizer(config: PretrainConfig, encoder: Encoder) -> OptimizerConfig:
+    """The usual rate undoes pretrained weights, and collapses a ViT, which has no BatchNorm."""
+    name = cast(str, config.encoder)
+    if is_pretrained(name):
+        return config.optimizer.completed(slower=40)
+    usual = is_class_path(name) or batch_norms(encoder)
+    return config.optimizer.completed(slower=1 if usual else 4)
 
 
 def _size(corpus: Corpus, encoder: str, device: str) -> int:

@@ -18,4 +18,4 @@ def upgrade_settings(settings: Mapping[str, Any]) -> Mapping[str, Any]:
     """A run's settings, with those added since at the values that it was trained with."""
     if not isinstance(settings.get("views"), Mapping):
         return settings
-    return {**settings, "views": _ADDED_VIEWS | settings["views"]}
+    return {"freeze_batchnorm": False, **settings, "views": _ADDED_VIEWS | settings["views"]}

@@ -16,8 +16,10 @@ from crl_lightning.data import PretrainDataModule
 from crl_lightning.evaluation.watch import method_setting
 from crl_lightning.methods import Method
 from crl_lightning.networks import Encoder, build_encoder
+from crl_lightning.networks.encoder import batch_norms
 from crl_lightning.networks.timm_models import PREFIX as TIMM
 from crl_lightning.workflows.config import PretrainConfig
+from crl_lightning.workflows.defaults import complete_optimizer
 from crl_lightning.workflows.hardware import COMPILE_AFTER_VIEWS, Hardware, can_compile, global_rank
 from crl_lightning.workflows.launch import launch
 from crl_lightning.workflows.output import Output, announce, choose_folder, claim, conclude
@@ -57,6 +59,9 @@ def pretrain(config: PretrainConfig | str | os.PathLike[str] | None = None, **se
         encoder = build_encoder(name, size, chosen.stem, chosen.encoder_args)
     else:
         encoder = Encoder(copy.deepcopy(backbone), size).train()
+    if chosen.freeze_batchnorm:
+        encoder.freeze_batchnorm()
+    chosen.optimizer = complete_optimizer(chosen, encoder)
     method = build_method(chosen, encoder)
     data = method.datamodule(
         corpus,
@@ -118,6 +123,9 @@ class _Pretraining:
     def facts(self) -> dict[str, str]:
         config, data, start = self.config, self.data, self.output.resume_step
         stem = f" with the {config.stem} stem" if config.stem else ""
+        frozen = ", BatchNorm frozen" * bool(
+            config.freeze_batchnorm and batch_norms(self.method.encoder)
+        )
         length = f"{self.steps:,} steps of {data.batch_size}"
         epochs = round(self.steps / data.steps_per_epoch, 1)
         rate = f"{config.optimizer.name} at {config.optimizer.peak_rate(data.batch_size):.3g}"
@@ -125,7 +133,8 @@ class _Pretraining:
             "data": f"{len(data.sampler.rows):,} of {len(data.corpus.data):,} images "
             f"in {config.data}",
             "labels": describe_labels(data.corpus),
-            "model": f"{config.method['name']}, {config.encoder}{stem}, {config.image_size} px",
+            "model": f"{config.method['name']}, {config.encoder}{stem}, {config.image_size} px"
+            + frozen,
             "views": config.views.describe(),
             "training": f"{length} ({epochs:g} epochs), {rate}"
             + (f", resuming from step {start:,}" if start else ""),

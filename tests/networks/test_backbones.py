@@ -8,8 +8,10 @@ from torchvision import models
 from torchvision.transforms.v2 import functional as TF
 
 from crl_lightning.errors import UserError
+from crl_lightning.methods import SimCLR
 from crl_lightning.networks import Encoder, build_encoder
 from crl_lightning.networks.backbones import library_model
+from crl_lightning.networks.encoder import batch_norms
 from crl_lightning.optim import OptimizerConfig, build_optimizer
 
 
@@ -159,3 +161,14 @@ def test_torchvisions_weights_load_as_in_its_own_builder(name, tmp_path, monkeyp
     assert torch.equal(rebuilt(images), encoder(images))
     with pytest.raises(UserError, match="Cannot get the weights"):
         build_encoder(f"torchvision:{name}.default", 32)
+
+
+def test_synchronising_batchnorm_keeps_timms_activations_and_frozen_statistics():
+    encoder, images = build_encoder("timm:test_efficientnet", 32), torch.rand(2, 3, 32, 32)
+    encoder.freeze_batchnorm()
+    method = SimCLR(encoder).train()
+    expected = method.encoder(images)
+    method._synchronize_batchnorm("cuda")
+    assert all(isinstance(layer, nn.SyncBatchNorm) for layer in batch_norms(method))
+    assert torch.equal(method.encoder(images), expected)
+    assert [layer.training for layer in batch_norms(method.head)] == [True]

@@ -166,3 +166,22 @@ def test_a_pretrained_vit_keeps_its_normalisation_and_opens_without_its_source(
     torch.testing.assert_close(run.encoders().untrained(images), expected, rtol=1e-4, atol=1e-4)
     assert "the pretrained start" in run.summary["certificate/withheld"]
     assert "means the pretrained weights" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("frozen", [None, False])
+def test_a_pretrained_resnet_trains_with_its_own_statistics(photos, tmp_path, published, frozen):
+    name = f"timm:{published('resnet18.a1_in1k')}"
+    settings = {
+        **TINY,
+        "encoder": name,
+        "image_size": 32,
+        "max_steps": 2,
+        "freeze_batchnorm": frozen,
+    }
+    trained, start = crl.pretrain(data=photos, out=tmp_path, **settings).encoders()
+    assert same_weights(dict(trained.named_buffers()), dict(start.named_buffers())) == (
+        frozen is None
+    )
+    assert not any(
+        map(torch.equal, trained.backbone.bn1.parameters(), start.backbone.bn1.parameters())
+    )
