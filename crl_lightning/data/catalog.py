@@ -47,6 +47,10 @@ class Catalog:
     def __len__(self) -> int:
         return len(self.hashes)
 
+    def by_bytes(self) -> "Catalog":
+        """The same, with only identical files as copies."""
+        return replace(self, pictures=self.hashes)
+
     def classes_as_groups(self) -> Groups:
         """Each class as one group."""
         return Groups.of(Names(self.labels, self.classes))

@@ -3,7 +3,9 @@
 import difflib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
+
+from torch import nn
 
 from crl_lightning.errors import UserError, brief, require
 from crl_lightning.networks.encoder import Encoder
@@ -52,7 +54,8 @@ class TimmModel:
 
     def smallest_size(self) -> int:
         """The least image size that it is known to take."""
-        return (self._facts.get("min_input_size") or [32])[-1]
+        unpadded = self.architecture.startswith(("inception_v", "inception_resnet"))
+        return (self._facts.get("min_input_size") or [75 if unpadded else 32])[-1]
 
     def without_weights(self, args: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
         """The name and the arguments that build the same network with no download."""
@@ -68,8 +71,9 @@ class TimmModel:
             options["img_size"] = image_size
         with self._fetching():
             model = timm.create_model(self._name, self._pretrained, **options)
-        patch = getattr(getattr(model, "patch_embed", None), "patch_size", 1)
-        patch = patch[0] if isinstance(patch, tuple | list) else patch
+        cutter = getattr(getattr(model, "patch_embed", None), "proj", None)
+        tiles = isinstance(cutter, nn.Conv2d) and cutter.kernel_size == cutter.stride
+        patch = cast(nn.Conv2d, cutter).stride[0] if tiles else 1
         require(
             image_size % patch == 0,  # timm would drop the edges
             f"{self.architecture} cuts images into patches of {patch}, which do not fill "

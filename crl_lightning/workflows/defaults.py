@@ -25,7 +25,7 @@ _EPOCHS, _CPU_EXAMPLES = 100, 500_000
 def complete(
     config: PretrainConfig, corpus: Corpus, hardware: Hardware, pipeline: UserPipeline | None
 ) -> PretrainConfig:
-    """`config` with all that shapes training filled in but the optimiser, which waits for a model."""
+    """`config` with all that shapes training filled in, but for the optimiser."""
     device, images = hardware.accelerator, len(corpus.pretrain_rows)
     encoder = config.encoder or _ENCODER[device]
     size = (

@@ -10,7 +10,7 @@ import torch
 
 from crl_lightning.augment import ViewsConfig
 from crl_lightning.data.catalog import Catalog, open_catalog
-from crl_lightning.data.corpus import Corpus, is_same_source, load_corpus
+from crl_lightning.data.corpus import Corpus, load_corpus
 from crl_lightning.data.positives import Positives, distinct_rows
 from crl_lightning.data.scan import DECODED_BYTES, DECODED_FILES
 from crl_lightning.data.survey import Duplicates, Survey
@@ -45,20 +45,17 @@ def inspect(
         settings: As for `pretrain`.
     """
     request = Request.read(config, settings)
-    path = _choose_file(out, [request.data, request.labeled])
+    path = _choose_file(out, request.sources)
     hardware = Hardware.choose(request.config.devices, request.config.trainer)
-    sources = [request.data]
-    if not is_same_source(request.data, request.labeled):
-        sources.append(cast(Any, request.labeled))
-    catalogs = [open_catalog(source, thorough=True) for source in sources]
+    catalogs = [open_catalog(source, thorough=True) for source in request.sources]
     surveys = [Survey.of(catalog) for catalog in catalogs]
     problems = [
         problem for pair in zip(catalogs, surveys, strict=True) for problem in _problems(*pair)
     ]
 
     # A run does not compare the pixels of a large source, so this split must not either.
-    as_run = [each if each.decoded else replace(each, pictures=each.hashes) for each in catalogs]
-    request.data, request.labeled = as_run[0], None if request.labeled is None else as_run[-1]
+    as_run = [each if each.decoded else each.by_bytes() for each in catalogs]
+    request.use(as_run)
     corpus: Corpus | None = None
     try:
         corpus = drawn = request.corpus()

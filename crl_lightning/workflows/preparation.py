@@ -8,6 +8,7 @@ from torch import nn
 from crl_lightning.augment.pipeline import UserPipeline
 from crl_lightning.data import Corpus, load_corpus
 from crl_lightning.data.catalog import Catalog
+from crl_lightning.data.corpus import is_same_source
 from crl_lightning.data.sources import Source
 from crl_lightning.errors import require
 from crl_lightning.files import plain
@@ -63,6 +64,16 @@ class Request:
     def method_class(self) -> type[Method]:
         """The class of the method that is asked for."""
         return method_class(self.config.method["name"])
+
+    @property
+    def sources(self) -> list[Source | Catalog]:
+        """The data and then, if it is another, the labelled source."""
+        apart = self.labeled is not None and not is_same_source(self.data, self.labeled)
+        return [self.data, cast(Source, self.labeled)] if apart else [self.data]
+
+    def use(self, catalogs: list[Catalog]) -> None:
+        """Take these in place of `sources`."""
+        self.data, self.labeled = catalogs[0], None if self.labeled is None else catalogs[-1]
 
     def corpus(self) -> Corpus:
         """Read and split the data."""

@@ -7,17 +7,20 @@ import os
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
+import numpy as np
 import pytorch_lightning as pl
 import torch
 from torch import nn
 
 from crl_lightning.callbacks import LastCheckpoint, Monitor, Progress, StopOnPlateau, TrainingLog
 from crl_lightning.data import PretrainDataModule
+from crl_lightning.data.catalog import open_catalog
 from crl_lightning.evaluation.watch import method_setting
 from crl_lightning.methods import Method
 from crl_lightning.networks import Encoder, build_encoder
 from crl_lightning.networks.encoder import batch_norms
 from crl_lightning.networks.timm_models import PREFIX as TIMM
+from crl_lightning.reporting.record import CONFIG
 from crl_lightning.workflows.config import PretrainConfig
 from crl_lightning.workflows.defaults import complete_optimizer
 from crl_lightning.workflows.hardware import COMPILE_AFTER_VIEWS, Hardware, can_compile, global_rank
@@ -49,6 +52,8 @@ def pretrain(config: PretrainConfig | str | os.PathLike[str] | None = None, **se
     """
     request = Request.read(config, settings)
     hardware = Hardware.choose(request.config.devices, request.config.trainer)
+    if _split_by_bytes(request.config.out):
+        request.use([open_catalog(source).by_bytes() for source in request.sources])
     corpus, backbone = request.corpus(), request.backbone
     chosen = request.completed(corpus, hardware)
     chosen.out = choose_folder(chosen.out, chosen.method["name"].rpartition(".")[2])
@@ -83,6 +88,14 @@ def pretrain(config: PretrainConfig | str | os.PathLike[str] | None = None, **se
             announce(job.facts())
             launch(job, hardware)
         return conclude(output.folder, already)
+
+
+def _split_by_bytes(out: str | None) -> bool:
+    """Whether `out` holds a run that compared no pixels, as in format 1, and must go on so."""
+    run = Run(out or "")
+    if not (out and run.checkpoint_path.exists() and (run.path / CONFIG).exists()):
+        return False
+    return np.array_equal(run.split.pictures, run.split.hashes)
 
 
 def _fingerprint(module: nn.Module) -> str:

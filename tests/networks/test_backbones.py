@@ -106,6 +106,7 @@ FAMILIES = {
     "timm:mixer_s32_224": 512,
     "timm:mobilevit_xxs": 320,
     "timm:levit_128s": 384,
+    "timm:pvt_v2_b0": 256,
 }
 SIZES = {"inception_v3": 96, "maxvit_t": 224, "timm:eva02_tiny_patch14_224": 56}
 

@@ -5,9 +5,11 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import crl_lightning as crl
-from tests.support import QUICK, ROOT
+from crl_lightning.data import scan
+from tests.support import QUICK, ROOT, write_classes
 
 CPU = {"trainer": {"accelerator": "cpu", "precision": "32-true"}}
 
@@ -43,3 +45,17 @@ def test_its_split_is_kept_by_a_run_in_todays_format(stored, tmp_path):
     np.testing.assert_array_equal(probed.split.roles, stored.split.roles)
     with pytest.raises(crl.UserError, match=r"views\.preset is natural, not grey"):
         crl.pretrain(stored.path / "config.yaml", out=stored.path, views={"preset": "grey"})
+
+
+def test_a_run_that_knew_copies_by_their_bytes_resumes_with_its_own_split(tmp_path, monkeypatch):
+    data = write_classes(tmp_path / "data", {"a": 10, "b": 10})
+    for path in list(data.rglob("*.png")):
+        Image.open(path).save(path.with_suffix(".bmp"))
+    settings = {**QUICK, "data": data, "encoder": "tests.support.TinyNet", "max_steps": 1}
+    with monkeypatch.context() as patch:
+        patch.setattr(scan, "DECODED_FILES", 0)
+        first = crl.pretrain(out=tmp_path / "a", **settings)
+    roles, before = first.split.roles, first.summary
+    (first.path / "summary.json").unlink()
+    assert crl.pretrain(out=first.path, **settings).summary["knn/top1"] == before["knn/top1"]
+    assert (crl.pretrain(out=tmp_path / "b", **settings).split.roles != roles).any()

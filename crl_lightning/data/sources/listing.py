@@ -149,8 +149,8 @@ class Texts:
 
 
 def canonical(name: str) -> str:
-    """One spelling for a class or group, whose accents macOS and Windows store differently."""
-    return unicodedata.normalize("NFC", name)
+    """One spelling for a class or group, whose accents and spaces programs store differently."""
+    return unicodedata.normalize("NFC", name).replace("\N{NO-BREAK SPACE}", " ")
 
 
 def name_from(value: Any) -> str:

@@ -19,6 +19,7 @@ SAVED = {
     "spaces and case": CLEAN.replace("path,label", "Path, LABEL ").replace(",test", ", Test"),
     "title and blank rows": "Clips, March\n\n" + CLEAN.replace("test\n", "test\n,,,\n\n"),
     "decomposed accents": CLEAN.replace("ö", "o\u0308"),
+    "no-break spaces": CLEAN.replace(" ", "\N{NO-BREAK SPACE}"),
     "short rows": CLEAN.replace(",,,", ""),
     "other columns": "".join(f"{n},{line}\n" for n, line in enumerate(CLEAN.splitlines())),
 }
