@@ -44,7 +44,7 @@ def ours(name: str, data: Path) -> Callable[[], int]:
     )
     feed = module.feed
     if name == "crl host, cached":
-        assert feed.store.keep_on_disk(catalog.name, catalog.hashes)
+        assert feed.store.keep_on_disk(catalog.name, catalog.contents)
     loader = module.train_dataloader()
 
     def epochs():

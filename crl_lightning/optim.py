@@ -109,9 +109,7 @@ def build_optimizer(module: nn.Module, config: OptimizerConfig, batch_size: int)
     trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
     exempt = {parameter for parameter in trainable if parameter.ndim <= 1}
     for layer in module.modules():
-        if hasattr(layer, "no_weight_decay"):  # timm's word for tokens and position embeddings
-            names = cast(Any, layer).no_weight_decay()
-            exempt |= {parameter for name, parameter in layer.named_parameters() if name in names}
+        exempt.update(getattr(layer, "undecayed", ()))
     decay = float(cast(float, config.completed().weight_decay))
     groups: list[dict[str, Any]] = [
         {"params": [p for p in trainable if p not in exempt], "weight_decay": decay},

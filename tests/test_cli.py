@@ -123,7 +123,7 @@ def test_flags_override_a_file_wherever_they_stand(photos, tmp_path):
     [
         ("--data absent", "absent does not exist"),
         ("--data empty", "holds no images"),
-        ("--data job.yaml", "neither a folder nor"),
+        ("--data job.yaml", "is not a folder of images"),
         ("--data {photos} --labeled one", "only one class, 'only'"),
         ("--data {photos} --labeled one/only", "has no labels"),
         ("--data one/only --method latent_class", "two groups or more"),

@@ -96,7 +96,7 @@ def training_facts(photos, five_tests):
         "watched": train_with_batchnorm(photos, [Monitor(1)]),
         "unwatched": train_with_batchnorm(photos, []),
         "views": data.on_after_batch_transfer(batch, 0),
-        "images": batch.images,
+        "rows": batch.rows,
         "keys": batch.keys,
         "probe": (scores, probe.test_features.rows, probe.head.state_dict()),
     }
@@ -159,7 +159,7 @@ def test_monitoring_does_not_change_training(results, ranks):
 def test_ranks_draw_different_shares_of_the_same_global_batch(results):
     first, second = results[2]
     assert not torch.isin(first["keys"], second["keys"]).any()
-    assert not torch.equal(first["images"], second["images"])
+    assert not torch.equal(first["rows"], second["rows"])
     joined = torch.cat([first["views"], second["views"]], dim=1)
     torch.testing.assert_close(joined, results[1][0]["views"])
 

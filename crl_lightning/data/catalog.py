@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 # Files that hold pictures, so that a user may well expect them to be read.
 _PICTURES = {".heic", ".heif", ".jxl", ".jp2", ".dng", ".cr2", ".nef", ".arw", ".dcm", ".exr"}
-_PICTURES |= {".tar", ".tgz", ".npy", ".npz"}
+_PICTURES |= {".tar", ".tgz", ".npy", ".npz", *IMAGE_SUFFIXES}
 _PRELOADED_IMAGES = 200_000
 
 
@@ -29,14 +29,15 @@ _PRELOADED_IMAGES = 200_000
 class Catalog:
     """`labels` index the names in `classes`; `splits` holds `Declared` values.
 
-    `hashes` identify the stored content. Rows with equal `pictures` have the same pixels, which
-    is known for all of them if `decoded`. `ignored` counts the source's other files by suffix.
+    The three kinds of hash are those of the scan's `Facts`: rows with equal `hashes` or `pictures`
+    are copies, and `contents` change with what training sees. `ignored` counts other files.
     """
 
     name: str
     images: Images
     hashes: np.ndarray
     pictures: np.ndarray
+    contents: np.ndarray
     labels: np.ndarray
     classes: list[str]
     splits: np.ndarray
@@ -84,6 +85,7 @@ def open_catalog(source: Source | Catalog, thorough: bool = False) -> Catalog:
         _preloaded(Images(items, rows, facts.sizes[rows], ledger)),
         facts.hashes[rows],
         facts.pictures[rows],
+        facts.contents[rows],
         *listing.labels.select(rows),
         listing.splits[rows],
         Groups(

@@ -66,7 +66,12 @@ class Corpus:
 
     def fingerprint(self) -> str:
         """Changes with any image, label, group or role, and not with where the files are."""
-        arrays = [self.data.hashes, self.pretrain_rows, self.labeled.hashes, self.labeled.labels]
+        arrays = [
+            self.data.contents,
+            self.pretrain_rows,
+            self.labeled.contents,
+            self.labeled.labels,
+        ]
         arrays += [self.roles, *(self.groups[:2] if self.groups else ())]
         return hashlib.sha256(b"".join(a.astype("<i8").tobytes() for a in arrays)).hexdigest()
 

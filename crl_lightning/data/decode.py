@@ -13,7 +13,7 @@ from crl_lightning.data.levels import SIXTEEN_BITS, to_rgb, value_span
 from crl_lightning.data.profiles import srgb_conversion
 from crl_lightning.errors import brief
 
-VERSION = f"1/{Image.__version__}"  # caches are keyed by it, so raise it if any pixel changes
+VERSION = f"2/{Image.__version__}"  # caches are keyed by it, so raise it if any pixel changes
 MAX_PIXELS = 178_956_970  # Pillow's own limit, which a user's script may have lifted
 Size = tuple[int, int]  # height and width
 

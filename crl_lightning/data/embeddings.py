@@ -47,7 +47,7 @@ def read_embeddings(path: Path, normalize: bool = False) -> EmbeddingFile:
     hashes = _hashes(values.numpy(), labels.ids)
     images = Images(Items(), np.arange(count), np.zeros((count, 2), np.int32), Ledger(name, count))
     groups = Groups.of(columns.names("groups"))
-    catalog = Catalog(name, images, hashes, hashes, *labels, columns.splits(), groups)
+    catalog = Catalog(name, images, hashes, hashes, hashes, *labels, columns.splits(), groups)
     return EmbeddingFile(
         values, positives, catalog, columns["paths"] if "paths" in arrays else None
     )

@@ -14,7 +14,7 @@ from crl_lightning import distributed
 from crl_lightning.augment.config import SMALL_IMAGE_SIZE
 from crl_lightning.data.catalog import Catalog
 from crl_lightning.data.corpus import Corpus, load_corpus
-from crl_lightning.data.parallel import BatchLoader, affordable_workers, decoding_workers
+from crl_lightning.data.parallel import BatchLoader, decoding_workers, possible_workers
 from crl_lightning.data.record import Role, SplitRecord
 from crl_lightning.data.sources import Source
 from crl_lightning.data.store import Squares
@@ -78,7 +78,7 @@ def scoring_workers(
     if asked is None:
         asked = 0 if catalog.images.pixels is not None else decoding_workers(accelerator)
         asked = min(asked, batches // 2)  # one batch cannot repay a process
-    return affordable_workers(asked, batch_bytes)
+    return possible_workers(asked, catalog.images.items, batch_bytes)
 
 
 def scoring_loader(

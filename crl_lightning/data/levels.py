@@ -10,15 +10,23 @@ _FILLED = 0.25
 _BLOCK_BYTES = 2**26
 
 
-def value_span(values: np.ndarray) -> Span:
-    """The values that mean black and white: a usual range that `values` fit, else their own."""
+def extremes(values: np.ndarray) -> np.ndarray | None:
+    """The least and the greatest finite value, in their own type. For uint8 they do not matter."""
     if values.dtype == np.uint8:
-        return EIGHT_BITS
-    low, high = np.inf, -np.inf
+        return None
+    ends = []
     for block in np.array_split(values, min(len(values), 1 + values.nbytes // _BLOCK_BYTES)):
         finite = block[np.isfinite(block)]
-        if finite.size:
-            low, high = min(low, float(finite.min())), max(high, float(finite.max()))
+        ends += [finite.min(), finite.max()] if finite.size else []
+    return np.array([min(ends, default=0), max(ends, default=0)], values.dtype)
+
+
+def value_span(values: np.ndarray) -> Span:
+    """The values that mean black and white: a usual range that `values` fit, else their own."""
+    ends = extremes(values)
+    if ends is None:
+        return EIGHT_BITS
+    low, high = map(float, ends)
     floating = values.dtype.kind == "f"
     for top in _FLOAT_TOPS if floating else _INTEGER_TOPS:
         slack = floating * (_OVERSHOOT if top == 1 else top * _OVERSHOOT / 3)

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import torch
@@ -16,6 +16,9 @@ from torch.utils.data import DataLoader
 
 from crl_lightning.data.progress import shown
 from crl_lightning.data.unreadable import Ledger
+
+if TYPE_CHECKING:  # the sources import this module
+    from crl_lightning.data.sources.listing import Items
 
 log = logging.getLogger(__name__)
 
@@ -87,19 +90,25 @@ def runs(count: int, most: int, costs: np.ndarray | None = None) -> list[range]:
     return [range(*ends) for ends in pairwise([*starts.tolist(), count])]
 
 
+def processes(items: "Items | None" = None, whole_node: bool = False) -> int:
+    """How many may read `items` at once. `whole_node` is for work that the other ranks wait for."""
+    if items is not None and not items.shareable:
+        return 1
+    return min(cores() if whole_node else cores_per_rank(), 2 * MAX_WORKERS)
+
+
 def parallel_map(
     function: Callable[[Any], T],
     chunks: Sequence[Any],
     title: str,
-    whole_node: bool = False,
+    most: int,
     always_shown: bool = False,
 ) -> Iterator[T]:
-    """`function` of each chunk, in order, in worker processes when there is enough to share.
+    """`function` of each chunk, in order, in up to `most` processes when there is enough to share.
 
-    Progress is shown under `title` if it takes long. `whole_node` is for work that the other
-    ranks wait for.
+    Progress is shown under `title` if it takes long.
     """
-    workers = min(cores() if whole_node else cores_per_rank(), 2 * MAX_WORKERS, len(chunks) // 2)
+    workers = min(most, len(chunks) // 2)
     results: DataLoader[T] = DataLoader(
         chunks,  # type: ignore[arg-type]
         batch_size=None,
@@ -116,13 +125,15 @@ def decoding_workers(accelerator: str) -> int:
     return min(MAX_WORKERS, max(1, share // 4 if accelerator == "cpu" else share - 1))
 
 
-def affordable_workers(wanted: int, batch_bytes: int) -> int:
-    """As many of `wanted` as shared memory has room for. Past that, they die of a bus error."""
+def possible_workers(wanted: int, items: "Items", batch_bytes: int) -> int:
+    """As many of `wanted` as can share `items`, and as shared memory has room for."""
+    if not items.shareable:
+        return 0
     if not wanted or not batch_bytes or not os.path.isdir(SHARED_MEMORY):
         return wanted
     free, per_batch = shutil.disk_usage(SHARED_MEMORY).free, batch_bytes * local_ranks()
     workers = max(0, (free // per_batch - _BATCHES_IN_USE) // _BATCHES_PER_WORKER)
-    if workers < wanted:
+    if workers < wanted:  # any more would die of a bus error
         needed = (wanted * _BATCHES_PER_WORKER + _BATCHES_IN_USE) * per_batch
         _warn_once(
             f"{wanted} loader worker(s) a process need {needed / 1e6:,.1f} MB of shared memory, "

@@ -17,9 +17,9 @@ from crl_lightning.data.feeds import ImageBatch, build_feed
 from crl_lightning.data.parallel import (
     MEMORY_BUDGET,
     BatchLoader,
-    affordable_workers,
     decoding_workers,
     local_ranks,
+    possible_workers,
 )
 from crl_lightning.data.positives import EXAMPLES, POSITIVES, Positives, distinct_rows
 from crl_lightning.data.samplers import LatentClassSampler, Rho, Sampler, ShuffledSampler, view_keys
@@ -133,7 +133,7 @@ class PretrainDataModule(pl.LightningDataModule):
         heavy = catalog.images.sizes.prod(axis=1, dtype=np.int64).sum() > _QUICKLY_DECODED_PIXELS
         worthwhile = (heavy or not fits) and (slow or not store.is_full_size)
         build = passes >= _PASSES_THAT_REPAY
-        if worthwhile and store.keep_on_disk(catalog.name, catalog.hashes, build):
+        if worthwhile and store.keep_on_disk(catalog.name, catalog.contents, build):
             return
         if fits and passes > 1:
             store.keep_in_memory(rows)
@@ -147,7 +147,8 @@ class PretrainDataModule(pl.LightningDataModule):
             idle = feed.store.in_memory and (light or not feed.crops_on_host)
             wanted = 0 if idle else decoding_workers(accelerator)
         images = self.batch_size // ranks * self.sampler.slots
-        return affordable_workers(wanted, feed.batch_bytes(images, self.views_per_image))
+        batch_bytes = feed.batch_bytes(images, self.views_per_image)
+        return possible_workers(wanted, feed.store.images.items, batch_bytes)
 
     def check_ranks(self, ranks: int) -> None:
         """Refuse a batch that the ranks cannot share equally."""

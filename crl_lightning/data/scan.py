@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from crl_lightning.data import cache, decode
-from crl_lightning.data.parallel import parallel_map, runs
-from crl_lightning.data.sources.listing import Items
+from crl_lightning.data.parallel import parallel_map, processes, runs
+from crl_lightning.data.sources.listing import Items, Reading
 from crl_lightning.files import atomic_write
 
 # A source within both limits is decoded whole. Of a larger one, only the headers are.
@@ -28,10 +28,12 @@ class Facts(NamedTuple):
     """A row for each item. One that is unreadable, or was not reached, has a size of zero.
 
     `hashes` are of the stored bytes, and `pictures` of the pixels where those were `decoded`.
+    `contents` are of what the source gives, which a user's transform may have made from those.
     """
 
     hashes: np.ndarray
     pictures: np.ndarray
+    contents: np.ndarray
     sizes: np.ndarray
     problems: dict[int, str]
     decoded: bool
@@ -49,21 +51,23 @@ def scan(name: str, items: Items, limit: float, thorough: bool = False) -> Facts
     With `thorough`, every image is decoded, however many there are.
     """
     count, started = len(items), time.time_ns()
-    chunks = parallel_map(partial(_stamps, items), runs(count, _STAMP_CHUNK), "Finding files")
+    chunks = parallel_map(
+        partial(_stamps, items), runs(count, _STAMP_CHUNK), "Finding files", processes(items)
+    )
     keys, sizes, changed = np.concatenate(list(chunks)).T
     small = count <= DECODED_FILES and sizes.sum() <= DECODED_BYTES
     decoded, stamped = small or thorough, changed != 0
     keys = np.where(stamped, keys, np.arange(count))
     # Links to one file are read once.
     keys, firsts, places, copies = np.unique(keys, True, True, True)
-    facts, reasons = np.zeros((len(keys), 4), np.int64), dict[int, str]()
+    facts, reasons = np.zeros((len(keys), 5), np.int64), dict[int, str]()
 
     large = stamped.sum() >= _REMEMBERED_FILES or sizes.sum() >= _REMEMBERED_BYTES
     kind, version = f"scan {decoded}", decode.VERSION.encode()
     with cache.optional_entry(name, kind, version) if large else nullcontext() as path:
         if path:
             _recall(path, keys, facts)
-        unknown = np.flatnonzero(facts[:, 2] == 0)
+        unknown = np.flatnonzero(facts[:, -1] == 0)
         unknown = unknown[np.argsort(firsts[unknown])]
         parts = runs(
             len(unknown),
@@ -71,7 +75,9 @@ def scan(name: str, items: Items, limit: float, thorough: bool = False) -> Facts
             sizes[firsts[unknown]] / _CHUNK_BYTES,
         )
         work = partial(_read, items, decoded, firsts[unknown])
-        results = parallel_map(work, parts, "Checking images", whole_node=bool(path))
+        results = parallel_map(
+            work, parts, "Checking images", processes(items, whole_node=bool(path))
+        )
         unreadable = 0
         for part, (found, failed) in zip(parts, results, strict=False):
             rows = unknown[part.start : part.stop]
@@ -86,8 +92,9 @@ def scan(name: str, items: Items, limit: float, thorough: bool = False) -> Facts
 
     bad = np.flatnonzero(np.isin(places, list(reasons))).tolist()
     problems = {index: reasons[int(places[index])] for index in bad}
-    hashes, pictures = facts[places, 0], facts[places, 1]
-    return Facts(hashes, pictures, facts[places, 2:].astype(np.int32), problems, bool(small))
+    hashes, pictures, contents = (facts[places, column] for column in range(3))
+    shapes = facts[places, 3:].astype(np.int32)
+    return Facts(hashes, pictures, contents, shapes, problems, bool(small))
 
 
 def _stamps(items: Items, indices: range) -> np.ndarray:
@@ -103,24 +110,31 @@ def _stamps(items: Items, indices: range) -> np.ndarray:
 def _read(
     items: Items, decoded: bool, indices: np.ndarray, part: range
 ) -> tuple[np.ndarray, dict[int, str]]:
-    """Each item's two hashes, height and width, and the reasons of those that have none."""
+    """Each item's `_identify`, and the reasons of those that have none."""
     facts, failed = [], {}
     chosen = indices[part.start : part.stop].tolist()
     items.announce(chosen)
     for place, index in enumerate(chosen):
         try:
-            content = items.read(index)
-            picture = stored = content_hash(content)
-            if isinstance(content, bytes) and decoded:
-                # A copy that has lost its colour profile is still a copy.
-                content = decode.decode(content, profile=False)
-                picture = content_hash(content)
-            size = decode.measure(content) if isinstance(content, bytes) else content.shape[:2]
-            facts.append((stored, picture, *size))
+            facts.append(_identify(items.examine(index), decoded))
         except Exception as error:  # decoders and users' data sets raise many kinds
-            facts.append((0, 0, 0, 0))
+            facts.append((0, 0, 0, 0, 0))
             failed[place] = decode.explain(error)
     return np.array(facts, np.int64), failed
+
+
+def _identify(reading: Reading, decoded: bool) -> tuple[int, ...]:
+    """The three hashes of `Facts`, and the height and width."""
+    content, stored, picture = reading
+    of_stored = content_hash(stored)
+    of_content = of_stored if content is stored else content_hash(content)
+    if isinstance(picture, bytes) and decoded:
+        pixels = decode.decode(picture, profile=False)  # a copy that lost its profile is a copy
+        content, of_picture = pixels if content is picture else content, content_hash(pixels)
+    else:
+        of_picture = of_stored if picture is stored else of_content
+    size = decode.measure(content) if isinstance(content, bytes) else content.shape[:2]
+    return of_stored, of_picture, of_content, *size
 
 
 def _recall(path: Path, keys: np.ndarray, facts: np.ndarray) -> None:

@@ -15,7 +15,7 @@ import numpy as np
 from crl_lightning.augment.geometry import resize_into
 from crl_lightning.data import cache, decode
 from crl_lightning.data.images import Images, central_square
-from crl_lightning.data.parallel import parallel_map, runs
+from crl_lightning.data.parallel import parallel_map, processes, runs
 from crl_lightning.data.unreadable import Unreadable
 
 log = logging.getLogger(__name__)
@@ -170,7 +170,8 @@ class Store:
         """Each readable row with its pixels, flat. The others are named when they are asked for."""
         costs = self.images.sizes[rows].prod(axis=1, dtype=np.int64) / _CHUNK_PIXELS
         chunks = [rows[part.start : part.stop] for part in runs(len(rows), _CHUNK, costs)]
-        for done, block in parallel_map(self._decode_all, chunks, title, whole_node, always):
+        most = processes(self.images.items, whole_node)
+        for done, block in parallel_map(self._decode_all, chunks, title, most, always):
             ends = np.cumsum(self._starts[done + 1] - self._starts[done])
             yield from zip(done.tolist(), np.split(block, ends), strict=False)
 

@@ -53,6 +53,7 @@ class Encoder(nn.Module):
     mean: Tensor
     std: Tensor
     split: Any = None  # the `SplitRecord` of its pretraining, where known, for a probe to keep
+    undecayed: tuple[Tensor, ...] = ()  # weights that are exempt from decay, besides 1-D ones
     _frozen = False
 
     def __init__(

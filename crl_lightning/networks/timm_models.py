@@ -80,7 +80,10 @@ class TimmModel:
             f"{image_size} pixels. Use --image_size {max(1, round(image_size / patch)) * patch}.",
         )
         facts = timm.data.resolve_model_data_config(model)
-        return Encoder(model, image_size, True, facts["mean"], facts["std"])
+        encoder = Encoder(model, image_size, True, facts["mean"], facts["std"])
+        tokens: Any = getattr(model, "no_weight_decay", tuple)()
+        encoder.undecayed = tuple(p for name, p in model.named_parameters() if name in tokens)
+        return encoder
 
     @contextmanager
     def _fetching(self) -> Iterator[None]:

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from pytorch_lightning.plugins.environments import LightningEnvironment
 
 from crl_lightning.data.parallel import cores_per_rank
-from crl_lightning.errors import UserError
+from crl_lightning.errors import UserError, brief
 from crl_lightning.files import write_text
 from crl_lightning.workflows.hardware import (
     Hardware,
@@ -39,7 +39,13 @@ def launch(job: Callable[[], None], hardware: Hardware) -> None:
     with tempfile.TemporaryDirectory(prefix="crl-") as name:
         folder = Path(name)
         with (folder / "job").open("wb") as file:
-            cloudpickle.dump(job, file)  # unlike pickle, it carries classes defined in a script
+            try:
+                cloudpickle.dump(job, file)  # unlike pickle, it carries classes defined in a script
+            except (TypeError, pickle.PicklingError) as error:
+                raise UserError(
+                    f"The data or the model cannot be sent to other processes: {brief(error)}. "
+                    "Use one device, or start your script with torchrun."
+                ) from error
         shared = {
             "OMP_NUM_THREADS": str(max(1, cores_per_rank() // hardware.devices)),
             **os.environ,

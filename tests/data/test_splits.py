@@ -164,7 +164,7 @@ def test_nothing_tied_to_a_held_out_image_is_trained_on(images, memberships, see
     memberships = [*memberships, (0, 99), (1, 99)]
     labels[:2] = 0, 1  # one group of mixed classes, so that the groups are not the labels
     groups = Groups(*np.array(memberships).T, [str(i) for i in range(100)])
-    catalog = Catalog("", None, hashes, hashes, labels, ["a", "b", "c"], declared, groups)
+    catalog = Catalog("", None, hashes, hashes, hashes, labels, ["a", "b", "c"], declared, groups)
     result = split(catalog, catalog, labels, None, SplitRecord.empty(), seed)
 
     held = set(

@@ -36,7 +36,7 @@ def decoded(monkeypatch):
 def cached(folder, **options):
     catalog = open_catalog(folder)
     kept = reduced(catalog.images, 50, 16)
-    return kept if kept.keep_on_disk(catalog.name, catalog.hashes, **options) else None
+    return kept if kept.keep_on_disk(catalog.name, catalog.contents, **options) else None
 
 
 def contents(kept):

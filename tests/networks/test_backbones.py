@@ -126,6 +126,9 @@ def test_a_transformers_tokens_and_positions_are_not_decayed():
     decayed = set(build_optimizer(encoder, OptimizerConfig(), 256).param_groups[0]["params"])
     assert encoder.backbone.patch_embed.proj.weight in decayed
     assert not decayed & {encoder.backbone.cls_token, encoder.backbone.pos_embed}
+    own = Encoder(encoder.backbone, 32)  # stored runs of users' modules have the plain two groups
+    decayed = set(build_optimizer(own, OptimizerConfig(), 256).param_groups[0]["params"])
+    assert own.backbone.cls_token in decayed
 
 
 def test_a_pretrained_timm_model_computes_what_timm_does(published):

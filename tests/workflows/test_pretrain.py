@@ -15,7 +15,7 @@ import crl_lightning as crl
 from crl_lightning.augment.pipeline import _albumentations
 from crl_lightning.callbacks import checkpoint
 from crl_lightning.data.record import Role
-from crl_lightning.data.store import Squares
+from crl_lightning.data.store import Store
 from crl_lightning.methods import Method, SimCLR
 from crl_lightning.optim import OptimizerConfig
 from crl_lightning.workflows.settings import parse_settings, read_settings, recipe_names
@@ -96,7 +96,7 @@ def test_zero_epochs_saves_the_encoder_that_a_longer_run_calls_untrained(photos,
 
 
 def test_no_held_out_image_is_read_before_the_last_step(photos, tmp_path, monkeypatch):
-    loaded, load = [], Squares.load
+    loaded, load = [], Store.load
 
     def spy(self, rows):
         loaded.append(
@@ -107,7 +107,7 @@ def test_no_held_out_image_is_read_before_the_last_step(photos, tmp_path, monkey
         )
         return load(self, rows)
 
-    monkeypatch.setattr(Squares, "load", spy)
+    monkeypatch.setattr(Store, "load", spy)
     run = crl.pretrain(data=photos, out=tmp_path, **TINY)
     catalog = crl.data.catalog.open_catalog(photos)
     reported = np.flatnonzero(

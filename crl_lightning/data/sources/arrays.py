@@ -1,14 +1,15 @@
 """Images in `.npz` and `.npy` files, or in an array."""
 
 import logging
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from crl_lightning.data.cache import Mapped
 from crl_lightning.data.decode import MAX_PIXELS
-from crl_lightning.data.levels import Span, to_rgb, value_span
+from crl_lightning.data.levels import EIGHT_BITS, Span, extremes, to_rgb, value_span
 from crl_lightning.data.sources import npz
 from crl_lightning.data.sources.columns import Columns
 from crl_lightning.data.sources.joined import join
@@ -19,6 +20,7 @@ from crl_lightning.data.sources.listing import (
     Items,
     Listing,
     Names,
+    Reading,
     Stamp,
 )
 from crl_lightning.errors import require
@@ -34,22 +36,43 @@ _PAIRS_BY_SPLIT = {
     for name, split in SPLIT_NAMES.items()
     for images, labels in (("{}_images", "{}_labels"), ("x_{}", "y_{}"))
 }
+_SPELLINGS = {"label": "labels", "group": "groups", "splits": "split"}
 _MAX_CHANNELS = 4
 
 
-class Arrays(Items):
-    """The images [N, H, W] or [N, H, W, C] of `stored`, with `span` from black to white."""
+class Scaled(Items):
+    """Items that may be arrays of any type, whose `extremes` decide the `span` of their source."""
+
+    extremes: np.ndarray | None = None
+    span: Span = EIGHT_BITS
+
+    def scaled(self, values: np.ndarray) -> np.ndarray:
+        """uint8 [H, W, 3]."""
+        return to_rgb(values, EIGHT_BITS if values.dtype == np.uint8 else self.span)
+
+    def reading(self, values: np.ndarray) -> Reading:
+        """Equal values are copies, even in a source that scales them otherwise."""
+        pixels = self.scaled(values)
+        return Reading(pixels, pixels if values.dtype == np.uint8 else values.tobytes(), pixels)
+
+
+class Arrays(Scaled):
+    """The images [N, H, W] or [N, H, W, C] of `stored`."""
 
     slow = False
 
-    def __init__(self, stored: np.ndarray | Mapped, span: Span, stamp: Stamp | None = None) -> None:
-        self._stored, self._span, self._stamp = stored, span, stamp
+    def __init__(self, stored: np.ndarray | Mapped, stamp: Stamp | None = None) -> None:
+        self._stored, self._stamp = stored, stamp
+        self.extremes = extremes(_array(stored))
 
     def __len__(self) -> int:
         return self._stored.shape[0]
 
     def read(self, index: int) -> np.ndarray:
-        return to_rgb(channels_last(_array(self._stored)[index]), self._span)
+        return self.scaled(channels_last(_array(self._stored)[index]))
+
+    def examine(self, index: int) -> Reading:
+        return self.reading(channels_last(_array(self._stored)[index]))
 
     def stamp(self, index: int) -> Stamp | None:
         return self._stamp and self._stamp.part(index, self._stamp.size // len(self))
@@ -64,8 +87,14 @@ def channels_last(image: np.ndarray) -> np.ndarray:
     return image
 
 
-def warn_if_stretched(name: object, span: Span) -> None:
-    """Say so where values have no usual range, since another source would be scaled otherwise."""
+def share_span(name: object, parts: Sequence[Items]) -> None:
+    """Give all the parts of a source one range, so that its splits look alike."""
+    scaled = [part for part in parts if isinstance(part, Scaled) and part.extremes is not None]
+    if not scaled:
+        return
+    span = value_span(np.concatenate([part.extremes for part in scaled]))
+    for part in scaled:
+        part.span = span
     if span[0] or span[1] not in (1, 255, 4095, 65535):
         log.warning(
             "%s has values in no usual range; taking %g as black and %g as white.", name, *span
@@ -73,27 +102,39 @@ def warn_if_stretched(name: object, span: Span) -> None:
 
 
 def list_arrays(path: Path) -> Listing:
-    """An `.npz` file, or an `.npy` file with any labels beside it: `labels` for `images`."""
+    """An `.npz` file, or an `.npy` file with any labels beside it."""
     stamp = Stamp.of(path, path.stat())
-    if path.suffix.lower() == ".npy":
-        beside, arrays = path.with_name(path.name.replace("images", "labels")), {}
-        if beside != path and beside.exists():
-            with npz.reading(beside, "Save it with numpy.save."):
-                arrays["labels"] = npz.map_npy(beside).array
-        with npz.reading(path, _CURE):
-            images = npz.map_npy(path)
-        return list_array(path, images, arrays, stamp=stamp)
+    parts = _npy(path, stamp) if path.suffix.lower() == ".npy" else _npz(path, stamp)
+    share_span(path, [part.items for part in parts.values()])
+    return join(parts)
+
+
+def _npy(path: Path, stamp: Stamp) -> dict[str, Listing]:
+    name = re.sub("^[xX](?=[_.])", "y", path.name.replace("images", "labels"))
+    beside, arrays = path.with_name(name), {}
+    if beside != path and beside.exists():
+        with npz.reading(beside, "Save it with numpy.save."):
+            arrays["labels"] = npz.map_npy(beside).array
+    with npz.reading(path, _CURE):
+        images = npz.map_npy(path)
+    return {"images": list_array(path, images, arrays, stamp=stamp)}
+
+
+def _npz(path: Path, stamp: Stamp) -> dict[str, Listing]:
     with npz.open_npz(path, _CURE) as file:
         pairs = _PAIRS if "images" in file else _PAIRS_BY_SPLIT
         names = [name for name in pairs if name in file]
         require(names, f"{path} has no images array, only {file.files[:6]}. {_CURE}")
-        known = {*names, *(pairs[name][0] for name in names), "classes", "groups", "split"}
-        unknown = [name for name in file.files if name not in known]
-        if unknown:
-            log.warning("Ignoring %s in %s. Labels must be named `labels`.", unknown[:6], path)
+        known = {*(pairs[name][0] for name in names), "classes", "groups", "split"}
+        others = {name: _SPELLINGS.get(name, name) for name in file.files if name not in names}
+        if unknown := [name for name, meaning in others.items() if meaning not in known]:
+            log.warning(
+                "Ignoring %s in %s; only %s go with images.", unknown[:6], path, sorted(known)
+            )
         arrays = {
-            name: npz.load_member(path, file, name, _CURE)
-            for name in known.intersection(file.files).difference(names)
+            meaning: npz.load_member(path, file, name, _CURE)
+            for name, meaning in others.items()
+            if meaning in known
         }
         parts = {}
         for place, name in enumerate(names):
@@ -102,7 +143,7 @@ def list_arrays(path: Path) -> Listing:
             parts[name] = list_array(path, stored, arrays, labels, stamp.part(place, stamp.size))
             if split is not None:
                 parts[name].splits[:] = split
-    return join(parts)
+    return parts
 
 
 def list_array(
@@ -130,15 +171,27 @@ def list_array(
         f"{name}: the images are over the limit of {MAX_PIXELS / 1e6:.0f} million pixels. "
         "Tile them.",
     )
-    columns = Columns(name, arrays, len(images), "images")
-    span = value_span(images)
-    warn_if_stretched(name, span)
+    columns = Columns(name, _one_label_each(name, arrays, labels), len(images), "images")
     return Listing(
-        Arrays(stored, span, stamp),
+        Arrays(stored, stamp),
         _without_minus_one(columns.labels(labels)),
         columns.splits(),
         Groups.of(_without_minus_one(columns.names("groups"))),
     )
+
+
+def _one_label_each(
+    name: Path, arrays: Mapping[str, np.ndarray], key: str
+) -> dict[str, np.ndarray]:
+    """One-hot rows give their class. Images with several labels can only be pretrained on."""
+    arrays = dict(arrays)
+    if key in arrays and arrays[key].ndim == 2 and arrays[key].shape[1] > 1:
+        table = arrays.pop(key)
+        if table.dtype.kind in "fiub" and ((table != 0).sum(axis=1) == 1).all():
+            arrays[key] = table.argmax(axis=1)
+        else:
+            log.warning("Ignoring %s in %s, which has several labels for an image.", key, name)
+    return arrays
 
 
 def _array(stored: np.ndarray | Mapped) -> np.ndarray:

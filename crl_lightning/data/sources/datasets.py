@@ -1,24 +1,27 @@
 """Any torch `Dataset`, or a sequence like one."""
 
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import cloudpickle
 import numpy as np
 import torch
 from PIL import Image
-from torch.utils.data import ConcatDataset, IterableDataset, Subset
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
 from torchvision.datasets import DatasetFolder
 from torchvision.datasets.folder import default_loader
 
-from crl_lightning.data.decode import as_shown, explain
-from crl_lightning.data.levels import EIGHT_BITS, Span, to_rgb, value_span
-from crl_lightning.data.parallel import MEMORY_BUDGET, parallel_map, runs
-from crl_lightning.data.sources.arrays import channels_last, list_array, warn_if_stretched
-from crl_lightning.data.sources.files import Files, read_file
+from crl_lightning.data.decode import explain
+from crl_lightning.data.levels import extremes
+from crl_lightning.data.parallel import MEMORY_BUDGET, parallel_map, processes, runs
+from crl_lightning.data.sources.arrays import Scaled, list_array, share_span
+from crl_lightning.data.sources.files import Files
+from crl_lightning.data.sources.folder import is_image
 from crl_lightning.data.sources.joined import join
 from crl_lightning.data.sources.listing import (
     SPLIT_NAMES,
@@ -27,79 +30,141 @@ from crl_lightning.data.sources.listing import (
     Items,
     Listing,
     Names,
+    Reading,
     canonical,
+    group_from,
     name_from,
 )
-from crl_lightning.errors import UserError, require
+from crl_lightning.data.sources.records import Record, as_numpy
+from crl_lightning.errors import UserError, brief, require
 
-_IMAGE_KEYS, _LABEL_KEYS = ("image", "img", "jpg", "png"), ("label", "target", "cls")
+log = logging.getLogger(__name__)
+
+_SPLITS = {"": Declared.TRAIN, "unlabeled": Declared.TRAIN, **SPLIT_NAMES}
 _SAMPLED, _CHUNK = 32, 256
 _ITEM_BYTES = 1024  # of Python's own, so that a stream of tiny items ends too
+_ITEMS = "An item must be an image, (image, label), or a dict with `image` and perhaps `label`."
 
 
-class _Dataset(Items):
-    def __init__(self, dataset: Any, span: Span) -> None:
-        self._dataset, self._span = dataset, span
+class _Note(NamedTuple):
+    """What an item says besides its picture. A `numbered` label is an index into the classes."""
+
+    label: str = ""
+    numbered: bool = True
+    group: str = ""
+    split: str = ""
+    extremes: np.ndarray | None = None
+
+
+class _Origin(NamedTuple):
+    """The file behind an item of an `ImageFolder`, and whether the item is just that file."""
+
+    path: str
+    label: int
+    unchanged: bool
+
+
+class _Dataset(Scaled):
+    """An item that has a file among `files` is known by that, whatever was done to it."""
+
+    def __init__(self, dataset: Any, files: Files | None) -> None:
+        self._dataset, self._files = dataset, files
 
     def __len__(self) -> int:
         return len(self._dataset)
 
     def read(self, index: int) -> bytes | np.ndarray:
-        content = _content(_parts(self._dataset[index])[0])
-        if isinstance(content, bytes):
-            return content
-        return to_rgb(content, EIGHT_BITS if content.dtype == np.uint8 else self._span)
+        content = Record.of(self._dataset[index]).content()
+        return content if isinstance(content, bytes) else self.scaled(content)
+
+    def examine(self, index: int) -> Reading:
+        record = Record.of(self._dataset[index])
+        content = record.content()
+        reading = Reading.of(content) if isinstance(content, bytes) else self.reading(content)
+        if self._files is not None and self._files.name(index):
+            stored = self._files.read(index)
+        elif isinstance(record.image, Image.Image) and "icc_profile" in record.image.info:
+            stored = record.content(profile=False)  # type: ignore[assignment]
+        else:
+            return reading
+        return Reading(reading.content, stored, stored)
+
+    def name(self, index: int) -> str:
+        return (self._files and self._files.name(index)) or super().name(index)
+
+    def path(self, index: int) -> str | None:
+        return self._files.path(index) if self._files and self._files.name(index) else None
 
 
 def list_dataset(name: str, source: Any) -> Listing:
     """One data set, or a dict of them by split."""
     parts = source if isinstance(source, Mapping) else {"train": source}
-    splits = {"unlabeled": Declared.TRAIN, **SPLIT_NAMES}
     require(
-        parts and all(str(split).lower() in splits for split in parts),
+        parts and all(str(split).lower() in _SPLITS for split in parts),
         f"The data sets are named {list(parts)[:5]}; use train, val, test or unlabeled.",
     )
     listings = {split: _list(name, dataset) for split, dataset in parts.items()}
     for split, listing in listings.items():
-        listing.splits[:] = splits[split.lower()]
+        listing.splits = np.maximum(listing.splits, _SPLITS[split.lower()])
         if split.lower() == "unlabeled":
             listing.labels = Names.none(len(listing.items))
+    share_span(name, [listing.items for listing in listings.values()])
     return join(listings)
 
 
 def _list(name: str, dataset: Any) -> Listing:
     if isinstance(dataset, np.ndarray | torch.Tensor):
-        return list_array(Path(name), _numpy(dataset), {})
+        return list_array(Path(name), as_numpy(dataset), {})
+    require(not isinstance(dataset, DataLoader), "The data is a DataLoader. Give its .dataset.")
     stream = isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__")
     require(
         hasattr(dataset, "__iter__" if stream else "__len__"),
         f"{name} is not data. Give a path, or a Dataset that has a length or can be iterated.",
     )
     classes = _classes(dataset)
-    if stream:
-        dataset = _drain(name, dataset)
-    items: Items
-    if _only_names_files(dataset):  # which we then decode as we would their folder
-        items = Files(os.getcwd(), [os.fspath(path) for path, _ in dataset.samples])
-        notes = [(str(label), "") for _, label in dataset.samples]
-    else:
-        items = _Dataset(dataset, _examine(name, dataset))
-        chunks = parallel_map(partial(_notes, dataset), runs(len(items), _CHUNK), "Reading labels")
-        notes = [note for chunk in chunks for note in chunk]
-    labels = Names.of([label for label, _ in notes], numeric=True)
-    if all(label.isdecimal() and int(label) < len(classes) for label in labels.names):
+    items, notes = _open(name, _drain(name, dataset) if stream else dataset)
+    labels = Names.of([note.label for note in notes], numeric=True)
+    indices = all(label.isdecimal() and int(label) < len(classes) for label in labels.names)
+    if indices and all(note.numbered for note in notes):
         labels = Names(labels.ids, [classes[int(label)] for label in labels.names])
-    groups = Groups.of(Names.of([group for _, group in notes]))
-    return Listing(items, labels, np.zeros(len(items), np.int64), groups)
+    unknown = sorted({note.split for note in notes} - _SPLITS.keys())
+    require(not unknown, f"{name} has the splits {unknown[:5]}; use train, val or test.")
+    splits = np.array([_SPLITS[note.split] for note in notes], np.int64)
+    return Listing(items, labels, splits, Groups.of(Names.of([note.group for note in notes])))
 
 
-def _only_names_files(dataset: Any) -> bool:
-    return (
+def _open(name: str, dataset: Any) -> tuple[Items, list[_Note]]:
+    origins = _origins(dataset)
+    files = Files(os.getcwd(), [origin.path if origin else "" for origin in origins])
+    if all(origin and origin.unchanged for origin in origins):  # decode them as in their folder
+        return files, [_Note(str(origin.label)) for origin in origins if origin]
+    _check_items(name, dataset)
+    items = _Dataset(dataset, files if any(origins) else None)
+    items.shareable = _is_shareable(name, dataset)
+    parts = runs(len(items), _CHUNK)
+    chunks = parallel_map(partial(_notes, dataset), parts, "Reading labels", processes(items))
+    notes = [note for chunk in chunks for note in chunk]
+    ends = [note.extremes for note in notes if note.extremes is not None]
+    items.extremes = extremes(np.concatenate(ends)) if ends else None
+    return items, notes
+
+
+def _origins(dataset: Any) -> list[_Origin | None]:
+    if isinstance(dataset, Subset) and type(dataset).__getitem__ is Subset.__getitem__:
+        origins = _origins(dataset.dataset)
+        return [origins[index] for index in dataset.indices]
+    if isinstance(dataset, ConcatDataset):
+        return [origin for part in dataset.datasets for origin in _origins(part)]
+    if not isinstance(dataset, DatasetFolder) or len(dataset) != len(dataset.samples):
+        return [None] * len(dataset)
+    unchanged = (
         type(dataset).__getitem__ is DatasetFolder.__getitem__
         and dataset.loader is default_loader
         and dataset.transform is None
         and dataset.target_transform is None
     )
+    paths = [(os.fspath(path), label) for path, label in dataset.samples]
+    return [_Origin(*pair, unchanged) if is_image(pair[0]) else None for pair in paths]
 
 
 def _classes(dataset: Any) -> list[str]:
@@ -113,20 +178,25 @@ def _classes(dataset: Any) -> list[str]:
             "The parts of the ConcatDataset number different classes. Give them the same ones.",
         )
         return first
-    if getattr(dataset, "target_transform", None) is not None:
+    classes = getattr(dataset, "classes", None)
+    if getattr(dataset, "target_transform", None) or not isinstance(classes, Sequence | np.ndarray):
         return []
-    names = [canonical(str(name)) for name in getattr(dataset, "classes", None) or []]
+    names = [canonical(str(name)) for name in classes]
     return names if len(set(names) - {""}) == len(names) else []
 
 
-def _drain(name: str, stream: Any) -> list[dict[str, Any]]:
+def _drain(name: str, stream: Any) -> list[Any]:
     """A stream's items, since splits and exact resuming need them in any order."""
     items, size = [], 0
     for item in stream:
-        image, label, group = _parts(item)
-        content = _content(image)
-        items.append({"image": content, "label": label, "group": group})
-        size += _ITEM_BYTES + (len(content) if isinstance(content, bytes) else content.nbytes)
+        with suppress(Exception):  # the scan names each unreadable item
+            record = Record.of(item)
+            content = record.content()
+            size += len(content) if isinstance(content, bytes) else content.nbytes
+            if isinstance(content, np.ndarray) and not isinstance(record.image, Image.Image):
+                item = record._replace(image=content.copy())  # a stream may reuse its buffer
+        items.append(item)
+        size += _ITEM_BYTES
         require(
             size <= MEMORY_BUDGET,
             f"{name} can only be iterated, and has more than {MEMORY_BUDGET // 2**30} GiB. "
@@ -135,13 +205,13 @@ def _drain(name: str, stream: Any) -> list[dict[str, Any]]:
     return items
 
 
-def _examine(name: str, dataset: Any) -> Span:
-    """Check some items, and find their range of values."""
-    extremes, failures = [], []
+def _check_items(name: str, dataset: Any) -> None:
+    """Refuse a data set that gives no images, or other ones each time."""
+    failures = []
     sample = np.unique(np.linspace(0, len(dataset) - 1, min(_SAMPLED, len(dataset)), dtype=int))
     for index in sample.tolist():
         try:
-            first, second = (_content(_parts(dataset[index])[0]) for _ in range(2))
+            first, second = (Record.of(dataset[index]).content() for _ in range(2))
         except Exception as error:  # the scan names each unreadable item
             failures.append(explain(error))
             continue
@@ -149,57 +219,32 @@ def _examine(name: str, dataset: Any) -> Span:
             first == second
             if isinstance(first, bytes)
             else np.array_equal(first, second, equal_nan=True),
-            f"{name} gives another image each time that item {index} is read, so its held-out "
-            "images cannot be recognised. Remove its random transforms; --views makes the views.",
+            f"{name} gives another image each time that item {index} is read, so a run could not "
+            "be split or resumed. Remove its random transforms; --views makes the views.",
         )
-        if isinstance(first, np.ndarray) and first.dtype != np.uint8:
-            extremes.append(np.array([np.nanmin(first), np.nanmax(first)], first.dtype))
     if failures and len(failures) == len(sample):
-        raise UserError(
-            f"{name} gives no images: {failures[0]}. An item must be an image, "
-            "(image, label), or a dict with `image` and perhaps `label` and `group`."
-        )
-    span = value_span(np.concatenate(extremes)) if extremes else EIGHT_BITS
-    warn_if_stretched(name, span)
-    return span
+        raise UserError(f"{name} gives no images: {failures[0]}. {_ITEMS}")
 
 
-def _parts(item: Any) -> tuple[Any, Any, Any]:
-    """An item's image, label and group."""
-    if isinstance(item, Mapping):
-        image, label = (
-            next((item[key] for key in keys if key in item), None)
-            for keys in (_IMAGE_KEYS, _LABEL_KEYS)
-        )
-        return image, label, item.get("group")
-    if isinstance(item, tuple | list):
-        return item[0], item[1] if len(item) > 1 else None, None
-    return item, None, None
+def _is_shareable(name: str, dataset: Any) -> bool:
+    """Forks would share an open file's position, and read wrong bytes. Open files do not pickle."""
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            cloudpickle.dump(dataset, nowhere, protocol=5, buffer_callback=lambda _: None)
+    except Exception as error:  # each kind of handle refuses in its own way
+        log.warning("Reading %s without workers, which could not share it: %s.", name, brief(error))
+        return False
+    return True
 
 
-def _content(image: Any) -> bytes | np.ndarray:
-    if isinstance(image, bytes):
-        return image
-    if isinstance(image, str | os.PathLike):
-        return read_file(image)
-    if isinstance(image, Image.Image):
-        return as_shown(image)
-    if isinstance(image, np.ndarray | torch.Tensor):
-        return channels_last(_numpy(image))
-    raise ValueError(f"a {type(image).__name__} is not an image")
-
-
-def _numpy(values: np.ndarray | torch.Tensor) -> np.ndarray:
-    if isinstance(values, np.ndarray):
-        return values
-    return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
-
-
-def _notes(dataset: Any, indices: Sequence[int]) -> list[tuple[str, str]]:
-    """Each item's label and group."""
-    notes = [("", "")] * len(indices)
+def _notes(dataset: Any, indices: Sequence[int]) -> list[_Note]:
+    notes = [_Note()] * len(indices)
     for place, index in enumerate(indices):
         with suppress(Exception):  # the scan names each unreadable item
-            _, label, group = _parts(dataset[index])
-            notes[place] = name_from(label), name_from(group)
+            image, label, group, split = Record.of(dataset[index])
+            ends = (
+                extremes(as_numpy(image)) if isinstance(image, np.ndarray | torch.Tensor) else None
+            )
+            numbered, split = not isinstance(label, str | bytes), name_from(split).lower()
+            notes[place] = _Note(name_from(label), numbered, group_from(group), split, ends)
     return notes

@@ -4,7 +4,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from crl_lightning.data.sources.listing import UNLABELED, Groups, Items, Listing, Names, Stamp
+from crl_lightning.data.sources.listing import (
+    UNLABELED,
+    Groups,
+    Items,
+    Listing,
+    Names,
+    Reading,
+    Stamp,
+)
 
 
 class _Joined(Items):
@@ -12,6 +20,7 @@ class _Joined(Items):
         self._parts = list(parts.items())
         self.starts = np.cumsum([0, *map(len, parts.values())])
         self.slow = any(part.slow for part in parts.values())
+        self.shareable = all(part.shareable for part in parts.values())
 
     def __len__(self) -> int:
         return int(self.starts[-1])
@@ -23,6 +32,10 @@ class _Joined(Items):
     def read(self, index: int) -> bytes | np.ndarray:
         _, items, place = self._find(index)
         return items.read(place)
+
+    def examine(self, index: int) -> Reading:
+        _, items, place = self._find(index)
+        return items.examine(place)
 
     def name(self, index: int) -> str:
         title, items, place = self._find(index)

@@ -33,10 +33,24 @@ SPLIT_NAMES = {
 }
 
 
+class Reading(NamedTuple):
+    """An item's `content`, with what it is known by: its `stored` form, and its `picture`."""
+
+    content: bytes | np.ndarray
+    stored: bytes | np.ndarray
+    picture: bytes | np.ndarray
+
+    @classmethod
+    def of(cls, content: bytes | np.ndarray) -> "Reading":
+        """That of an item to which nothing has been done."""
+        return cls(content, content, content)
+
+
 class Items:
     """Random access to a source's images. Workers share it, so it holds arrays and no lists."""
 
     slow = True  # whether reading costs more than a copy, so that a cache can repay
+    shareable = True  # whether several processes may read at once
 
     def __len__(self) -> int:
         raise NotImplementedError
@@ -44,6 +58,10 @@ class Items:
     def read(self, index: int) -> bytes | np.ndarray:
         """An image file's content, or uint8 [H, W, 3]. It may raise anything."""
         raise NotImplementedError
+
+    def examine(self, index: int) -> Reading:
+        """`read`, for the scan."""
+        return Reading.of(self.read(index))
 
     def announce(self, indices: Iterable[int]) -> None:
         """Say which items will be read next, so that the disk can fetch them all at once."""
@@ -161,3 +179,12 @@ def name_from(value: Any) -> str:
         value = str(int(value))
     text = value.decode() if isinstance(value, bytes) else value
     return canonical(text.strip()) if isinstance(text, str) and text.strip() != "-1" else ""
+
+
+def group_from(value: Any) -> str:
+    """Any value names a group, since to drop one could let its images cross a split."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if value is None or value != value or value == -1:
+        return ""
+    return name_from(value) if isinstance(value, str | bytes) else name_from(value) or str(value)

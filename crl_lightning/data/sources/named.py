@@ -81,4 +81,5 @@ def list_digits() -> Listing:
 
     digits = load_digits()
     labels = Names.of([str(digit) for digit in digits.target])
-    return Listing(Arrays(digits.images, (0, 16)), labels, np.zeros_like(labels.ids))
+    pixels = np.round(digits.images * (255 / 16)).astype(np.uint8)
+    return Listing(Arrays(pixels), labels, np.zeros_like(labels.ids))

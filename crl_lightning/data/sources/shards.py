@@ -15,7 +15,7 @@ from typing import IO, Any, NamedTuple, cast
 import numpy as np
 
 from crl_lightning.data import cache
-from crl_lightning.data.parallel import parallel_map
+from crl_lightning.data.parallel import parallel_map, processes
 from crl_lightning.data.sources.files import Files
 from crl_lightning.data.sources.folder import count_suffixes, interpret, is_hidden, is_image
 from crl_lightning.data.sources.listing import (
@@ -24,6 +24,7 @@ from crl_lightning.data.sources.listing import (
     Listing,
     Names,
     Stamp,
+    group_from,
     name_from,
 )
 from crl_lightning.errors import UserError, brief, require
@@ -32,6 +33,7 @@ from crl_lightning.files import write_text
 SHARD_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2")
 _REMEMBERED_BYTES = 2**25
 _MAX_NOTE_BYTES = 2**26
+_ANNOTATION = re.compile(r"\.(mask|seg|depth|label|annot|normal|alpha|gt)\w*\.", re.IGNORECASE)
 _DAMAGE = (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, OSError)
 
 
@@ -44,6 +46,7 @@ class _Member(NamedTuple):
     label: str
     group: str
     split: str
+    sample: str  # its key, if the sample has other images, which must stay on its side
 
 
 class _Shards(Files):
@@ -73,27 +76,46 @@ def list_shards(source: str, root: Path, names: Sequence[str]) -> Listing:
     shards = [root / name for name in names]
     contents = _remembered(source, shards)
     found = [(shard, _Member(*row)) for shard, (rows, _) in enumerate(contents) for row in rows]
-    tops = {member.name.partition("/")[0] for _, member in found}
-    # `tar cf photos.tar photos` puts a folder that means nothing around everything.
-    wrapped = len(tops) == 1 and not {top.lower() for top in tops} & SPLIT_NAMES.keys()
+    by_name = [_split_in_name(shard) for shard in shards]
+    if len(set(by_name)) == 1:  # like the name of a folder that is given alone, it divides nothing
+        by_name = [0] * len(shards)
+    inner = _unwrapped([member.name for _, member in found], [by_name[shard] for shard, _ in found])
     places = [
-        f"{os.path.dirname(names[shard])}/{member.name.split('/', wrapped)[-1]}"
-        for shard, member in found
+        f"{os.path.dirname(names[s])}/{name}" for (s, _), name in zip(found, inner, strict=True)
     ]
     labels, splits = interpret(places)
     if any(member.label for _, member in found):
         labels = [member.label for _, member in found]
-    by_name = [_split_in_name(shard) for shard in shards]
     for row, (shard, member) in enumerate(found):
-        splits[row] = max(splits[row], by_name[shard], SPLIT_NAMES.get(member.split, 0))
+        if member.split:
+            splits[row] = max(splits[row], SPLIT_NAMES[member.split])
+        elif by_name[shard] and (
+            # `train/` beside no other split is one, unless it was taken for the class.
+            labels[row].lower() in SPLIT_NAMES
+            or SPLIT_NAMES.keys().isdisjoint(places[row].lower().split("/"))
+        ):
+            splits[row] = by_name[shard]
+    groups = [m.group or (m.sample and f"{names[shard]}/{m.sample}") for shard, m in found]
     spans = np.array([(shard, member.start, member.size) for shard, member in found], np.int64)
     return Listing(
         _Shards(root, [f"{names[shard]}/{member.name}" for shard, member in found], shards, spans),
         Names.of(labels, numeric=True),
         splits,
-        Groups.of(Names.of([member.group for _, member in found])),
+        Groups.of(Names.of(groups)),
         count_suffixes(name for _, others in contents for name in others),
     )
+
+
+def _unwrapped(names: list[str], splits: list[int]) -> list[str]:
+    """Without the folder that `tar cf photos.tar photos` puts around everything, or each split."""
+    tops: dict[int, set[str]] = defaultdict(set)
+    for name, split in zip(names, splits, strict=True):
+        tops[split].add(name.partition("/")[0])
+    every = set().union(*tops.values())
+    each = all(len(some) == 1 for some in tops.values()) and all(n.count("/") > 1 for n in names)
+    if (len(every) == 1 or each) and SPLIT_NAMES.keys().isdisjoint(map(str.lower, every)):
+        return [name.split("/", 1)[-1] for name in names]
+    return names
 
 
 def _split_in_name(shard: Path) -> int:
@@ -108,10 +130,10 @@ def _remembered(source: str, shards: list[Path]) -> list[Any]:
     stamps = [Stamp.of(shard, shard.stat()) for shard in shards]
     large = sum(stamp.size for stamp in stamps) >= _REMEMBERED_BYTES
     version = repr(stamps).encode()
-    with cache.optional_entry(source, "members 1", version) if large else nullcontext() as path:
+    with cache.optional_entry(source, "members 2", version) if large else nullcontext() as path:
         if path and path.exists():
             return json.loads(path.read_bytes())
-        texts = parallel_map(_contents, shards, "Reading shards", whole_node=bool(path))
+        texts = parallel_map(_contents, shards, "Reading shards", processes(whole_node=bool(path)))
         text = f"[{','.join(texts)}]"
         if path:
             with suppress(OSError):
@@ -158,8 +180,11 @@ def _contents(shard: Path) -> str:
             file.seek(archive.offset)
             if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):  # tarfile ends silently
                 raise EOFError("it is cut short or damaged")
+            masked = len(samples) > 1 and all(
+                {f"{key}.jpg", f"{key}.png"} <= files.keys() for key, files in samples.items()
+            )
             for key, files in samples.items():
-                images = _sample(shard, file, key, files)
+                images = _sample(shard, file, key, files, masked)
                 members += images
                 used = {f"{key}.cls", f"{key}.json", *(image.name for image in images)}
                 others += [name for name in files if name not in used]
@@ -169,12 +194,16 @@ def _contents(shard: Path) -> str:
 
 
 def _sample(
-    shard: Path, file: IO[bytes], key: str, files: dict[str, tarfile.TarInfo]
+    shard: Path, file: IO[bytes], key: str, files: dict[str, tarfile.TarInfo], masked: bool
 ) -> list[_Member]:
-    """The images among the `files` whose names are the same up to the first dot."""
-    images = [name for name in files if is_image(name)]
-    # Beside `a.jpg`, `a.mask.png` is an annotation. Without it, `cat.1.jpg` is just a name.
-    images = [name for name in images if name.count(".", len(key)) == 1] or images
+    """The images among the `files` whose names are the same up to the first dot.
+
+    In a `masked` shard, every JPEG has a PNG beside it, which is taken to be its mask.
+    """
+    pictures = [name for name in files if is_image(name)]
+    masks = {name for name in pictures if _ANNOTATION.match(name, len(key))}
+    masks |= {f"{key}.png"} if masked else set()
+    images = [name for name in pictures if name not in masks] or pictures
     if not images:
         return []
     label, group, split = _notes(shard, file, key, files)
@@ -182,11 +211,12 @@ def _sample(
         not split or split.lower() in SPLIT_NAMES,
         f"{shard}: the split of {key} is {split!r}; use train, val or test.",
     )
-    annotated = len(images) < len(files)
-    if annotated and len(images) > 1:  # views of one thing must stay on one side of a split
-        group = group or f"{shard.name}/{key}"
+    # With nothing but images, the dot in `cat.1.jpg` is just part of a name.
+    sample = key if len(files) > len(images) > 1 else ""
     return [
-        _Member(name, files[name].offset_data, files[name].size, label, group, split.lower())
+        _Member(
+            name, files[name].offset_data, files[name].size, label, group, split.lower(), sample
+        )
         for name in images
     ]
 
@@ -209,4 +239,8 @@ def _notes(shard: Path, file: IO[bytes], key: str, files: dict[str, tarfile.TarI
         except (ValueError, RecursionError) as error:
             raise UserError(f"{shard}: {name} cannot be read ({error}). Correct it.") from error
         notes |= value if isinstance(value, dict) else {}
-    return [name_from(notes.get(field)) for field in ("label", "group", "split")]
+    return [
+        name_from(notes.get("label")),
+        group_from(notes.get("group")),
+        name_from(notes.get("split")),
+    ]

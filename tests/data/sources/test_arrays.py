@@ -93,6 +93,28 @@ def test_declared_splits(tmp_path, arrays):
     np.testing.assert_array_equal(all_pixels(catalog), COLOR)
 
 
+def test_splits_share_one_range_and_equal_values_are_copies_in_any_file(tmp_path):
+    train = COLOR.astype(np.uint16) * 15
+    test = np.concatenate([train[:1], train[1:2] * 17])
+    np.savez(tmp_path / "a.npz", x_train=train, x_test=test)
+    both, alone = open_catalog(tmp_path / "a.npz"), open_catalog(train)
+    np.testing.assert_array_equal(both.images.open(0), both.images.open(6))
+    assert both.hashes[6] == alone.hashes[0]
+    assert both.pictures[6] != alone.pictures[0]
+
+
+def test_other_common_layouts(tmp_path, caplog):
+    np.save(tmp_path / "X_train.npy", COLOR)
+    np.save(tmp_path / "y_train.npy", np.eye(3)[[2, 1, 0, 0, 1, 2]])
+    assert label_names(open_catalog(tmp_path / "X_train.npy")) == list("210012")
+    np.savez(
+        tmp_path / "a.npz", images=COLOR, label=np.ones((6, 14), int), group=[5, 5, 6, 6, 7, -1]
+    )
+    catalog = open_catalog(tmp_path / "a.npz")
+    assert (catalog.classes, catalog.groups.ids.tolist()) == ([], [0, 0, 1, 1, 2])
+    assert "several labels" in caplog.text
+
+
 def test_a_mapped_array_reaches_another_process_by_its_path(tmp_path):
     np.save(tmp_path / "a.npy", images := noise(50, 100, 100, 3))
     sent = pickle.dumps(open_catalog(tmp_path / "a.npy"))

@@ -67,9 +67,40 @@ def test_samples_with_several_images(tmp_path):
     catalog = open_catalog(
         write_tar(tmp_path / "a.tar", members | {"cat.1.png": A, "cat.2.png": B})
     )
-    names = [catalog.images.name(row).removeprefix("a.tar/") for row in range(len(catalog))]
-    assert names == ["a.png", "b.left.png", "b.right.png", "cat.1.png", "cat.2.png"]
+    assert names(catalog) == ["a.png", "b.left.png", "b.right.png", "cat.1.png", "cat.2.png"]
     assert (catalog.groups.rows.tolist(), catalog.groups.ids.tolist()) == ([1, 2], [0, 0])
+
+
+def names(catalog):
+    return [catalog.images.name(row).partition(".tar/")[2] for row in range(len(catalog))]
+
+
+def test_masks_are_left_out_with_a_warning_and_images_with_dots_are_not(tmp_path, caplog):
+    for members, kept in [
+        (["0.jpg", "0.png", "1.jpg", "1.png"], ["0.jpg", "1.jpg"]),
+        (["0.image.png", "0.seg.png", "0.Depth.png"], ["0.image.png"]),
+        (["cat.png", "cat.0.png", "cat.jpg"], ["cat.png", "cat.0.png", "cat.jpg"]),
+    ]:
+        caplog.clear()
+        assert names(open_catalog(write_tar(tmp_path / "a.tar", dict.fromkeys(members, A)))) == kept
+        assert ("Ignoring 2 .png" in caplog.text) == (kept != members)
+
+
+def test_shards_of_one_name_in_two_folders_share_no_group(tmp_path):
+    for folder in ("train", "val"):
+        write_tar(
+            tmp_path / folder / "drug_test-0.tar", {"0.a.png": A, "0.b.png": B, "0.cls": b"1"}
+        )
+    catalog = open_catalog(tmp_path)
+    assert catalog.groups.ids.tolist() == catalog.splits.tolist() == [0, 0, 1, 1]
+
+
+def test_each_split_may_have_a_wrapper_of_its_own(tmp_path):
+    write_tar(tmp_path / "train.tar", {"data_train/cat/a.png": A, "data_train/dog/a.png": B})
+    write_tar(tmp_path / "test.tar", {"data_test/dog/a.png": C})
+    catalog = open_catalog(tmp_path)
+    assert (label_names(catalog), catalog.splits.tolist()) == (["dog", "cat", "dog"], [2, 0, 0])
+    assert open_catalog(tmp_path / "test.tar").splits.tolist() == [0]
 
 
 def test_members_that_point_outside_are_only_names(tmp_path, caplog):
