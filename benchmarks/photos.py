@@ -107,8 +107,9 @@ def main() -> None:
         from crl_lightning.workflows.hardware import reusing_memory
 
         step = (ours if name.startswith("crl") else peer)(name, arguments.data)
+        epoch = len(list(arguments.data.rglob("*.jpg"))) // BATCH
         with reusing_memory():
-            print(per_second(step, warmup=14, seconds=5))
+            print(per_second(step, warmup=epoch, seconds=5))
         return
 
     rates: dict[str, list[float]] = {name: [] for name in CONTESTANTS}

@@ -11,6 +11,7 @@ from crl_lightning.augment.config import ViewsConfig
 from crl_lightning.augment.randomness import derive_keys, normal, uniform
 
 _BLUR_SIGMA = (0.1, 2.0)
+_BLUR_REACH = 8  # pixels; the widest kernel has 2e-5 of its weight beyond
 _NO_BLUR_SIGMA = 1e-3
 _NEUTRAL = (1.0, 1.0)
 _CPU_PIXELS = 2**19  # so many at a time stay in the processor's cache between operations
@@ -129,7 +130,8 @@ class StandardViews:
             planes = color.grayscale(planes, drawn.grey)
         views = torch.stack(list(planes), dim=1)
         if config.blur:  # SimCLR's kernel is a tenth of the side
-            views = geometry.gaussian_blur(views, drawn.sigma, max(1, self.image_size // 20))
+            radius = min(max(1, self.image_size // 20), _BLUR_REACH)
+            views = geometry.gaussian_blur(views, drawn.sigma, radius)
         if tuple(config.gamma) != _NEUTRAL:
             views = views ** drawn.gamma[:, None, None, None]
         return views

@@ -141,6 +141,9 @@ class Mapped:
     shape: tuple[int, ...]
     order: Literal["C", "F"] = "C"
 
+    def __post_init__(self) -> None:
+        self.array  # noqa: B018 (a file that is cut short fails here, not in training)
+
     @cached_property
     def array(self) -> np.ndarray:
         """The array, read-only."""

@@ -25,14 +25,18 @@ _SECONDS_PER_SYNC = 2
 
 
 class Store:
-    """Each of `images`, whole, resized to its entry of `sizes` [N, 2]; by default its own."""
+    """Each of `images`, whole, resized to its entry of `sizes` [N, 2]; by default its own.
 
-    def __init__(self, images: Images, sizes: np.ndarray | None = None) -> None:
+    `recipe` says how the sizes were chosen. The cache keeps one version for each.
+    """
+
+    def __init__(self, images: Images, sizes: np.ndarray | None = None, recipe: str = "") -> None:
         self.images, self.sizes = images, images.sizes if sizes is None else sizes
         # A byte for each image, set if it is kept, and then all their pixels.
         self._kept: np.ndarray | cache.Mapped | None = None
         self._starts: np.ndarray
         self.is_full_size = np.array_equal(self.sizes, images.sizes)
+        self._recipe = "whole" if self.is_full_size else recipe
         self._native = self.is_full_size and images.pixels is not None
 
     @property
@@ -106,21 +110,20 @@ class Store:
         With `build`, whatever it lacks is added first. Otherwise it must be there already.
         """
         self._lay_out()
-        kind = f"{type(self).__name__} {self.sizes.max(axis=0)}"
         version = decode.VERSION.encode() + hashes.tobytes() + self.sizes.tobytes()
-        if not build and not cache.has_entry(source, kind, version):
+        if not build and not cache.has_entry(source, self._recipe, version):
             return False
         try:
-            with cache.entry(source, kind, version) as path:
+            with cache.entry(source, self._recipe, version) as path:
                 if build:
                     self._fill(path)
                 with cache.writing():
-                    mapped = cache.Mapped(path, 0, np.dtype(np.uint8), (self.nbytes,))
-                    self._kept = mapped if path.stat().st_size == self.nbytes else None
-                    return self._kept is not None and bool(mapped.array.size)
+                    if path.stat().st_size != self.nbytes:
+                        return False
+                    self._kept = cache.Mapped(path, 0, np.dtype(np.uint8), (self.nbytes,))
         except cache.CacheError as error:
             log.warning("Going on without a cache of the images. %s", error)
-            return False
+        return self._kept is not None
 
     def _lay_out(self) -> None:
         lengths = 3 * self.sizes.prod(axis=1, dtype=np.int64)
@@ -190,7 +193,9 @@ class Squares(Store):
     """The images' central squares at one size."""
 
     def __init__(self, images: Images, side: int) -> None:
-        super().__init__(images, np.broadcast_to(np.int32(side), images.sizes.shape))
+        super().__init__(
+            images, np.broadcast_to(np.int32(side), images.sizes.shape), f"squares {side}"
+        )
         self.side = side
 
     def decode(self, row: int) -> np.ndarray:
@@ -202,4 +207,5 @@ def reduced(images: Images, side: float, shortest: float) -> Store:
     """The images shrunk to the area of a square of `side`, but no side to below `shortest`."""
     sizes = images.sizes.astype(float)
     scale = np.maximum(side / np.sqrt(sizes.prod(axis=1)), shortest / sizes.min(axis=1))
-    return Store(images, np.ceil(sizes * scale.clip(max=1)[:, None]).astype(np.int32))
+    sizes = np.ceil(sizes * scale.clip(max=1)[:, None]).astype(np.int32)
+    return Store(images, sizes, f"reduced {side} {shortest}")

@@ -27,7 +27,9 @@ def random_images(count, height, width):
     return images
 
 
-@given(st.integers(8, 70), st.integers(8, 70), st.sampled_from([8, 21, 40]), st.integers(0, 999))
+@given(
+    st.integers(8, 70), st.integers(8, 70), st.sampled_from([8, 21, 40, 224]), st.integers(0, 999)
+)
 def test_views_equal_torchvisions_given_the_same_parameters(height, width, size, seed):
     images, keys = random_images(6, height, width), torch.arange(12).view(2, 6) + 12 * seed
     views = StandardViews(replace(EVERYTHING, quarter_turns=seed % 2 == 1), size)

@@ -79,6 +79,4 @@ def map_npy(path: Path, start: int = 0) -> cache.Mapped:
         shape, by_column, dtype = read_header(stream)
         if dtype.hasobject:
             raise ValueError("Object arrays cannot be mapped")
-        mapped = cache.Mapped(path, stream.tell(), dtype, shape, "F" if by_column else "C")
-    mapped.array  # noqa: B018 (a file that is cut short fails here)
-    return mapped
+        return cache.Mapped(path, stream.tell(), dtype, shape, "F" if by_column else "C")
