@@ -92,8 +92,8 @@ def resize_into(target: np.ndarray, pixels: np.ndarray) -> None:
 def turn(images: Tensor, quarters: Tensor) -> Tensor:
     """Rotate each of `images` [N, C, S, S] anticlockwise by its number of `quarters` [N]."""
     quarters = quarters[:, None, None, None]
-    images = images.rot90(1, (2, 3)).where(quarters % 2 == 1, images)
-    return images.flip(2, 3).where(quarters >= 2, images)
+    images = images.lerp(images.rot90(1, (2, 3)), (quarters % 2).float())  # quicker than `where`
+    return images.lerp(images.flip(2, 3), (quarters // 2).float())
 
 
 def affine(images: Tensor, degrees: Tensor, shift: Tensor, zoom: Tensor) -> Tensor:

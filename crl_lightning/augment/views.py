@@ -18,8 +18,9 @@ _CPU_PIXELS = 2**19  # so many at a time stay in the processor's cache between o
 
 
 class ViewParameters(NamedTuple):
-    """What was drawn for each of N views, apart from its crop. `plan` is `color.plan_jitter`'s."""
+    """What was drawn for each of N views. `crop` is what `geometry.random_boxes` takes."""
 
+    crop: Tensor
     flip: Tensor
     quarters: Tensor
     degrees: Tensor
@@ -57,36 +58,37 @@ class StandardViews:
 
     def __call__(self, images: Tensor, keys: Tensor) -> Tensor:
         """V * N views of uint8 `images` [N, H, W, 3], from `keys` [V, N]."""
-        sizes = torch.stack([torch.full_like(keys[0], side) for side in images.shape[1:3]], dim=1)
-        return self._views(images, self.boxes(keys, sizes).flatten(0, 1), keys.flatten())
+        drawn = self.draw(keys.flatten())
+        sizes = torch.stack([torch.full_like(drawn.zoom, side) for side in images.shape[1:3]], 1)
+        return self._views(images, self._boxes(drawn.crop, sizes), drawn)
 
     def of_crops(self, crops: Tensor, keys: Tensor) -> Tensor:
         """The same from uint8 `crops` [V * N, S, S, 3], cut at `boxes` and resized already."""
         at_once = len(crops)
         if crops.is_cpu and not self._compiled:
             at_once = max(1, _CPU_PIXELS // self.image_size**2)
-        parts = zip(crops.split(at_once), keys.flatten().split(at_once), strict=True)
-        views = [self._views(images, None, their_keys) for images, their_keys in parts]
+        draws = zip(*(values.split(at_once) for values in self.draw(keys.flatten())), strict=True)
+        parts = zip(crops.split(at_once), draws, strict=True)
+        views = [self._views(images, None, ViewParameters(*drawn)) for images, drawn in parts]
         return views[0] if len(views) == 1 else torch.cat(views)
 
     def boxes(self, keys: Tensor, sizes: Tensor) -> Tensor:
         """The crops [V, N, 4] that `keys` [V, N] choose in images of `sizes` [N, 2]."""
         draws = uniform(derive_keys(keys.flatten(), 1)[:, 0], geometry.CROP_DRAWS)
-        sizes, config = sizes.repeat(len(keys), 1).float(), self.config
-        boxes = geometry.random_boxes(draws, sizes, config.crop_scale, config.crop_ratio)
-        return boxes.unflatten(0, keys.shape)
+        return self._boxes(draws, sizes.repeat(len(keys), 1).float()).unflatten(0, keys.shape)
 
     def draw(self, keys: Tensor) -> ViewParameters:
-        """Draw the other parameters of one view for each of `keys` [N]."""
+        """Draw the parameters of one view for each of `keys` [N]."""
         config, strength = self.config, self.config.jitter_strength
         own_keys, noise_keys = derive_keys(keys, 2).unbind(dim=1)
         widths = [geometry.CROP_DRAWS, 2, 3, 4, 10]
-        _, shift, factors, order, scalars = uniform(own_keys, sum(widths)).split(widths, dim=1)
+        crop, shift, factors, order, scalars = uniform(own_keys, sum(widths)).split(widths, dim=1)
         flip, degrees, zoom, jitter, hue, grey, blur, sigma, gamma, turns = scalars.unbind(dim=1)
         jittered = jitter < config.jitter
         factors = _between(factors, max(0, 1 - 0.8 * strength), 1 + 0.8 * strength)
         factors, order = factors.where(jittered[:, None], 1.0), order.argsort(dim=1, stable=True)
         return ViewParameters(
+            crop=crop,
             flip=flip < config.flip,
             quarters=(4 * turns).long() * config.quarter_turns,
             degrees=_between(degrees, -config.rotation, config.rotation),
@@ -102,8 +104,10 @@ class StandardViews:
             noise_keys=noise_keys,
         )
 
-    def _views(self, images: Tensor, boxes: Tensor | None, keys: Tensor) -> Tensor:
-        drawn = self.draw(keys)
+    def _boxes(self, draws: Tensor, sizes: Tensor) -> Tensor:
+        return geometry.random_boxes(draws, sizes, self.config.crop_scale, self.config.crop_ratio)
+
+    def _views(self, images: Tensor, boxes: Tensor | None, drawn: ViewParameters) -> Tensor:
         with torch.autocast(images.device.type, enabled=False):
             views = (self._compiled or self._render)(images, boxes, drawn)
         if self.config.noise:
@@ -116,7 +120,7 @@ class StandardViews:
         config = self.config
         if boxes is None:
             views = images.permute(0, 3, 1, 2).contiguous() / 255
-            views = views.flip(3).where(drawn.flip[:, None, None, None], views)
+            views = views.lerp_(views.flip(3), drawn.flip[:, None, None, None].float())
         else:
             views = geometry.resized_crop(images, boxes, drawn.flip, self.image_size)
         if config.quarter_turns:

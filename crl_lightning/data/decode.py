@@ -3,7 +3,7 @@
 import io
 import math
 from contextlib import suppress
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 import simplejpeg
@@ -21,16 +21,21 @@ _T = Image.Transpose
 _UPRIGHT = {2: _T.FLIP_LEFT_RIGHT, 3: _T.ROTATE_180, 4: _T.FLIP_TOP_BOTTOM, 5: _T.TRANSPOSE}
 _UPRIGHT |= {6: _T.ROTATE_270, 7: _T.TRANSVERSE, 8: _T.ROTATE_90}
 _QUARTER_TURNS = (5, 6, 7, 8)
-# A JPEG's frame, its two kinds of table, restarts, JFIF's header and comments.
-_PLAIN_SEGMENTS = {bytes([0xFF, kind]) for kind in (0xC0, 0xC2, 0xC4, 0xDB, 0xDD, 0xE0, 0xFE)}
-_START_OF_PIXELS = b"\xff\xda"
+# A JPEG's frame, its two kinds of table, restarts, comments, and JFIF's and editors' own headers.
+_PLAIN_SEGMENTS = {bytes([0xFF, kind]) for kind in b"\xc0\xc2\xc4\xdb\xdd\xfe\xe0\xec\xed\xee"}
+_WHOLE_PROFILE, _START_OF_PIXELS = b"ICC_PROFILE\0\1\1", b"\xff\xda"
 _TIFF_RGB, _TIFF_FLOAT = 2, 3
+
+
+class _Header(NamedTuple):
+    size: Size
+    profile: bytes | None
 
 
 def measure(content: bytes) -> Size:
     """The upright height and width, from the header alone."""
-    if size := _bare_jpeg_size(content):
-        return size
+    if header := _plain_jpeg(content):
+        return header.size
     with open_image(io.BytesIO(content)) as stored:
         # Looking for a PNG's EXIF data decodes it, unless that is found before the pixels.
         late = stored.format != "PNG" or b"eXIf" in content
@@ -44,17 +49,16 @@ def decode(content: bytes, at_least: Size | None = None, profile: bool = True) -
     With `at_least`, a JPEG may be decoded at a half, a quarter or an eighth of its size, with no
     side below that. Without `profile`, colours keep their stored values.
     """
-    if size := _bare_jpeg_size(content):
-        with suppress(ValueError):
-            return _decode_jpeg(content, size, at_least)
+    if header := _plain_jpeg(content):
+        with suppress(ValueError):  # Pillow forgives some flaws, and names the others
+            return _decode_jpeg(content, header, at_least, profile)
     with open_image(io.BytesIO(content)) as stored:
         if stored.format in ("JPEG", "MPO"):
             orientation = _orientation(stored)
             if orientation not in _UPRIGHT and stored.mode != "CMYK":
-                with suppress(ValueError):  # Pillow forgives some flaws, and names the others
-                    pixels = _decode_jpeg(content, (stored.height, stored.width), at_least)
-                    convert = profile and srgb_conversion(stored.info.get("icc_profile"), "RGB")
-                    return convert(pixels) if convert else pixels
+                header = _Header((stored.height, stored.width), stored.info.get("icc_profile"))
+                with suppress(ValueError):
+                    return _decode_jpeg(content, header, at_least, profile)
             if at_least:
                 stored.draft(None, at_least if orientation in _QUARTER_TURNS else at_least[::-1])
         return as_shown(stored, profile)
@@ -114,30 +118,36 @@ def _orientation(image: Image.Image) -> object:
         return None
 
 
-def _bare_jpeg_size(content: bytes) -> Size | None:
-    """The size of a JPEG with no EXIF data or profile. Pillow takes ten times as long to tell."""
+def _plain_jpeg(content: bytes) -> _Header | None:
+    """The header of a JPEG with no EXIF data, which Pillow takes ten times as long to read."""
     if not content.startswith(b"\xff\xd8"):
         return None
-    place = 2
+    place, profile = 2, None
     while (marker := content[place : place + 2]) != _START_OF_PIXELS:
-        if marker not in _PLAIN_SEGMENTS:
+        start, place = place + 4, place + 2 + int.from_bytes(content[place + 2 : place + 4])
+        if marker == b"\xff\xe2" and content.startswith(_WHOLE_PROFILE, start):
+            profile = content[start + len(_WHOLE_PROFILE) : place]
+        elif marker not in _PLAIN_SEGMENTS:
             return None
-        place += 2 + int.from_bytes(content[place + 2 : place + 4])
     try:
         height, width, colors, _ = simplejpeg.decode_jpeg_header(content)
     except (ValueError, KeyError):
         return None
-    return (height, width) if colors in ("YCbCr", "Gray") and height * width <= MAX_PIXELS else None
+    plain = colors in ("YCbCr", "Gray") and height * width <= MAX_PIXELS
+    return _Header((height, width), profile) if plain else None
 
 
-def _decode_jpeg(content: bytes, size: Size, at_least: Size | None) -> np.ndarray:
+def _decode_jpeg(
+    content: bytes, header: _Header, at_least: Size | None, profile: bool
+) -> np.ndarray:
     """The same pixels as Pillow's, without its two copies of them."""
-    room = min(size[0] // at_least[0], size[1] // at_least[1]) if at_least else 1
+    height, width = header.size
+    room = min(height // at_least[0], width // at_least[1]) if at_least else 1
     factor = next((factor for factor in (8, 4, 2) if factor <= room), 1)
-    if factor == 1:
-        return simplejpeg.decode_jpeg(content)
-    height, width = (math.ceil(side / factor) for side in size)
-    return simplejpeg.decode_jpeg(content, min_height=height, min_width=width)
+    least = {"min_height": math.ceil(height / factor), "min_width": math.ceil(width / factor)}
+    pixels = simplejpeg.decode_jpeg(content, **least if factor > 1 else {})
+    convert = profile and srgb_conversion(header.profile, "RGB")
+    return convert(pixels) if convert else pixels
 
 
 class _FloatTiff(Image.Image):

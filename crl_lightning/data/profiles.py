@@ -85,8 +85,6 @@ def _through_matrix(linear: np.ndarray, matrix: np.ndarray, pixels: np.ndarray) 
 
     shown, rows = np.empty_like(pixels), max(1, _BLOCK_PIXELS // pixels.shape[1])
     for top in range(0, len(pixels), rows):
-        mixed: np.ndarray = cv2.transform(
-            linear.take(pixels[top : top + rows], mode="wrap"), matrix
-        )
+        mixed: np.ndarray = cv2.transform(cv2.LUT(pixels[top : top + rows], linear), matrix)
         _srgb_levels().take(mixed, out=shown[top : top + rows], mode="wrap")
     return shown
