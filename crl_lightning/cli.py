@@ -82,9 +82,7 @@ def _parse(command: str, arguments: list[str]) -> dict[str, Any]:
     """The flags that were given, as keywords for the command's function."""
     from crl_lightning.workflows import settings
 
-    owner = (
-        "pretrain" if command == "inspect" else command
-    )  # it takes the flags of what it previews
+    owner = "pretrain" if command == "inspect" else command  # whose flags it takes
     schema = getattr(crl_lightning, f"{owner.title()}Config", None)
     if schema is None:  # the function's own arguments are its flags
         parser = settings.function_parser(getattr(crl_lightning, command), prog=f"crl {command}")

@@ -1,5 +1,6 @@
 """The interface of every source: its items, and what it says of them before any is opened."""
 
+import hashlib
 import math
 import os
 import unicodedata
@@ -89,7 +90,8 @@ class Stamp(NamedTuple):
     @classmethod
     def of(cls, path: str | bytes | os.PathLike[str], status: os.stat_result) -> "Stamp":
         """A file's. Tools can set its time of modification back, but not its time of change."""
-        file = status.st_ino or int.from_bytes(os.fsencode(path))  # some file systems have none
+        # Some file systems number no files.
+        file = status.st_ino or int.from_bytes(hashlib.sha256(os.fsencode(path)).digest())
         times = status.st_mtime_ns, status.st_ctime_ns
         return cls(hash((status.st_dev, file, status.st_size, *times)), status.st_size, times[1])
 

@@ -90,11 +90,11 @@ def list_shards(source: str, root: Path, names: Sequence[str]) -> Listing:
         if member.split:
             splits[row] = max(splits[row], SPLIT_NAMES[member.split])
         elif by_name[shard] and (
-            # `train/` beside no other split is one, unless it was taken for the class.
+            # A folder's split comes first, unless its name was taken for the class.
             labels[row].lower() in SPLIT_NAMES
             or SPLIT_NAMES.keys().isdisjoint(places[row].lower().split("/"))
         ):
-            splits[row] = by_name[shard]
+            splits[row] = max(splits[row], by_name[shard])
     groups = [m.group or (m.sample and f"{names[shard]}/{m.sample}") for shard, m in found]
     spans = np.array([(shard, member.start, member.size) for shard, member in found], np.int64)
     return Listing(
