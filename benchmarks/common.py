@@ -1,11 +1,12 @@
 """What the benchmarks share. Every contestant runs in a process of its own."""
 
+import itertools
 import json
 import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -54,6 +55,16 @@ def per_second(step: Callable[[], int], warmup: int, seconds: float) -> float:
     while time.perf_counter() - started < seconds:
         items += step()
     return items / (time.perf_counter() - started)
+
+
+def take_turns(
+    names: Sequence[str], rounds: int, *command: Any, **variables: str
+) -> dict[str, list[float]]:
+    """The rates that `command --only NAME` prints, for each name in turn, round after round."""
+    rates: dict[str, list[float]] = {name: [] for name in names}
+    for _, name in itertools.product(range(rounds), names):
+        rates[name].append(float(run(*command, "--only", name, **variables).output))
+    return rates
 
 
 def print_table(header: list[str], rows: list[list[Any]]) -> None:

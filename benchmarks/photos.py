@@ -16,7 +16,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from common import per_second, print_table, run
+from common import per_second, print_table, take_turns
 
 BATCH, SIZE = 32, 224
 CONTESTANTS = (
@@ -112,13 +112,9 @@ def main() -> None:
             print(per_second(step, warmup=epoch, seconds=5))
         return
 
-    rates: dict[str, list[float]] = {name: [] for name in CONTESTANTS}
     with tempfile.TemporaryDirectory() as cache:
-        for _, name in itertools.product(range(arguments.rounds), CONTESTANTS):
-            command = __file__, arguments.data, "--only", name
-            rates[name].append(
-                float(run(*command, OMP_NUM_THREADS="1", CRL_CACHE_DIR=cache).output)
-            )
+        variables = {"OMP_NUM_THREADS": "1", "CRL_CACHE_DIR": cache}
+        rates = take_turns(CONTESTANTS, arguments.rounds, __file__, arguments.data, **variables)
     best = statistics.median(rates["albumentations"])
     rows = [
         [name, f"{rate:,.0f}", f"{min(values):,.0f} to {max(values):,.0f}", f"{rate / best:.2f}x"]

@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from common import crl, per_second, print_table, run
+from common import crl, per_second, print_table, take_turns
 
 
 class Job(NamedTuple):
@@ -162,10 +162,7 @@ def main() -> None:
         return
 
     for title in [arguments.job] if arguments.job else ["small_cnn", "resnet18"]:
-        rates: dict[str, list[float]] = {name: [] for name in CONTESTANTS}
-        for _, name in itertools.product(range(arguments.rounds), CONTESTANTS):
-            result = run(__file__, arguments.data, "--job", title, "--only", name)
-            rates[name].append(float(result.output))
+        rates = take_turns(CONTESTANTS, arguments.rounds, __file__, arguments.data, "--job", title)
         ours, rows = statistics.median(rates["crl"]), []
         for name, values in rates.items():
             rate = statistics.median(values)

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-from common import per_second, print_table, run
+from common import per_second, print_table, take_turns
 from PIL import Image
 
 BATCH, SIZE, SCALE, JITTER = 256, 32, (0.3, 1.0), (0.4, 0.4, 0.4, 0.1)
@@ -85,11 +85,7 @@ def main() -> None:
             print(per_second(lambda: len(make()), warmup=3, seconds=4))
         return
 
-    rates: dict[str, list[float]] = {name: [] for name in CONTESTANTS}
-    for _, name in itertools.product(range(arguments.rounds), CONTESTANTS):
-        rates[name].append(
-            float(run(__file__, arguments.data, "--only", name, OMP_NUM_THREADS="1").output)
-        )
+    rates = take_turns(CONTESTANTS, arguments.rounds, __file__, arguments.data, OMP_NUM_THREADS="1")
     medians = {name: statistics.median(values) for name, values in rates.items()}
     best = max(medians[name] for name in PEERS)
     rows = [[name, f"{rate:,.0f}", f"{rate / best:.1f}x"] for name, rate in medians.items()]

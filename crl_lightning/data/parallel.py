@@ -129,7 +129,7 @@ def possible_workers(wanted: int, items: "Items", batch_bytes: int) -> int:
     """As many of `wanted` as can share `items`, and as shared memory has room for."""
     if not items.shareable:
         return 0
-    if not wanted or not batch_bytes or not os.path.isdir(SHARED_MEMORY):
+    if not wanted or not os.path.isdir(SHARED_MEMORY):
         return wanted
     free, per_batch = shutil.disk_usage(SHARED_MEMORY).free, batch_bytes * local_ranks()
     workers = max(0, (free // per_batch - _BATCHES_IN_USE) // _BATCHES_PER_WORKER)

@@ -18,6 +18,11 @@ def to_float(images: Tensor) -> Tensor:
     return images.permute(0, 3, 1, 2) / 255
 
 
+def to_uint8(images: Tensor) -> Tensor:
+    """The inverse of `to_float`: [..., 3, H, W] in [0, 1] -> uint8 [..., H, W, 3]."""
+    return (images * 255).round().byte().movedim(-3, -1)
+
+
 def batch_norms(module: nn.Module) -> list[nn.Module]:
     """Its BatchNorm layers, of every kind."""
     return [

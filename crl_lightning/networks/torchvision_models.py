@@ -24,7 +24,12 @@ class TorchvisionModel:
 
     def __init__(self, name: str) -> None:
         self.architecture, _, tag = name.removeprefix(PREFIX).partition(".")
-        require(self.architecture in NAMES, unknown(name, self.architecture))
+        if self.architecture not in NAMES:
+            close = difflib.get_close_matches(self.architecture, ["small_cnn", *NAMES])
+            raise UserError(
+                f"Unknown encoder {name}. Use {', '.join(close) or 'small_cnn'}, "
+                "another torchvision model, timm:NAME, or a class path."
+            )
         self._published = models.get_model_weights(self.architecture)
         tags = self._published.__members__
         require(
@@ -81,15 +86,6 @@ class TorchvisionModel:
                 f"Save {self._weights.url} in {torch.hub.get_dir()}/checkpoints."  # type: ignore[union-attr]
             ) from error
         return {key: value for key, value in state.items() if not key.startswith("AuxLogits.")}
-
-
-def unknown(name: str, architecture: str) -> str:
-    """The message for a name that is no model's."""
-    close = difflib.get_close_matches(architecture, ["small_cnn", *NAMES])
-    return (
-        f"Unknown encoder {name}. Use {', '.join(close) or 'small_cnn'}, "
-        "another torchvision model, timm:NAME, or a class path."
-    )
 
 
 def _headless(model: nn.Module) -> nn.Module:

@@ -17,6 +17,7 @@ from crl_lightning.data.sources.listing import UNLABELED
 from crl_lightning.errors import UserError
 from crl_lightning.evaluation.features import Features
 from crl_lightning.evaluation.watch import Check
+from crl_lightning.networks.encoder import to_uint8
 
 MAP_POINTS, MAP_CLASSES, _MAP_DIMENSIONS = 600, 10, 20
 QUERIES, NEIGHBORS, VIEWED = 8, 6, 8
@@ -47,7 +48,7 @@ class Gallery:
         features = features._replace(values=F.normalize(features.values - features.values.mean(0)))
         shown = {"map": _map(features, catalog), "neighbors": self._neighbors(features, catalog)}
         if check.views is not None:
-            pixels = (check.views[:, :VIEWED] * 255).round().byte().permute(1, 0, 3, 4, 2).numpy()
+            pixels = to_uint8(check.views[:, :VIEWED]).transpose(0, 1).numpy()
             shown["views"] = [[_encode(view) for view in example] for example in pixels]
         return shown
 

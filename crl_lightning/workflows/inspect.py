@@ -15,6 +15,7 @@ from crl_lightning.data.positives import Positives, distinct_rows
 from crl_lightning.data.scan import DECODED_BYTES, DECODED_FILES
 from crl_lightning.data.survey import Duplicates, Survey
 from crl_lightning.errors import UserError, require
+from crl_lightning.networks.encoder import to_uint8
 from crl_lightning.reporting.inspection import (
     Inspection,
     is_ours,
@@ -63,10 +64,8 @@ def inspect(
         problems.append(f"A run would stop: {error}")
         drawn = load_corpus(replace(as_run[0], labels=np.full(len(as_run[0]), -1), classes=[]))
     chosen = request.completed(drawn, hardware)
-    size, views = (
-        cast(int, chosen.image_size),
-        replace(chosen.views, albumentations=request.pipeline),
-    )
+    size = cast(int, chosen.image_size)
+    views = replace(chosen.views, albumentations=request.pipeline)
     training = {"views": f"{size} px, {chosen.views.describe()}"}
     if corpus is not None:
         trained = f"on {len(corpus.pretrain_rows):,} of {len(corpus.data):,} images"
@@ -125,7 +124,7 @@ def _strips(corpus: Corpus, views: ViewsConfig, size: int) -> list[list[np.ndarr
     rows = distinct_rows(catalog, corpus.unreported_rows(), _IMAGES)
     sample = Positives.of_images(catalog, rows, views, size, _VIEWS)
     batch = sample[0]
-    drawn = (sample.render(batch, torch.device("cpu")) * 255).round().byte().permute(1, 0, 3, 4, 2)
+    drawn = to_uint8(sample.render(batch, torch.device("cpu"))).transpose(0, 1)
     return [
         [catalog.images.open(row, _SHOWN_SIZE), *strip]
         for row, strip in zip(batch.images.rows.tolist(), drawn.numpy(), strict=True)
