@@ -9,6 +9,7 @@ from torch import Tensor
 from crl_lightning.distributed import gather_rows, rank
 from crl_lightning.errors import require
 from crl_lightning.losses.precision import loss_space
+from crl_lightning.losses.tiles import sum_over_tiles
 
 LossName = Literal["logistic", "hinge"]
 
@@ -40,13 +41,18 @@ def latent_class_loss(
     with torch.autocast(anchors.device.type, enabled=False):
         anchors = loss_space(anchors, normalize) / temperature
         positive = loss_space(positives, normalize).mean(dim=0)
-        own_score = (anchors * positive).sum(dim=-1, keepdim=True)
         if negatives is not None:
+            own_score = (anchors * positive).sum(dim=-1, keepdim=True)
             blocks = loss_space(negatives, normalize).mean(dim=1)
-            margins = own_score - torch.einsum("nd,knd->nk", anchors, blocks)
-        else:
-            blocks = gather_rows(positive) if gather else positive
-            require(len(blocks) > 1, "In-batch negatives need a batch of 2 or more.")
-            margins = own_score - anchors @ blocks.T
-            margins.diagonal(rank() * len(anchors) if gather else 0).fill_(torch.inf)
-        return margin_loss(margins, loss).mean()
+            return margin_loss(own_score - torch.einsum("nd,knd->nk", anchors, blocks), loss).mean()
+
+        blocks = gather_rows(positive) if gather else positive
+        require(len(blocks) > 1, "In-batch negatives need a batch of 2 or more.")
+        first = rank() * len(anchors) if gather else 0
+
+        def tile_loss(scores: Tensor, row: int) -> Tensor:
+            margins = scores.diagonal(first + row)[:, None] - scores
+            margins.diagonal(first + row).fill_(torch.inf)
+            return margin_loss(margins, loss).sum()
+
+        return sum_over_tiles(tile_loss, anchors, blocks) / len(anchors)

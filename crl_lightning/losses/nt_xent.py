@@ -7,6 +7,7 @@ from torch import Tensor
 from crl_lightning.distributed import gather_rows, rank
 from crl_lightning.errors import require
 from crl_lightning.losses.precision import loss_space
+from crl_lightning.losses.tiles import sum_over_tiles
 
 
 def nt_xent(embeddings: Tensor, temperature: float, gather: bool = True) -> Tensor:
@@ -23,7 +24,12 @@ def nt_xent(embeddings: Tensor, temperature: float, gather: bool = True) -> Tens
         anchors = loss_space(embeddings, normalize=True).flatten(0, 1)
         candidates = gather_rows(anchors) if gather else anchors
         first = rank() * len(anchors) if gather else 0
-        logits = (anchors / temperature) @ candidates.T
-        logits.diagonal(first).fill_(-torch.inf)
         own = torch.arange(first, first + len(anchors), device=anchors.device)
-        return F.cross_entropy(logits, own.roll(embeddings.shape[1]))
+        twins = own.roll(embeddings.shape[1])
+
+        def tile_loss(logits: Tensor, row: int) -> Tensor:
+            # The softmax gives a masked entry no gradient, so autograd need not know of the mask.
+            logits.detach().diagonal(first + row).fill_(-torch.inf)
+            return F.cross_entropy(logits, twins[row : row + len(logits)], reduction="sum")
+
+        return sum_over_tiles(tile_loss, anchors / temperature, candidates) / len(anchors)
