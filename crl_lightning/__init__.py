@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from crl_lightning.errors import UserError as UserError
     from crl_lightning.workflows.config import DiagnoseConfig as DiagnoseConfig
+    from crl_lightning.workflows.config import DoctorConfig as DoctorConfig
     from crl_lightning.workflows.config import EmbedConfig as EmbedConfig
     from crl_lightning.workflows.config import PretrainConfig as PretrainConfig
     from crl_lightning.workflows.config import ProbeConfig as ProbeConfig
     from crl_lightning.workflows.diagnose import diagnose as diagnose
+    from crl_lightning.workflows.doctor import doctor as doctor
     from crl_lightning.workflows.embed import embed as embed
     from crl_lightning.workflows.inspect import inspect as inspect
     from crl_lightning.workflows.pretrain import pretrain as pretrain
@@ -18,15 +20,17 @@ if TYPE_CHECKING:
     from crl_lightning.workflows.run import Run as Run
     from crl_lightning.workflows.workspace import workspace as workspace
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _HOMES = {
     "UserError": "errors",
     "DiagnoseConfig": "workflows.config",
+    "DoctorConfig": "workflows.config",
     "EmbedConfig": "workflows.config",
     "PretrainConfig": "workflows.config",
     "ProbeConfig": "workflows.config",
     "diagnose": "workflows.diagnose",
+    "doctor": "workflows.doctor",
     "embed": "workflows.embed",
     "inspect": "workflows.inspect",
     "pretrain": "workflows.pretrain",

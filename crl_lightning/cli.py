@@ -12,6 +12,7 @@ from typing import Any
 
 import crl_lightning
 from crl_lightning.errors import UserError, require
+from crl_lightning.signals import Stopped, stopping
 
 COMMANDS = {
     "pretrain": "pretrain an encoder, watch its scores and bounds, and probe it (the default)",
@@ -20,6 +21,7 @@ COMMANDS = {
     "embed": "write a run's features of images to an .npz file",
     "diagnose": "measure the bounds, certificates and health of a run or an .npz file",
     "report": "write a run's report, finished or not, or compare several runs",
+    "doctor": "check that this machine's devices train together as one would",
     "workspace": "publish the dashboard to a W&B project",
 }
 HELP = "\n".join(
@@ -54,17 +56,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
     try:
         require(command in COMMANDS, f"Unknown command {command}. Use {', '.join(COMMANDS)}.")
-        with _importing():
-            function, keywords = getattr(crl_lightning, command), _parse(command, arguments)
-        function(**keywords)
+        with stopping():
+            with _importing():
+                function, keywords = getattr(crl_lightning, command), _parse(command, arguments)
+            result = function(**keywords)
     except (UserError, OSError) as error:
         # An error from a loader's worker arrives with the worker's traceback before it.
         message = str(error).rpartition(f"{type(error).__name__}: ")[2].strip()
         print(f"crl: {message}", file=sys.stderr)
         return 1 if isinstance(error, ChildProcessError) else 2
+    except Stopped as stop:
+        return 128 + stop.number
     except KeyboardInterrupt:
         return 130
-    return 0
+    return 1 if command == "doctor" and not result.passed else 0
 
 
 @contextmanager

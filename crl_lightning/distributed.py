@@ -60,6 +60,15 @@ def mean_over_ranks(local: Tensor) -> Tensor:
     return total / world_size()
 
 
+def max_over_ranks(local: int, device: torch.device) -> int:
+    """The largest of every rank's number, or whether any rank's flag is set."""
+    if world_size() == 1:
+        return int(local)
+    largest = torch.tensor(int(local), device=device)
+    dist.all_reduce(largest, dist.ReduceOp.MAX)
+    return int(largest)
+
+
 def copy_from_rank_zero(tensors: Iterable[Tensor]) -> None:
     """Overwrite each tensor, in place, with rank 0's."""
     if world_size() > 1:

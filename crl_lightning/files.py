@@ -5,7 +5,7 @@ import enum
 import os
 import secrets
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -22,8 +22,25 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+        with suppress(OSError):  # not every system syncs a folder, which makes the rename last
+            sync(path.parent)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def sync(path: Path) -> None:
+    """Wait until what was written to `path` is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def delete_partial_files(folder: Path) -> None:
+    """Delete what killed writers left. No live one may be writing to `folder`."""
+    for path in folder.glob(f".*.{'[0-9a-f]' * 8}.partial"):
+        path.unlink()
 
 
 def write_text(path: Path, text: str) -> None:

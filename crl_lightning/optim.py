@@ -32,6 +32,7 @@ class OptimizerConfig:
         momentum: Momentum, or AdamW's first beta.
         trust: LARS's trust coefficient.
         warmup: Share of the steps over which the rate rises.
+        clip_norm: The longest that the whole gradient may be; null for no clipping.
     """
 
     name: Literal["adamw", "sgd", "lars"] = "adamw"
@@ -41,12 +42,17 @@ class OptimizerConfig:
     momentum: float = 0.9
     trust: float = 0.001
     warmup: float = 0.1
+    clip_norm: float | None = None
 
     def __post_init__(self) -> None:
         require(self.name in _DEFAULTS, f"optimizer.name is {self.name}; use adamw, sgd or lars.")
         for name in ("lr", "weight_decay", "trust"):
             value = getattr(self, name)
             require(value is None or value >= 0, f"optimizer.{name} is {value}; use 0 or more.")
+        require(
+            self.clip_norm is None or self.clip_norm > 0,
+            f"optimizer.clip_norm is {self.clip_norm}; use a positive number, or null for none.",
+        )
         for name in ("momentum", "warmup"):
             value = getattr(self, name)
             require(0 <= value < 1, f"optimizer.{name} is {value}; use at least 0 and below 1.")
@@ -104,7 +110,9 @@ class LARS(Optimizer):
         weight.sub_(state["velocity"].mul_(group["momentum"]).add_(update), alpha=group["lr"])
 
 
-def build_optimizer(module: nn.Module, config: OptimizerConfig, batch_size: int) -> Optimizer:
+def build_optimizer(
+    module: nn.Module, config: OptimizerConfig, batch_size: int, fused: bool = True
+) -> Optimizer:
     """An optimiser for `module`, with 1-D parameters exempt from decay and from LARS's scaling."""
     trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
     exempt = {parameter for parameter in trainable if parameter.ndim <= 1}
@@ -120,7 +128,7 @@ def build_optimizer(module: nn.Module, config: OptimizerConfig, batch_size: int)
         return LARS(groups, rate, momentum, trust=float(config.trust))
     if config.name == "sgd":
         return torch.optim.SGD(groups, rate, momentum)
-    return torch.optim.AdamW(groups, rate, betas=(momentum, 0.999), fused=True)
+    return torch.optim.AdamW(groups, rate, betas=(momentum, 0.999), fused=fused or None)
 
 
 def warmup_length(total_steps: int, warmup: float) -> int:

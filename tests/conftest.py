@@ -1,3 +1,4 @@
+import gc
 import os
 import tarfile
 
@@ -5,10 +6,16 @@ import pytest
 from huggingface_hub import hf_hub_download
 from hypothesis import settings
 
+from crl_lightning.evaluation import bounds, watch
+from crl_lightning.reporting import charts
 from tests.support import SHARED, write_classes
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection scans the libraries' objects
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -33,6 +40,14 @@ def scratch_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CRL_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture
+def brisk(monkeypatch):
+    """For tests of neither bounds nor charts, which are most of a small run's time."""
+    monkeypatch.setitem(bounds.bound_scores.__kwdefaults__, "tuples", 100)
+    monkeypatch.setattr(watch, "_MOST_TUPLES", 100)
+    monkeypatch.setattr(charts, "curves_chart", lambda *_: None)
 
 
 @pytest.fixture

@@ -8,7 +8,9 @@ from pytorch_lightning.utilities import move_data_to_device
 import crl_lightning as crl
 from crl_lightning.augment import StandardViews, ViewsConfig
 from crl_lightning.data import UnlabeledDataModule
-from tests.support import write_classes
+from crl_lightning.losses import nt_xent
+from tests.stopping import STOPPABLE, stopped_at
+from tests.support import noise, read_metrics, tiny_encoder, write_classes
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 OFF = {"wandb.mode": "disabled"}
@@ -64,3 +66,69 @@ def test_two_gpus_with_synchronised_batchnorm_train_what_one_does(photos, tmp_pa
         for n in (1, 2)
     )
     torch.testing.assert_close(two.state_dict(), one.state_dict(), rtol=1e-2, atol=1e-3)
+
+
+def test_the_doctor_passes():
+    checkup = crl.doctor()
+    found = [finding for findings in checkup.findings.values() for finding in findings]
+    assert [finding for finding in found if finding.passed is False] == []
+    assert {"synchronised BatchNorm", "compiled"} <= {f.name for f in found if f.passed}
+
+
+def test_a_tiled_loss_equals_the_cpus():
+    embeddings = torch.randn(2, 6000, 32, generator=torch.Generator().manual_seed(0))
+    gradients = [
+        torch.autograd.grad(nt_xent(each, 0.1), each)[0].cpu()
+        for each in (embeddings.cuda().requires_grad_(), embeddings.requires_grad_())
+    ]
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-8)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_chunks_second_pass_draws_the_same_dropout(compiled):
+    encoder = tiny_encoder(norm=False, dropout=0.5).cuda()
+    if compiled:
+        encoder.compile()
+    images, slopes = torch.rand(32, 3, 8, 8, device="cuda"), torch.randn(32, 32, device="cuda")
+    weight, encoder.chunk_size = encoder.backbone.convolution.bias, 8
+    features = encoder(images)
+    (gradient,) = torch.autograd.grad(features, weight, slopes)
+    expected = (2 * slopes * (features != 0)).view(32, 8, 4).sum(dim=(0, 2))
+    torch.testing.assert_close(gradient, expected, rtol=1e-3, atol=1e-3)
+
+
+@pytest.fixture
+def small_gpu():
+    """Two gigabytes."""
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(2e9 / torch.cuda.mem_get_info()[1])
+    yield
+    torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@pytest.mark.parametrize(
+    ("encoder", "size", "batch"),
+    [("resnet50", 224, 64), ("small_cnn", 224, 1024), ("timm:vit_tiny_patch16_224", 224, 128)],
+)
+def test_a_batch_too_large_for_the_gpu_finds_its_chunks(small_gpu, tmp_path, encoder, size, batch):
+    settings = {"encoder": encoder, "image_size": size, "batch_size": batch, "max_steps": 3}
+    data = tmp_path / "images.npy"
+    np.save(data, noise(1024, 32, 32, 3))
+    settings |= {"data": data, "devices": 1, **OFF}
+    run = crl.pretrain(out=tmp_path / "a", **settings)
+    assert 8 < run.checkpoint["config"]["trainer"]["chunk_size"] < 2 * batch
+    with pytest.raises(crl.UserError, match="out of memory"):
+        crl.pretrain(out=tmp_path / "b", **settings, trainer={"chunk_size": 2 * batch})
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
+def test_a_stopped_run_with_dropout_resumes_on_the_gpu(photos, tmp_path, monkeypatch, precision):
+    settings = {**STOPPABLE, "data": photos, "devices": 1, "optimizer.clip_norm": 1.0}
+    settings |= {"trainer": {"accelerator": "cuda", "precision": precision}}
+    straight = crl.pretrain(out=tmp_path / "a", **settings)
+    with stopped_at(monkeypatch, 6):
+        crl.pretrain(out=tmp_path / "b", **settings)
+    resumed = crl.pretrain(out=tmp_path / "b")
+    states = [run.checkpoint["state_dict"] for run in (straight, resumed)]
+    torch.testing.assert_close(*states, rtol=1e-3, atol=1e-4)
+    assert 0 < read_metrics(resumed)[-3]["train/grad_norm"] < 100

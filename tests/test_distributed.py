@@ -8,11 +8,12 @@ import torch
 from torch import nn
 
 from crl_lightning import distributed
-from crl_lightning.callbacks import Monitor, TrainingLog
+from crl_lightning.callbacks import GradientCache, Monitor, TrainingLog
 from crl_lightning.data import LabeledDataModule, LatentClassDataModule, UnlabeledDataModule
-from crl_lightning.losses import latent_class_loss, nt_xent
+from crl_lightning.losses import latent_class_loss, nt_xent, tiles
 from crl_lightning.methods import LatentClass, LinearProbe, SimCLR
 from crl_lightning.optim import OptimizerConfig
+from tests.stopping import TIMED
 from tests.support import (
     Recorder,
     on_ranks,
@@ -28,6 +29,7 @@ LOSSES = {
     "logistic": lambda z: latent_class_loss(z[0], z[1:], temperature=0.5),
     "hinge": lambda z: latent_class_loss(z[0], z[1:], temperature=0.5, loss="hinge"),
 }
+TILED = mock.patch.multiple(tiles, TILE_SCORES={"cpu": 0, "cuda": 0}, _FEWEST_ROWS=2)
 
 
 def own_share(views):
@@ -52,7 +54,10 @@ def loss_facts():
 
     with mock.patch.object(distributed._Gather, "backward", staticmethod(detached_backward)):
         mutant = gradient(LOSSES["nt_xent"])
+    with TILED:
+        tiled = {name: gradient(loss) for name, loss in LOSSES.items()}
     return {
+        "tiled": tiled,
         "gradients": {name: gradient(loss) for name, loss in LOSSES.items()},
         "mutant": mutant,
         "orthogonal": mean_loss(torch.eye(GLOBAL_BATCH).expand(2, -1, -1)),
@@ -60,14 +65,14 @@ def loss_facts():
     }
 
 
-def train(method_class, photos, monitor=True, **options):
+def train(method_class, photos, chunk_size=None, **options):
     """Plain SGD on a network with no BatchNorm, where the ranks can match one process."""
     optimizer = OptimizerConfig("sgd", lr=0.1, lr_scaling="none")
     method = method_class(tiny_encoder(norm=False), optimizer, output_dim=None, **options)
     data_class = LatentClassDataModule if method_class is LatentClass else UnlabeledDataModule
     data = data_class(photos, image_size=8, batch_size=12, **options)
     logger = Recorder()
-    callbacks = [TrainingLog(1), *[Monitor(2)] * monitor]
+    callbacks = [TrainingLog(1), GradientCache(chunk_size), Monitor(2)]
     plain_trainer(max_steps=4, logger=logger, callbacks=callbacks, log_every_n_steps=0).fit(
         method, data
     )
@@ -91,6 +96,7 @@ def training_facts(photos, five_tests):
     scores = trainer.test(probe, labeled, verbose=False)[0]
     return {
         "simclr": train(SimCLR, photos),
+        "chunked": train(SimCLR, photos, chunk_size=5),
         "in_batch": train(LatentClass, photos, block_size=2),
         "explicit": train(LatentClass, photos, negatives=2),
         "watched": train_with_batchnorm(photos, [Monitor(1)]),
@@ -121,7 +127,8 @@ def results(photos, tmp_path_factory):
 def test_gradients_equal_one_process(results, ranks, loss):
     for facts in results[ranks]:
         expected = results[1][0]["gradients"][loss]
-        torch.testing.assert_close(facts["gradients"][loss], expected, rtol=0, atol=1e-12)
+        for kind in ("gradients", "tiled"):
+            torch.testing.assert_close(facts[kind][loss], expected, rtol=0, atol=1e-12)
 
 
 def test_a_gather_that_does_not_sum_gradients_is_caught(results):
@@ -136,14 +143,14 @@ def test_losses_have_their_closed_forms(results, ranks):
     assert facts["constant"] == pytest.approx(math.log(rivals + 1), rel=1e-6)
 
 
-@pytest.mark.parametrize("case", ["simclr", "in_batch", "explicit"])
+@pytest.mark.parametrize("case", ["simclr", "chunked", "in_batch", "explicit"])
 def test_two_ranks_train_and_log_what_one_does(results, case):
     (weights, rows), (expected_weights, expected_rows) = results[2][0][case], results[1][0][case]
     torch.testing.assert_close(weights, expected_weights, rtol=1e-4, atol=1e-5)
     assert not same_weights(weights, SimCLR(tiny_encoder(norm=False), output_dim=None).state_dict())
     assert [row["step"] for row in rows] == [0, 1, 2, 2, 3, 4, 4]
     for row, expected in zip(rows, expected_rows, strict=True):
-        for name in row.keys() - {"train/images_per_s"}:
+        for name in (name for name in row if not name.startswith(TIMED)):
             assert row[name] == pytest.approx(
                 expected[name], abs=2e-3 if "shot" in name else 1e-4
             ), name

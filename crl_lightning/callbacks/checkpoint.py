@@ -1,8 +1,8 @@
-"""Keeping the latest state on disk, whole."""
+"""Keeping the latest state on disk, whole, and a few earlier ones beside it."""
 
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +10,14 @@ import pytorch_lightning as pl
 import torch
 from pytorch_lightning.plugins.io import TorchCheckpointIO
 
+from crl_lightning.callbacks.history import History
+from crl_lightning.callbacks.monitor import Monitor
+from crl_lightning.distributed import max_over_ranks
 from crl_lightning.errors import Diverged
 from crl_lightning.files import atomic_write
 
-_TRAINING_PER_SAVE = 100
+_TRAINING_PER_SAVE = 250
+_USUAL_SECONDS = 300
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
@@ -24,30 +28,67 @@ class AtomicCheckpointIO(TorchCheckpointIO):
     ) -> None:
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(Path(path)) as file:
-            torch.save(checkpoint, file)
+            try:
+                torch.save(checkpoint, file)
+            except RuntimeError as error:  # torch's failure to close the archive hides the cause
+                raise (
+                    error.__context__ if isinstance(error.__context__, OSError) else error
+                ) from None
 
 
 class LastCheckpoint(pl.Callback):
-    """Saves to `path` after an epoch and at the end, whatever any metric does.
+    """Saves to `path` after the first step, by time, by epoch and at the end, whatever metrics do.
 
-    Where epochs are so short that saving would take over 1% of the time, some are skipped.
-    Weights that are not finite never replace the file. `extra` is added to each checkpoint.
+    Numbers that are not finite never replace the file. List it after the callbacks whose state it
+    should hold.
+
+    Args:
+        path: The file.
+        extra: Entries to add to each checkpoint.
+        every_seconds: The time between saves. By default it saves after each epoch and every five
+            minutes, but no more often than keeps saving well under 1% of the time.
+        milestones: If given, `checkpoints/` beside the file keeps so many spaced ones, the one
+            before the latest, and the last that `monitor` found healthy.
+        monitor: The source of the verdicts.
     """
 
     def __init__(
-        self, path: str | os.PathLike[str], extra: Mapping[str, Any] | None = None
+        self,
+        path: str | os.PathLike[str],
+        extra: Mapping[str, Any] | None = None,
+        every_seconds: float | None = None,
+        milestones: int | None = None,
+        monitor: Monitor | None = None,
     ) -> None:
-        self.path, self.extra = Path(path), extra or {}
-        self._due = 0.0
-        self._saved_at = -1
+        self.path, self.extra, self.every_seconds = Path(path), extra or {}, every_seconds
+        self.history, self.milestones, self.monitor = History(self.path), milestones, monitor
+        self.seconds = 0.0  # spent on saving
+        self._saved_at: int | None = None
+        self._seen = 0
+        self._after_epoch = self._by_time = 0.0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"seconds": self.seconds}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.seconds = state_dict["seconds"]
 
     def on_save_checkpoint(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         checkpoint.update(self.extra)
 
-    def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if trainer.strategy.broadcast(time.monotonic() >= self._due):
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._seen, self._after_epoch, self._by_time = trainer.global_step, 0.0, 0.0
+        resumed = trainer.ckpt_path and Path(trainer.ckpt_path) == self.path
+        self._saved_at = trainer.global_step if resumed else None
+
+    def on_train_batch_end(self, trainer: pl.Trainer, *_: Any) -> None:
+        if trainer.global_step == self._seen:  # gradients that are being accumulated are not saved
+            return
+        self._seen = trainer.global_step
+        due = min(self._after_epoch, self._by_time) if trainer.is_last_batch else self._by_time
+        if max_over_ranks(time.monotonic() >= due, trainer.strategy.root_device):
             self.save(trainer)
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -58,10 +99,49 @@ class LastCheckpoint(pl.Callback):
         if trainer.global_step == self._saved_at:
             return
         started = time.monotonic()
-        state = trainer.lightning_module.state_dict().values()
-        finite = all(value.isfinite().all() for value in state if isinstance(value, torch.Tensor))
-        if not trainer.strategy.reduce_boolean_decision(finite):
-            raise Diverged("the weights are", trainer.global_step)
+        _check_finite(trainer)
+        keeping = trainer.is_global_zero and self.milestones is not None
+        for logger in trainer.loggers:
+            logger.save()  # no checkpoint may be ahead of the log
+        if keeping and self._saved_at is not None:
+            self.history.keep(self._saved_at)
         trainer.save_checkpoint(self.path, weights_only=False)
+        if keeping:
+            self.history.thin(trainer.global_step, self.milestones or 0, self._healthy_step)
         self._saved_at, now = trainer.global_step, time.monotonic()
-        self._due = now + _TRAINING_PER_SAVE * (now - started)
+        self.seconds += now - started
+        affordable = _TRAINING_PER_SAVE * (now - started)
+        if self.every_seconds is None:
+            self._after_epoch, self._by_time = (
+                now + affordable,
+                now + max(affordable, _USUAL_SECONDS),
+            )
+        else:
+            self._after_epoch = self._by_time = now + self.every_seconds
+
+    @property
+    def _healthy_step(self) -> int | None:
+        return self.monitor.healthy_step if self.monitor else None
+
+    def last_healthy(self) -> Path | None:
+        """The newest file from before a check that found nothing wrong."""
+        files = self.history.files() | ({self._saved_at: self.path} if self._saved_at else {})
+        steps = [step for step in files if step <= (self._healthy_step or 0)]
+        return files[max(steps)] if steps else None
+
+
+def _check_finite(trainer: pl.Trainer) -> None:
+    device = trainer.strategy.root_device
+    moments = [state for optimizer in trainer.optimizers for state in optimizer.state.values()]
+    parts = {
+        "the weights are": [trainer.lightning_module.state_dict()],
+        "the optimiser's state is": moments,
+    }
+    for what, states in parts.items():
+        finite = [tensor.isfinite().all().to(device) for tensor in _tensors(states)]
+        if max_over_ranks(bool(finite) and not torch.stack(finite).all(), device):
+            raise Diverged(what, trainer.global_step)
+
+
+def _tensors(states: list[Any]) -> Iterator[torch.Tensor]:
+    return (value for state in states for value in state.values() if torch.is_tensor(value))

@@ -1,6 +1,7 @@
 """What the callbacks read from a Trainer and write to it."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 
 import pytorch_lightning as pl
 import torch
@@ -34,7 +35,8 @@ def log_verdict(loggers: Iterable[Logger], verdict: Verdict, previous: Verdict |
     """Show `verdict` in W&B, with an alert if it is bad and `previous` was not the same."""
     news = previous is None or (previous.state, previous.bad) != (verdict.state, verdict.bad)
     for run in (logger.experiment for logger in loggers if isinstance(logger, WandbLogger)):
-        run.summary.update(verdict.words)
-        if verdict.bad and news:
-            title = f"{verdict.state.capitalize()} at step {verdict.step}"
-            run.alert(title, verdict.sentence, level="ERROR")
+        with suppress(Exception):  # W&B's service may have died, which its logger reports
+            run.summary.update(verdict.words)
+            if verdict.bad and news:
+                title = f"{verdict.state.capitalize()} at step {verdict.step}"
+                run.alert(title, verdict.sentence, level="ERROR")

@@ -37,15 +37,18 @@ class Monitor(pl.Callback):
     Args:
         every_n_steps: The interval; by default from `check_interval`.
         listener: Called on rank 0 with each verdict, and its check unless training diverged.
+        warm: Whether the encoder starts trained, so that verdicts do not call it untrained.
     """
 
     def __init__(
         self,
         every_n_steps: int | None = None,
         listener: Callable[[Verdict, Check | None], None] | None = None,
+        warm: bool = False,
     ) -> None:
         self.every_n_steps, self.listener = every_n_steps, listener
-        self.judge = Judge()
+        self.judge = Judge(warm)
+        self.healthy_step: int | None = None  # of the latest check that found nothing wrong
         self.latest: dict[str, float] = {}
         self.verdict: Verdict | None = None
         self.check: Check | None = None
@@ -54,10 +57,11 @@ class Monitor(pl.Callback):
 
     def state_dict(self) -> dict[str, Any]:
         verdict = self.verdict and self.verdict._asdict()
-        return {"latest": self.latest, "judge": self.judge.state_dict(), "verdict": verdict}
+        state = {"latest": self.latest, "judge": self.judge.state_dict(), "verdict": verdict}
+        return state | {"healthy_step": self.healthy_step}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.latest = state_dict["latest"]
+        self.latest, self.healthy_step = state_dict["latest"], state_dict.get("healthy_step")
         if state_dict.get("verdict"):
             self.judge.load_state_dict(state_dict["judge"])
             self.verdict = Verdict(**state_dict["verdict"])
@@ -71,7 +75,7 @@ class Monitor(pl.Callback):
         )
         self.check = None
         if trainer.global_step == 0:
-            self.judge, self.verdict = Judge(), None
+            self.judge, self.verdict = Judge(self.judge.warm), None
             self._check(trainer, pl_module)
 
     def on_train_batch_end(
@@ -116,6 +120,8 @@ class Monitor(pl.Callback):
             if self.listener is not None:
                 self.listener(verdict, check)
         self.verdict = verdict
+        if not verdict.bad:
+            self.healthy_step = verdict.step
 
 
 def _method(module: pl.LightningModule) -> Representation:

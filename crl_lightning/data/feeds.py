@@ -1,7 +1,7 @@
 """How sampled rows become views: the host's share, which ends in uint8, and the device's."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -33,6 +33,13 @@ class ImageBatch(NamedTuple):
     rows: Tensor
     keys: Tensor
     skipped: list[str]
+
+    def parts(self, count: int) -> Iterator["ImageBatch"]:
+        """The batch in pieces of `count` rows, each with all of its views."""
+        images = self.images.unflatten(0, (len(self.images) // len(self.rows), len(self.rows)))
+        for first in range(0, len(self.rows), count):
+            own = slice(first, first + count)
+            yield ImageBatch(images[:, own].flatten(0, 1), self.rows[own], self.keys[:, own], [])
 
 
 class Feed:

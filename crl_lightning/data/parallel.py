@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 
 from crl_lightning.data.progress import shown
 from crl_lightning.data.unreadable import Ledger
+from crl_lightning.signals import follow_parent
 
 if TYPE_CHECKING:  # the sources import this module
     from crl_lightning.data.sources.listing import Items
@@ -48,6 +49,8 @@ def cores() -> int:
 
 def cores_per_rank() -> int:
     """This process's share of them."""
+    if "LOCAL_WORLD_SIZE" not in os.environ and "SLURM_CPUS_PER_TASK" in os.environ:
+        return min(cores(), int(os.environ["SLURM_CPUS_PER_TASK"]))  # it may be bound to those
     return max(1, cores() // local_ranks())
 
 
@@ -57,8 +60,9 @@ def local_ranks() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", max(1, slurm)))
 
 
-def _one_thread(worker: int) -> None:
-    """torch limits its own threads in a worker, but OpenCV would start one for each core."""
+def _start_worker(worker: int) -> None:
+    follow_parent()
+    # torch limits its own threads in a worker, but OpenCV would start one for each core.
     if opencv := sys.modules.get("cv2"):
         opencv.setNumThreads(0)
 
@@ -66,21 +70,29 @@ def _one_thread(worker: int) -> None:
 class BatchLoader(DataLoader[T]):
     """A loader of ready-made batches, each with a list of the images that it `skipped`.
 
-    Those go to `ledger`. It leaves torch's global random stream alone.
+    Those go to `ledger`. It leaves torch's global random stream alone. `on_wait` hears how long
+    each batch took to come.
     """
+
+    on_wait: Callable[[float], None] | None = None
 
     def __init__(self, dataset: Any, ledger: Ledger, **options: Any) -> None:
         options = {"batch_size": None, "generator": torch.Generator(), **options}
-        options["worker_init_fn"] = _one_thread
+        options["worker_init_fn"] = _start_worker
         super().__init__(dataset, **options)
         self.ledger = ledger
 
     def __iter__(self) -> Any:
-        return map(self._noted, super().__iter__())
+        return self._noted(super().__iter__())
 
-    def _noted(self, batch: Any) -> Any:
-        self.ledger.add(batch.skipped)
-        return batch
+    def _noted(self, batches: Iterator[Any]) -> Iterator[Any]:
+        asked = time.perf_counter()
+        for batch in batches:
+            if self.on_wait is not None:
+                self.on_wait(time.perf_counter() - asked)
+            self.ledger.add(batch.skipped)
+            yield batch
+            asked = time.perf_counter()
 
 
 def runs(count: int, most: int, costs: np.ndarray | None = None) -> list[range]:
@@ -114,6 +126,7 @@ def parallel_map(
         batch_size=None,
         num_workers=workers if workers > 1 else 0,
         collate_fn=function,
+        worker_init_fn=_start_worker,
         generator=torch.Generator(),
     )
     return shown(iter(results), len(chunks), title, always_shown)
@@ -125,6 +138,11 @@ def decoding_workers(accelerator: str) -> int:
     return min(MAX_WORKERS, max(1, share // 4 if accelerator == "cpu" else share - 1))
 
 
+def shared_memory_needed(workers: int, batch_bytes: int) -> int:
+    """The bytes of the batches that are on their way at once."""
+    return (workers * _BATCHES_PER_WORKER + _BATCHES_IN_USE) * batch_bytes
+
+
 def possible_workers(wanted: int, items: "Items", batch_bytes: int) -> int:
     """As many of `wanted` as can share `items`, and as shared memory has room for."""
     if not items.shareable:
@@ -134,7 +152,7 @@ def possible_workers(wanted: int, items: "Items", batch_bytes: int) -> int:
     free, per_batch = shutil.disk_usage(SHARED_MEMORY).free, batch_bytes * local_ranks()
     workers = max(0, (free // per_batch - _BATCHES_IN_USE) // _BATCHES_PER_WORKER)
     if workers < wanted:  # any more would die of a bus error
-        needed = (wanted * _BATCHES_PER_WORKER + _BATCHES_IN_USE) * per_batch
+        needed = shared_memory_needed(wanted, per_batch)
         _warn_once(
             f"{wanted} loader worker(s) a process need {needed / 1e6:,.1f} MB of shared memory, "
             f"and {SHARED_MEMORY} has {free / 1e6:,.0f} MB free, so using {workers}. "

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, cast
 import numpy as np
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.utilities import move_data_to_device
 from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -40,6 +41,13 @@ def default_batch_size(images: int, ranks: int = 1) -> int:
     return max(2, min(size, images) // ranks) * ranks
 
 
+class HostViews:
+    """Views too many for the device. DDP moves any tensor that it can see, so this hides them."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+
 class PretrainDataModule(pl.LightningDataModule):
     """Batches that depend only on the seed, the epoch and the position.
 
@@ -57,6 +65,9 @@ class PretrainDataModule(pl.LightningDataModule):
 
     uses_groups: ClassVar[bool] = False
     views_per_image: int = 1
+    views_at_once: int | None = None  # set by `GradientCache`, as is the next
+    views_on_host = False
+    seconds_waited = 0.0  # by this rank, for batches
 
     def __init__(
         self,
@@ -183,7 +194,7 @@ class PretrainDataModule(pl.LightningDataModule):
         accelerator, workers = device.type, self.worker_count(device.type, distributed.world_size())
         if not workers:
             self.feed.keep_on(device, self.sampler.rows)
-        return BatchLoader(
+        loader: BatchLoader[ImageBatch] = BatchLoader(
             _Batches(self, distributed.rank(), distributed.world_size()),
             self.corpus.data.images.ledger,
             num_workers=workers,
@@ -191,10 +202,33 @@ class PretrainDataModule(pl.LightningDataModule):
             persistent_workers=workers > 0,
             pin_memory=accelerator == "cuda",
         )
+        loader.on_wait = self._note_wait
+        return loader
 
-    def on_after_batch_transfer(self, batch: ImageBatch, dataloader_idx: int) -> Tensor:
-        views = self.feed.on_device(batch)
-        return views.unflatten(0, (self.views_per_image * self.sampler.slots, -1))
+    def _note_wait(self, seconds: float) -> None:
+        self.seconds_waited += seconds
+
+    def transfer_batch_to_device(
+        self, batch: ImageBatch, device: torch.device, dataloader_idx: int
+    ) -> ImageBatch:
+        return batch if self.views_at_once else move_data_to_device(batch, device)
+
+    def on_after_batch_transfer(self, batch: ImageBatch, dataloader_idx: int) -> Any:
+        shape = self.views_per_image * self.sampler.slots, -1
+        if not self.views_at_once:
+            return self.feed.on_device(batch).unflatten(0, shape)
+        assert self.trainer is not None
+        device, size = self.trainer.strategy.root_device, self.image_size
+        views = torch.empty(
+            *batch.keys.shape, 3, size, size, device="cpu" if self.views_on_host else device
+        )
+        count = max(1, self.views_at_once // self.views_per_image)
+        for part, place in zip(batch.parts(count), views.split(count, dim=1), strict=True):
+            made = self.feed.on_device(move_data_to_device(part, device))
+            for target, source in zip(place, made.chunk(len(place)), strict=True):
+                target.copy_(source)
+        views = views.flatten(0, 1).unflatten(0, shape)
+        return HostViews(views) if self.views_on_host else views
 
     def state_dict(self) -> dict[str, Any]:
         return {"batches_done": self.batches_done()}

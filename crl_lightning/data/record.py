@@ -1,6 +1,6 @@
 """The split as a run stores it: by content hash, so that it survives renaming and moving."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from enum import IntEnum
 from typing import Any
 
@@ -38,6 +38,20 @@ class SplitRecord:
         numbers, flags = np.zeros(0, np.int64), np.zeros(0, bool)
         pairs = numbers.reshape(2, 0)
         return cls(numbers, numbers, numbers, numbers, flags, flags, flags, pairs, False)
+
+    def after(self, earlier: "SplitRecord") -> "SplitRecord":
+        """This record, with the entries that only `earlier` has and all that it trained on."""
+        hashes = np.union1d(earlier.hashes, self.hashes)
+        old, new = (np.searchsorted(hashes, record.hashes) for record in (earlier, self))
+        earlier = replace(earlier, units=earlier.units + len(self.hashes))
+        arrays = {}
+        for name in ("pictures", "units", "roles", "settled", "trained", "paired"):
+            arrays[name] = values = np.zeros(len(hashes), getattr(self, name).dtype)
+            values[old] = getattr(earlier, name)
+            values[new] = getattr(self, name) | (values[new] if values.dtype == bool else 0)
+        pairs = np.concatenate([old[earlier.memberships], new[self.memberships]], axis=1)
+        used_labels = self.used_labels or earlier.used_labels
+        return SplitRecord(hashes, **arrays, memberships=pairs, used_labels=used_labels)
 
     def state_dict(self) -> dict[str, Any]:
         """The record as tensors, for a checkpoint."""

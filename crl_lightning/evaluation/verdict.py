@@ -107,9 +107,13 @@ def paired_gain(before: Tensor, after: Tensor, units: Tensor, tries: int = 1) ->
 
 
 class Judge:
-    """Remembers a run's checks, thinned as it goes, and compares each new one with them."""
+    """Remembers a run's checks, thinned as it goes, and compares each new one with them.
 
-    def __init__(self) -> None:
+    A `warm` run started from trained weights.
+    """
+
+    def __init__(self, warm: bool = False) -> None:
+        self.warm = warm
         self._history: list[dict[str, Any]] = []
         self._setback: str | None = None
 
@@ -136,7 +140,7 @@ class Judge:
     def verdict(self, check: Check, warmup_steps: int = 0, finished: bool = False) -> Verdict:
         """Judge `check`, and remember it."""
         earlier = [entry for entry in self._history if entry["step"] < check.step]
-        case = _Case(check, earlier, warmup_steps, finished)
+        case = _Case(check, earlier, warmup_steps, finished, self.warm)
         self.remember(check)
         verdict = case.decide()._replace(scores=case.scores())
         if verdict.state in (COLLAPSED, DIVERGED):
@@ -150,8 +154,14 @@ class _Case:
     """One check beside the earlier ones. The first rule that applies decides."""
 
     def __init__(
-        self, check: Check, earlier: list[dict[str, Any]], warmup_steps: int, finished: bool
+        self,
+        check: Check,
+        earlier: list[dict[str, Any]],
+        warmup_steps: int,
+        finished: bool,
+        warm: bool,
     ) -> None:
+        self.baseline = "at the start" if warm else "untrained"
         self.check, self.step, self.earlier, self.finished = check, check.step, earlier, finished
         self.warming_up = check.step <= warmup_steps and not finished
         self.start = earlier[0] if earlier and not earlier[0]["step"] else None
@@ -179,7 +189,7 @@ class _Case:
     def decide(self) -> Verdict:
         if not self.step:  # until BatchNorm has seen data, a deep network can look constant
             next_step = "train it" if self.finished else "wait for the next check"
-            return self._say(TOO_EARLY, "the encoder is untrained", next_step)
+            return self._say(TOO_EARLY, f"the encoder is {self.baseline}", next_step)
         if verdict := _constant(self.check) or self._lost_rank() or self._stillness():
             return verdict
         if not self.labeled:
@@ -203,7 +213,7 @@ class _Case:
         if progress or rank >= RANK_KEPT * before:
             return None
         evidence = (
-            f"the features' effective rank is {rank:.1f}, down from {before:.1f} untrained, "
+            f"the features' effective rank is {rank:.1f}, down from {before:.1f} {self.baseline}, "
             "with no progress seen"
         )
         return self._say(COLLAPSED, evidence, "lower --optimizer.lr", bad=True)
@@ -221,7 +231,8 @@ class _Case:
 
     def _quality(self, gain: Gain) -> Verdict:
         against = (
-            f"monitoring accuracy is {gain.after:.1%} against {gain.before:.1%} untrained ({gain})"
+            f"monitoring accuracy is {gain.after:.1%} against {gain.before:.1%} {self.baseline} "
+            f"({gain})"
         )
         recent = self.reference and self._since(self.reference)
         if self.warming_up:

@@ -6,9 +6,11 @@ from typing import Any, ClassVar
 
 import pytorch_lightning as pl
 from pytorch_lightning.utilities.types import OptimizerLRSchedulerConfig
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from crl_lightning.data import Corpus, PretrainDataModule, UnlabeledDataModule
+from crl_lightning.data.pretraining import HostViews
 from crl_lightning.errors import require
 from crl_lightning.evaluation.representation import Contrast
 from crl_lightning.files import plain
@@ -75,8 +77,8 @@ class Method(pl.LightningModule):
     def forward(self, images: Tensor) -> Tensor:
         return self.encoder(images)
 
-    def training_step(self, views: Tensor) -> Tensor:
-        loss = self.compute_loss(views)
+    def training_step(self, views: Tensor | HostViews) -> Tensor:
+        loss = self.compute_loss(views.tensor if isinstance(views, HostViews) else views)
         # The workflows turn Lightning's logging off, and use `TrainingLog`.
         if self.trainer.log_every_n_steps:  # type: ignore[attr-defined]
             self.log("train/loss", loss, prog_bar=True, sync_dist=True)
@@ -86,7 +88,8 @@ class Method(pl.LightningModule):
         if stage != "fit":
             return
         if (data := self.pretraining_data) is not None:
-            self.encoder.split = data.corpus.record(pretrained=True)
+            record, earlier = data.corpus.record(pretrained=True), self.encoder.split
+            self.encoder.split = record if earlier is None else record.after(earlier)
         if self.sync_batchnorm and self.trainer.world_size > 1:
             self._synchronize_batchnorm(self.trainer.strategy.root_device.type)
 
@@ -122,13 +125,30 @@ class Method(pl.LightningModule):
         require(
             0 <= steps < math.inf, "The cosine schedule needs an end. Set max_epochs or max_steps."
         )
-        optimizer = build_optimizer(self, config, batch_size * self.trainer.accumulate_grad_batches)
+        batch_size *= self.trainer.accumulate_grad_batches
+        # A fused step would undo fp16's scaling only after the gradient was measured and clipped.
+        scaled = getattr(self.trainer.precision_plugin, "scaler", None) is not None
+        optimizer = build_optimizer(self, config, batch_size, fused=not scaled)
         scheduler = warmup_cosine(optimizer, int(steps), float(config.warmup))
         self.warmup_steps = warmup_length(int(steps), float(config.warmup))
         return {
             "optimizer": optimizer,
             "lr_scheduler": {"scheduler": scheduler, "interval": "step"},
         }
+
+    def configure_gradient_clipping(self, optimizer: Optimizer, *args: Any, **options: Any) -> None:
+        super().configure_gradient_clipping(optimizer, *args, **options)
+        if (limit := self.optimizer_config.clip_norm) is not None:
+            nn.utils.clip_grad_norm_(self.parameters(), limit)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        # Resumed from an epoch's last batch, Lightning does not count the next epoch as begun. A
+        # later checkpoint then looks like an epoch's end, and a batch would be trained on twice.
+        loop = checkpoint.get("loops", {}).get("fit_loop")
+        batches = loop and loop["epoch_loop.batch_progress"]["total"]
+        if batches and batches["completed"] < batches["processed"]:
+            for epochs in loop["epoch_progress"].values():
+                epochs["ready"] = epochs["started"] = epochs["processed"] + 1
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # One Path or NumPy number would stop the file loading with weights_only=True.

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from crl_lightning.errors import UserError, brief, require
+from crl_lightning.networks.chunks import activation_bytes, in_chunks
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
@@ -59,6 +60,7 @@ class Encoder(nn.Module):
     std: Tensor
     split: Any = None  # the `SplitRecord` of its pretraining, where known, for a probe to keep
     undecayed: tuple[Tensor, ...] = ()  # weights that are exempt from decay, besides 1-D ones
+    chunk_size: int | None = None  # the most images whose activations are held at once
     _frozen = False
 
     def __init__(
@@ -80,8 +82,22 @@ class Encoder(nn.Module):
         self.width = self.test_output().shape[1]
 
     def forward(self, images: Tensor) -> Tensor:
-        normalized = (images - self.mean).div_(self.std)
+        if self.chunk_size and len(images) > self.chunk_size and torch.is_grad_enabled():
+            return in_chunks(self._features, self, images, self.chunk_size)
+        return self._features(images)
+
+    def _features(self, images: Tensor) -> Tensor:
+        normalized = (images.to(self.mean.device) - self.mean).div_(self.std)
         return self.backbone(normalized.contiguous(memory_format=self._layout))
+
+    def activation_bytes(self) -> float:
+        """An estimate of the memory that training needs for each image, in the current autocast."""
+        image = self.mean.expand(3, self.image_size, self.image_size)
+        return activation_bytes(self._features, self, image)
+
+    def compile(self, *args: Any, **options: Any) -> None:
+        """Compile the backbone in place, which keeps the weights' names, and serves any chunk."""
+        self.backbone.compile(*args, **options)
 
     def freeze_batchnorm(self) -> None:
         """From now on BatchNorm keeps its statistics, and uses them, in training too.

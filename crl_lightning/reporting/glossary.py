@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-PRETRAINED_START = 'Here "untrained" means the pretrained weights that this run started from.'
+PRETRAINED_START = 'Here "untrained" means the trained weights that this run started from.'
 SCORES = {
     "probe/top1": "linear probe, top-1",
     "probe/top5": "linear probe, top-5",
@@ -184,6 +184,13 @@ CURVES = {
     "Speed and schedule": [
         Curves("Images a second", "images/s", {"train/images_per_s": "rate"}, span=(0, None)),
         Curves("Learning rate", "rate", {"train/lr": "rate"}, span=(0, None)),
+        Curves("Gradient norm", "before clipping", {"train/grad_norm": "norm"}, span=(0, None)),
+        Curves(
+            "Waiting for data",
+            "share of the time",
+            {"train/data_wait": "slowest process"},
+            span=(0, 1),
+        ),
     ],
 }
 

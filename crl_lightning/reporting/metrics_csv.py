@@ -10,7 +10,7 @@ from typing import Any
 from pytorch_lightning.loggers import Logger
 from pytorch_lightning.utilities import rank_zero_only
 
-from crl_lightning.files import write_text
+from crl_lightning.files import sync, write_text
 
 
 def read_rows(path: Path) -> list[dict[str, Any]]:
@@ -45,17 +45,31 @@ class MetricsCSV(Logger):
             with self.path.open("a", encoding="utf-8", newline="") as file:
                 file.write(self._format([row]))
             return
-        rows = [*self._kept_rows(), row]
+        rows = [*self._kept_rows(row), row]
         self._columns = list(dict.fromkeys(name for kept in rows for name in kept))
         write_text(self.path, self._format([{name: name for name in self._columns}, *rows]))
 
-    def _kept_rows(self) -> list[dict[str, Any]]:
+    @rank_zero_only
+    def save(self) -> None:
+        """Make sure that the rows so far would outlast the machine."""
+        if self._columns:
+            sync(self.path)
+
+    def _kept_rows(self, new: Mapping[str, Any]) -> list[dict[str, Any]]:
         first_write = not self._columns
         if not self.path.exists() or (first_write and self._resume_step is None):
             return []
         rows = read_rows(self.path)
         if first_write and self._resume_step is not None:
-            return [row for row in rows if int(row["step"]) <= self._resume_step]
+            # The final scores are made again if the job ended before their summary was written.
+            return [
+                row
+                for row in rows
+                if int(row["step"]) <= self._resume_step
+                and not (
+                    int(row["step"]) == new["step"] and any(row.get(n) for n in new if n != "step")
+                )
+            ]
         return rows
 
     def _format(self, rows: Iterable[Mapping[str, Any]]) -> str:

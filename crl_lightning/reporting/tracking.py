@@ -2,20 +2,22 @@
 
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from pytorch_lightning.loggers import WandbLogger
 
-from crl_lightning.errors import UserError
+from crl_lightning.errors import UserError, brief
 from crl_lightning.networks.backbones import is_class_path
 
 log = logging.getLogger(__name__)
 
 STEP, PROJECT = "trainer/global_step", "crl_lightning"
+_ONLINE = ("online", "shared")
+_LIMITS = {"init_timeout": 30, "finish_timeout": 30}  # seconds; W&B's own finish waits for ever
 _SECTIONS = ("method", "optimizer", "views", "trainer", "monitor")
 _SAFE_TEXT = {"name", "encoder", "stem", "loss", "rho", "preset"}
 _SAFE_TEXT |= {"lr_scaling", "precision", "accelerator"}
@@ -80,13 +82,31 @@ def choose_mode(requested: str | None) -> Any:
     """The requested mode, or W&B's own setting; but offline unless the server accepts a login."""
     wandb = import_wandb()
     mode = requested or wandb.setup().settings.mode
-    if mode not in ("online", "shared"):
+    if mode not in _ONLINE:
         return mode
     try:
         return mode if wandb.login(prompt=False, verify=True) else "offline"
     except wandb.Error as error:
         log.warning("Logging to W&B offline. %s", str(error).splitlines()[0])
         return "offline"
+
+
+class _Logger(WandbLogger):
+    """Training goes on if W&B's service dies. `step` is the last one that it was given."""
+
+    step: int | None = None
+    broken = False
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        if self.broken:
+            return
+        try:
+            super().log_metrics(metrics, step)
+        except Exception as error:
+            self.broken = True
+            log.warning("W&B has failed (%s). Going on without it.", brief(error))
+        else:
+            self.step = step
 
 
 @contextmanager
@@ -98,39 +118,65 @@ def wandb_logger(
     run_id: str | None = None,
     job_type: str | None = None,
     tags: Sequence[str] = (),
+    on_finish: Callable[[int], None] | None = None,
 ) -> Iterator[WandbLogger]:
-    """A logger for a new W&B run kept in `folder`, finished on leaving. Use it on rank 0 only."""
+    """A logger for a new W&B run kept in `folder`, finished on leaving. Use it on rank 0 only.
+
+    `on_finish` hears the last step, if W&B has safely got every row.
+    """
     wandb, config = import_wandb(), config or WandbConfig()
     folder.mkdir(parents=True, exist_ok=True)
-    defaults, mode = wandb.setup().settings, choose_mode(config.mode)
-    try:
-        run = wandb.init(
-            dir=folder,
-            id=run_id,
-            resume="allow" if run_id and mode == "online" else None,
-            project=config.project or defaults.project or PROJECT,
-            entity=config.entity,
-            name=config.name,
-            job_type=job_type,
-            tags=[*(defaults.run_tags or ()), *tags],
-            config=public_settings(settings or {}),
-            mode=mode,
-            reinit="create_new",
-            settings=wandb.Settings(silent=True, **_PRIVATE),
-        )
-    except wandb.Error as error:
-        raise UserError(
-            f"W&B did not start the run: {str(error).splitlines()[0]}\n"
-            "Check --wandb.project and --wandb.entity, or use --wandb.mode offline."
-        ) from error
+    defaults = wandb.setup().settings
+    limits = {k: v for k, v in _LIMITS.items() if f"WANDB_{k.upper()}" not in os.environ}
+
+    def start(mode: Any) -> Any:
+        try:
+            return wandb.init(
+                dir=folder,
+                id=run_id,
+                resume="allow" if run_id and mode == "online" else None,
+                project=config.project or defaults.project or PROJECT,
+                entity=config.entity,
+                name=config.name,
+                job_type=job_type,
+                tags=[*(defaults.run_tags or ()), *tags],
+                config=public_settings(settings or {}),
+                mode=mode,
+                reinit="create_new",
+                settings=wandb.Settings(
+                    silent=True, finish_timeout_raises=True, **limits, **_PRIVATE
+                ),
+            )
+        except Exception as error:  # not all of the client's failures are of its own class
+            if mode == "disabled" or (mode == "offline" and isinstance(error, wandb.Error)):
+                raise UserError(
+                    f"W&B did not start the run: {brief(error)}.\n"
+                    "Check --wandb.project and --wandb.entity, or use --wandb.mode disabled."
+                ) from error
+            lesser = "offline" if mode in _ONLINE else "disabled"
+            log.warning("W&B did not start the run (%s), so it is %s.", brief(error), lesser)
+            with suppress(Exception):  # its service keeps the id of a run that failed to start
+                wandb.setup().assert_service().inform_finish(run_id)
+            return start(lesser)
+
+    run = start(choose_mode(config.mode))
     run.define_metric(STEP)
     run.define_metric("*", step_metric=STEP)
+    logger, place, status = _Logger(experiment=run, save_dir=folder), Path(run.dir).parent, 1
     try:
-        yield WandbLogger(experiment=run, save_dir=folder)
-    except BaseException:
-        run.finish(exit_code=1)
-        raise
-    run.finish()
+        yield logger
+        status = 0
+    finally:
+        try:
+            run.finish(exit_code=status)
+        except Exception as error:
+            log.warning(
+                "W&B may lack rows (%s). Upload them with: wandb sync %s", brief(error), place
+            )
+        else:
+            if on_finish and logger.step is not None:
+                with suppress(OSError):  # a full disk, which is reported already
+                    on_finish(logger.step)
 
 
 def describe(logger: WandbLogger) -> str:

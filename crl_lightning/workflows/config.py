@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from crl_lightning.augment import ViewsConfig
+from crl_lightning.callbacks.gradient_cache import SMALLEST_CHUNK
 from crl_lightning.data.samplers import Rho
 from crl_lightning.errors import require
 from crl_lightning.evaluation.certificates import CertificateConfig
@@ -40,6 +41,7 @@ class TrainerConfig:
         log_every_n_steps: Steps between rows of train/loss.
         cache: Whether to keep the decoded training images, in memory or in the cache under
             CRL_CACHE_DIR; by default, if the run is long enough to repay that.
+        chunk_size: The most views that a process encodes at once; by default all that fit.
     """
 
     accelerator: Literal["cpu", "cuda"] | None = None
@@ -50,9 +52,28 @@ class TrainerConfig:
     progress: bool = True
     log_every_n_steps: int = 10
     cache: bool | None = None
+    chunk_size: int | None = None
 
     def __post_init__(self) -> None:
         _at_least(self, "trainer.", num_nodes=1, workers=0, log_every_n_steps=1)
+        _at_least(self, "trainer.", chunk_size=SMALLEST_CHUNK)
+
+
+@dataclass
+class CheckpointConfig:
+    """When to save, and what to keep.
+
+    Args:
+        every_seconds: The time between saves; by default after each epoch and every five minutes,
+            but no more often than keeps saving under 1% of the time.
+        milestones: Spaced checkpoints to keep, besides the last two and the last healthy one.
+    """
+
+    every_seconds: float | None = None
+    milestones: int = 3
+
+    def __post_init__(self) -> None:
+        _at_least(self, "checkpoint.", every_seconds=0, milestones=0)
 
 
 @dataclass
@@ -85,7 +106,7 @@ class PretrainConfig:
         data: Images: a folder, a .csv, .tsv, .npz or .npy file, tar shards, or torchvision:NAME.
             By default scikit-learn's digits.
         labeled: Labelled images to score on; by default the labels of the data, if it has any.
-        out: The run's folder; by default a new one under runs/.
+        out: The run's folder; by default a new one under runs/. A run that is there is resumed.
         method: The method's name and its options.
         encoder: small_cnn, a torchvision model, timm:NAME, or a class path. A tag adds weights, as
             in timm:resnet18.a1_in1k. By default small_cnn on a CPU and resnet18 on a GPU.
@@ -101,6 +122,7 @@ class PretrainConfig:
         split_seed: Decides the held-out images, where the data does not.
         freeze_batchnorm: Whether the encoder's BatchNorm keeps its statistics; by default, if the
             encoder is a pretrained one of timm or torchvision.
+        init_from: A run or a checkpoint whose weights, split and settings this run starts from.
     """
 
     data: str | None = None
@@ -124,6 +146,8 @@ class PretrainConfig:
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
     freeze_batchnorm: bool | None = None
+    init_from: str | None = None
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
 
     def __post_init__(self) -> None:
         _at_least(
@@ -225,3 +249,22 @@ class DiagnoseConfig(FromRunConfig):
                 value is None or 1e-30 <= value <= 1e30,
                 f"{name} is {value}; use a positive number.",
             )
+
+
+@dataclass
+class DoctorConfig:
+    """Check that this machine's devices train together as one would.
+
+    Args:
+        devices: Processes on each node; by default every GPU, or two on a CPU.
+        image_size: With the batch, what the shared memory must suffice for.
+        batch_size: Examples a step over all devices.
+    """
+
+    devices: int | None = None
+    image_size: int = 224
+    batch_size: int = 256
+    trainer: TrainerConfig = field(default_factory=TrainerConfig)
+
+    def __post_init__(self) -> None:
+        _at_least(self, devices=1, image_size=4, batch_size=2)

@@ -13,7 +13,7 @@ from crl_lightning.networks import default_stem
 from crl_lightning.networks.backbones import is_class_path, is_pretrained, library_model
 from crl_lightning.networks.encoder import Encoder, batch_norms
 from crl_lightning.optim import OptimizerConfig
-from crl_lightning.workflows.config import PretrainConfig
+from crl_lightning.workflows.config import Precision, PretrainConfig
 from crl_lightning.workflows.hardware import Hardware
 
 _SMALLEST_SIZE = 16
@@ -48,7 +48,7 @@ def complete(
         batch_size=config.batch_size or default_batch_size(images, hardware.ranks),
         epochs=epochs,
         views=replace(views, albumentations=plain(pipeline.as_dict()) if pipeline else None),
-        trainer=replace(config.trainer, precision=hardware.precision),
+        trainer=replace(config.trainer, precision=cast(Precision, hardware.precision)),
     )
 
 

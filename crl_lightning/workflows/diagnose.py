@@ -27,13 +27,12 @@ from crl_lightning.evaluation.verdict import verdict_alone
 from crl_lightning.evaluation.watch import method_setting
 from crl_lightning.reporting.findings import Findings
 from crl_lightning.workflows.config import DiagnoseConfig
+from crl_lightning.workflows.folder import choose_folder, hold
 from crl_lightning.workflows.hardware import Hardware, global_rank
-from crl_lightning.workflows.launch import launch
+from crl_lightning.workflows.launch import command, launch
 from crl_lightning.workflows.output import (
     announce,
-    choose_folder,
     conclude,
-    hold,
     scoring_facts,
     verdict_scores,
     write_config,
@@ -76,7 +75,8 @@ def diagnose(
     if chosen.embeddings:
         _diagnose_file(chosen, Path(source_name(chosen.embeddings)))
     else:
-        _diagnose_run(chosen, datasets.get("data", chosen.data), encoder)
+        with command(chosen.devices, chosen.trainer) as hardware:
+            _diagnose_run(chosen, hardware, datasets.get("data", chosen.data), encoder)
     return Run(chosen.out)
 
 
@@ -108,12 +108,14 @@ def _diagnose_file(config: DiagnoseConfig, path: Path) -> None:
         conclude(folder)
 
 
-def _diagnose_run(config: DiagnoseConfig, data: Source | None, backbone: nn.Module | None) -> None:
+def _diagnose_run(
+    config: DiagnoseConfig, hardware: Hardware, data: Source | None, backbone: nn.Module | None
+) -> None:
     require(
         not config.normalize and config.norm_limit is None,
         "--normalize and --norm_limit go with --embeddings. A run's own method decides both.",
     )
-    source, hardware = source_run(config), Hardware.choose(config.devices, config.trainer)
+    source = source_run(config)
     encoders = source.encoders(backbone)
     method, earlier = restore_method(source, encoders.trained)
     catalog = open_catalog(source.labeled_data if data is None else data)

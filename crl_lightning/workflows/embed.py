@@ -21,7 +21,7 @@ from crl_lightning.networks import Encoder
 from crl_lightning.reporting import terminal
 from crl_lightning.workflows.config import EmbedConfig
 from crl_lightning.workflows.hardware import Hardware
-from crl_lightning.workflows.launch import launch
+from crl_lightning.workflows.launch import command, launch
 from crl_lightning.workflows.settings import command_settings, detach_datasets, source_run
 
 
@@ -51,11 +51,11 @@ def embed(
         f"{out} exists and holds something other than embeddings. Choose another --out.",
     )
     trainer = replace(chosen.trainer, precision=chosen.trainer.precision or "32-true")
-    hardware = Hardware.choose(chosen.devices, trainer)
-    data = datasets.get("data", cast(str, chosen.data))
-    embedder = _Embedder(source.encoder(encoder), open_catalog(data), chosen)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    launch(partial(_embed, embedder, hardware, out), hardware)
+    with command(chosen.devices, trainer) as hardware:
+        data = datasets.get("data", cast(str, chosen.data))
+        embedder = _Embedder(source.encoder(encoder), open_catalog(data), chosen)
+        out.parent.mkdir(parents=True, exist_ok=True)
+        launch(partial(_embed, embedder, hardware, out), hardware)
     return out
 
 

@@ -3,8 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-FORMAT_VERSION = 2
-_ADDED_VIEWS = {"preset": "natural", "quarter_turns": False}
+FORMAT_VERSION = 3
+_ADDED: dict[str, dict[str, Any]] = {
+    "views": {"preset": "natural", "quarter_turns": False},
+    "monitor": {"stop_on_plateau": False},
+}
 
 
 def upgrade(checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -18,4 +21,5 @@ def upgrade_settings(settings: Mapping[str, Any]) -> Mapping[str, Any]:
     """A run's settings, with those added since at the values that it was trained with."""
     if not isinstance(settings.get("views"), Mapping):
         return settings
-    return {"freeze_batchnorm": False, **settings, "views": _ADDED_VIEWS | settings["views"]}
+    sections = {name: added | (settings.get(name) or {}) for name, added in _ADDED.items()}
+    return {"freeze_batchnorm": False, **settings, **sections}

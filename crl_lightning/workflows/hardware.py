@@ -1,23 +1,27 @@
 """What the machine offers, and a Trainer set up for it."""
 
+import atexit
 import ctypes
 import logging
+import os
 import platform
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from datetime import timedelta
+from typing import Any, Literal
 
 import pytorch_lightning as pl
 import torch
+import torch.distributed as dist
 from pytorch_lightning.plugins.environments import (
     ClusterEnvironment,
     LightningEnvironment,
     SLURMEnvironment,
     TorchElasticEnvironment,
 )
-from pytorch_lightning.utilities.exceptions import SIGTERMException
+from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.utilities.warnings import PossibleUserWarning
 
 from crl_lightning.callbacks import AtomicCheckpointIO
@@ -27,15 +31,20 @@ from crl_lightning.workflows.config import Precision, TrainerConfig
 
 # Views on each rank that repay compiling. A CPU pays 12 s and saves 9 microseconds a view.
 COMPILE_AFTER_VIEWS = {"cpu": 2_000_000, "cuda": 20_000_000}
+_TIMEOUT = timedelta(minutes=30)  # Lightning's
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's malloc.h
 
 
 def launcher_environment() -> ClusterEnvironment | None:
     """The environment of torchrun or Slurm, if this process is one of several that it started."""
-    for kind in (TorchElasticEnvironment, SLURMEnvironment):
-        if kind.detect() and (environment := kind()).world_size() > 1:
-            return environment
-    return None
+    environment: ClusterEnvironment
+    if TorchElasticEnvironment.detect():
+        environment = TorchElasticEnvironment()
+    elif int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:  # a batch script itself is one process
+        environment = SLURMEnvironment(auto_requeue=False)
+    else:
+        return None
+    return environment if environment.world_size() > 1 else None
 
 
 def global_rank() -> int:
@@ -46,12 +55,16 @@ def global_rank() -> int:
 
 @dataclass(frozen=True)
 class Hardware:
-    """The resolved `--devices` and `--trainer` settings."""
+    """The resolved `--devices` and `--trainer` settings.
+
+    `rehearsal` names a backend over which the ranks, even one, form a group on the first GPU alone.
+    """
 
     accelerator: str
     devices: int
     num_nodes: int
-    precision: Precision
+    precision: Precision | Literal["64-true"]
+    rehearsal: str | None = None
 
     @classmethod
     def choose(cls, devices: int | None, config: TrainerConfig) -> "Hardware":
@@ -85,6 +98,31 @@ class Hardware:
         """The number of processes on all nodes."""
         return self.devices * self.num_nodes
 
+    @property
+    def distributed(self) -> bool:
+        """Whether there is a process group."""
+        return self.ranks > 1 or self.rehearsal is not None
+
+    @property
+    def backend(self) -> str:
+        """What carries the collectives."""
+        return self.rehearsal or ("nccl" if self.accelerator == "cuda" else "gloo")
+
+    def connect(self, environment: ClusterEnvironment) -> None:
+        """Join the process group of a launcher's ranks, as Lightning would later."""
+        if self.accelerator == "cuda":
+            torch.cuda.set_device(0 if self.rehearsal else environment.local_rank())
+        if not dist.is_initialized():
+            os.environ["MASTER_ADDR"] = environment.main_address
+            os.environ["MASTER_PORT"] = str(environment.main_port)
+            dist.init_process_group(
+                self.backend,
+                rank=environment.global_rank(),
+                world_size=self.ranks,
+                timeout=_TIMEOUT,
+            )
+            atexit.register(_disconnect)
+
     def __str__(self) -> str:
         return f"{self.ranks} x {self.accelerator}, {self.precision}"
 
@@ -93,24 +131,38 @@ class Hardware:
 
         `unused_parameters` allows layers that the loss never reaches, at a small cost in DDP.
         """
-        ddp = "ddp_find_unused_parameters_true" if unused_parameters else "ddp"
+        shared = [torch.device("cuda", 0)] * self.devices if self.rehearsal else None
+        ddp = DDPStrategy(
+            parallel_devices=shared,
+            process_group_backend=self.backend,
+            find_unused_parameters=unused_parameters,
+        )
         defaults: dict[str, Any] = {
             "logger": False,
             "enable_progress_bar": False,
             "log_every_n_steps": 0,
         }
-        return pl.Trainer(
+        trainer = pl.Trainer(
             accelerator=self.accelerator,
-            devices=self.devices,
+            devices=1 if shared else self.devices,
             num_nodes=self.num_nodes,
-            strategy=ddp if self.ranks > 1 else "auto",
+            strategy=ddp if self.distributed else "auto",
             precision=self.precision,
             plugins=[AtomicCheckpointIO(), launcher_environment() or LightningEnvironment()],
             benchmark=self.accelerator == "cuda",
             enable_checkpointing=False,
             enable_model_summary=False,
+            default_root_dir=os.devnull,  # under Slurm, it would load any hpc_ckpt_* file there
             **defaults | options,
         )
+        # Its handler exits 0, and deadlocks several ranks. No option turns it off.
+        trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+        return trainer
+
+
+def _disconnect() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def has_fast_bf16(accelerator: str) -> bool:
@@ -152,7 +204,7 @@ def reusing_memory() -> Iterator[None]:
 
 @contextmanager
 def quiet_lightning() -> Iterator[None]:
-    """Hide Lightning's advice on choices that the workflows make, and correct its exit status."""
+    """Hide Lightning's advice on choices that the workflows make."""
     loggers = [logging.getLogger(name) for name in ("pytorch_lightning", "lightning_fabric")]
     levels = [logger.level for logger in loggers]
     try:
@@ -162,10 +214,11 @@ def quiet_lightning() -> Iterator[None]:
             warnings.simplefilter("ignore", PossibleUserWarning)
             warnings.filterwarnings("ignore", category=FutureWarning, module="pytorch_lightning")
             yield
-    except SIGTERMException:
-        raise SystemExit(143) from None  # Lightning's 0 would look like a finished run
     except torch.OutOfMemoryError as error:
-        raise UserError("The GPU is out of memory. Lower --batch_size or --image_size.") from error
+        raise UserError(
+            "The GPU is out of memory. Lower --trainer.chunk_size to pretrain, and otherwise "
+            "--batch_size."
+        ) from error
     finally:
         for logger, level in zip(loggers, levels, strict=True):
             logger.setLevel(level)

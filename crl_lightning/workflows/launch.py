@@ -6,34 +6,67 @@ supervises, so the Python API works from a script, a notebook or a test.
 
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import cloudpickle
 import torch.distributed as dist
 from pytorch_lightning.plugins.environments import LightningEnvironment
+from pytorch_lightning.utilities.seed import isolate_rng
 
+from crl_lightning import signals
 from crl_lightning.data.parallel import cores_per_rank
 from crl_lightning.errors import UserError, brief
 from crl_lightning.files import write_text
+from crl_lightning.workflows.config import TrainerConfig
 from crl_lightning.workflows.hardware import (
     Hardware,
     launcher_environment,
     quiet_lightning,
     reusing_memory,
 )
+from crl_lightning.workflows.team import Team
 
 _GRACE_SECONDS = 10  # for the other ranks to close their logs after one has failed
+_CLOSING_SECONDS = 60  # the same after all have saved, when W&B may still be uploading
+_ENDS = ["mistake", "saved", "stopped", "done"]  # the notes that ranks leave; the first one tells
+# The collector would scan the libraries' objects for over a second as they are imported.
+_RANK = f"import gc; gc.disable(); import {__name__} as m; gc.freeze(); gc.enable(); m._be_a_rank()"
+_teams: list[Team] = []
+
+
+@contextmanager
+def command(devices: int | None, trainer: TrainerConfig) -> Iterator[Hardware]:
+    """The frame of a command that may `launch`. Enter it before any slow work."""
+    hardware = Hardware.choose(devices, trainer)
+    try:
+        with ExitStack() as stack:
+            stack.enter_context(isolate_rng(include_cuda=False))
+            stack.enter_context(signals.stopping())
+            if environment := launcher_environment():
+                hardware.connect(environment)
+                _teams.append(Team())
+                stack.callback(_teams.pop)
+                stack.enter_context(_teams[-1].together())
+            yield hardware
+    except signals.Stopped as stop:
+        if stop.number == signal.SIGINT:
+            raise KeyboardInterrupt from None  # as a script or a notebook expects
+        raise
 
 
 def launch(job: Callable[[], None], hardware: Hardware) -> None:
     """Call `job` on each rank, and return when all have finished."""
-    if hardware.ranks == 1 or launcher_environment():
+    if not hardware.distributed or launcher_environment():
+        for team in _teams[-1:]:
+            team.meet()  # another node may still be scanning, or building its cache
         _run(job)
         return
     with tempfile.TemporaryDirectory(prefix="crl-") as name:
@@ -49,6 +82,7 @@ def launch(job: Callable[[], None], hardware: Hardware) -> None:
         shared = {
             "OMP_NUM_THREADS": str(max(1, cores_per_rank() // hardware.devices)),
             **os.environ,
+            "WANDB_SERVICE": "",  # the caller's would keep the id of a rank's run that was killed
             "PYTHONPATH": os.pathsep.join(sys.path),
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": str(LightningEnvironment().main_port),
@@ -57,20 +91,17 @@ def launch(job: Callable[[], None], hardware: Hardware) -> None:
             "GROUP_RANK": "0",
             "TORCHELASTIC_RUN_ID": folder.name,  # so that a rank looks the same as under torchrun
         }
-        ranks = [
-            subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, name],
-                env={**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)},
-                stdin=subprocess.PIPE,
-            )
-            for rank in range(hardware.devices)
-        ]
-        try:
+        with signals.stopping(deferred=True), ExitStack() as stack:
+            ranks = []
+            for rank in range(hardware.devices):
+                process = subprocess.Popen(
+                    [sys.executable, "-P", "-c", _RANK, name],
+                    env={**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)},
+                    stdin=subprocess.PIPE,
+                )
+                ranks.append(stack.enter_context(process))
+                stack.callback(process.kill)
             _supervise(ranks, folder)
-        finally:
-            for process in ranks:
-                process.kill()
-                process.communicate()
 
 
 def _run(job: Callable[[], None]) -> None:
@@ -81,39 +112,60 @@ def _run(job: Callable[[], None]) -> None:
 
 
 def _supervise(ranks: list[subprocess.Popen[bytes]], folder: Path) -> None:
-    def failed(rank: int) -> bool:
+    """Pass on a signal. Return once every rank is done, or raise what ended the first."""
+    deadline, passed_on = float("inf"), 0
+    while True:
+        statuses = [process.poll() for process in ranks]
         # Not by status: gloo's threads can abort the interpreter as it exits, after the work.
-        return ranks[rank].poll() is not None and not (folder / f"done-{rank}").exists()
-
-    deadline = float("inf")
-    while any(process.poll() is None or failed(rank) for rank, process in enumerate(ranks)):
-        mistakes = sorted(folder.glob("mistake-*"))
-        if mistakes:
-            deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
-            if len(mistakes) == len(ranks) or time.monotonic() > deadline:
-                raise UserError(mistakes[0].read_text(encoding="utf-8"))
-        for rank, process in enumerate(ranks):
-            if failed(rank) and not mistakes:
-                raise ChildProcessError(f"Rank {rank} ended with status {process.returncode}.")
+        notes = {int(path.suffix[1:]): path for path in folder.glob("[!.]*.*")}
+        first = min(notes.values(), key=lambda note: _ENDS.index(note.stem), default=None)
+        ending = first.stem if first else "done"
+        stop = int(first.read_text()) if first and ending in ("saved", "stopped") else 0
+        if not passed_on and (passed_on := signals.received() or stop):
+            for rank, process in enumerate(ranks):
+                if rank not in notes:
+                    process.send_signal(passed_on)
+        dead = [rank for rank, s in enumerate(statuses) if s is not None and rank not in notes]
+        if ending != "done":
+            patience = _CLOSING_SECONDS if ending == "saved" else _GRACE_SECONDS
+            deadline = min(deadline, time.monotonic() + patience)
+            if len(notes) + len(dead) == len(ranks) or time.monotonic() > deadline:
+                assert first is not None
+                raise signals.Stopped(stop) if stop else UserError(first.read_text("utf-8"))
+        elif dead:
+            status = statuses[dead[0]] or 0
+            if number := passed_on or (-status in signals.SIGNALS and -status):
+                raise signals.Stopped(number)  # it had not yet installed its handlers
+            raise ChildProcessError(f"Rank {dead[0]} ended with status {status}.")
+        elif None not in statuses:
+            if passed_on:
+                raise signals.Stopped(passed_on)
+            return
         time.sleep(0.05)
 
 
-def _be_a_rank(folder: Path) -> None:
+def _be_a_rank() -> None:
+    folder = Path(sys.argv[1])
+
     def exit_with_supervisor() -> None:
         os.read(0, 1)  # returns when the supervisor's end of the pipe closes, however it died
         os._exit(1)
 
+    def end(how: str, detail: object = "") -> None:
+        write_text(folder / f"{how}.{os.environ['RANK']}", str(detail))
+
     watcher = threading.Thread(target=exit_with_supervisor, daemon=True)
     watcher.start()
-    with (folder / "job").open("rb") as file:
-        job = pickle.load(file)
-    try:
-        _run(job)
-        (folder / f"done-{os.environ['RANK']}").touch()
-    except UserError as error:
-        write_text(folder / f"mistake-{os.environ['RANK']}", str(error))
+    with signals.stopping(deferred=True):
+        try:
+            with signals.stopping():
+                with (folder / "job").open("rb") as file:
+                    job = pickle.load(file)
+                _run(job)
+            end("done")
+            return
+        except UserError as error:
+            end("mistake", error)
+        except signals.Stopped as stop:
+            end("stopped" if stop.step is None else "saved", stop.number)
         watcher.join()  # leaving now would fail the others' collectives, with tracebacks
-
-
-if __name__ == "__main__":
-    _be_a_rank(Path(sys.argv[1]))

@@ -1,16 +1,15 @@
-"""Taking an `--out` folder without harming what it holds, and writing a run's results to it."""
+"""Starting or resuming a run in its folder, and writing its results there."""
 
+import errno
 import hashlib
-import itertools
 import json
 import secrets
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import filelock
 import numpy as np
 import yaml
 from pytorch_lightning.loggers import Logger
@@ -22,28 +21,19 @@ from crl_lightning.errors import Diverged, UserError, require
 from crl_lightning.evaluation.verdict import Verdict
 from crl_lightning.files import plain, write_text
 from crl_lightning.reporting import MetricsCSV, WandbConfig, terminal, tracking
-from crl_lightning.reporting.findings import FINDINGS, Findings
-from crl_lightning.reporting.page import REPORT, is_report, write_report
-from crl_lightning.reporting.record import CONFIG, METRICS, SUMMARY, flat_settings
-from crl_lightning.workflows.formats import FORMAT_VERSION, upgrade_settings
-from crl_lightning.workflows.hardware import global_rank, launcher_environment
+from crl_lightning.reporting.findings import Findings
+from crl_lightning.reporting.metrics_csv import read_rows
+from crl_lightning.reporting.page import REPORT, write_report
+from crl_lightning.reporting.record import CONFIG, METRICS, SUMMARY
+from crl_lightning.workflows.folder import hold, read_note, write_note
+from crl_lightning.workflows.formats import FORMAT_VERSION
+from crl_lightning.workflows.hardware import global_rank
+from crl_lightning.workflows.inheritance import refuse_other_settings
+from crl_lightning.workflows.recovery import fall_back, newest_whole
 from crl_lightning.workflows.run import CHECKPOINT, Run
-from crl_lightning.workflows.settings import read_settings
 
-# Settings that may change between two starts of one run.
-_INCIDENTAL = ("out", "devices", "trainer", "monitor", "certificate", "wandb")
-
-
-def choose_folder(out: str | None, name: str) -> str:
-    """`out` as an absolute path, or else the first free `runs/<name>-<number>`."""
-    if out is not None:
-        require(out, "--out is empty. Name a folder.")
-        return str(Path(out).expanduser().absolute())
-    require(
-        not launcher_environment(), "Under torchrun or Slurm, name the run's folder with --out."
-    )
-    candidates = (Path.cwd() / "runs" / f"{name}-{number}" for number in itertools.count(1))
-    return str(next(path for path in candidates if not path.exists()))
+_UNFLUSHED_ROWS = 300  # W&B writes its own log in blocks of 32 KiB, and a kill loses the last
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @dataclass
@@ -54,11 +44,7 @@ class Output:
     stored: dict[str, Any]
     facts: dict[str, Any]
     resume_step: int | None = None
-
-    @property
-    def finished(self) -> bool:
-        """Whether there is nothing left to do."""
-        return (self.folder / SUMMARY).exists()
+    finished: bool = False  # whether there is nothing left to do
 
     @contextmanager
     def recording(self) -> Iterator[tuple[list[Logger], Findings]]:
@@ -67,22 +53,34 @@ class Output:
         if global_rank():
             yield [], findings
             return
-        config = self.stored["config"]
-        with tracking.wandb_logger(
+        config, table = self.stored["config"], MetricsCSV(self.folder / METRICS, self.resume_step)
+        wandb = tracking.wandb_logger(
             self.folder,
             WandbConfig(**config["wandb"]),
             settings=config,
             run_id=self.stored["run_id"],
             job_type=self.stored["command"],
             tags=["used labels"] if self.facts["used_labels"] else [],
-        ) as logger:
+            on_finish=lambda step: write_note(self.folder, wandb_step=step),
+        )
+        with _needing_room(self.folder), wandb as logger:
             terminal.print_facts({"W&B": tracking.describe(logger)})
+            self._send_again(logger)
             try:
-                yield [MetricsCSV(self.folder / METRICS, self.resume_step), logger], findings
+                yield [table, logger], findings
             except Diverged as error:
                 findings.add(Verdict.of_divergence(error, findings.step))
                 write_report([self.folder], self.folder / REPORT)
                 raise
+
+    def _send_again(self, logger: Logger) -> None:
+        """Give W&B the rows before the checkpoint that it may have lost when the job was killed."""
+        if self.resume_step is None or not (self.folder / METRICS).exists():
+            return
+        doubtful = range(read_note(self.folder)["wandb_step"] + 1, self.resume_step + 1)
+        for row in read_rows(self.folder / METRICS)[-_UNFLUSHED_ROWS:]:
+            if (step := int(row.pop("step"))) in doubtful:
+                logger.log_metrics({name: float(text) for name, text in row.items() if text}, step)
 
     def finish(
         self,
@@ -131,84 +129,83 @@ def write_summary(folder: Path, summary: Mapping[str, Any]) -> None:
 
 
 @contextmanager
-def hold(config: Any) -> Iterator[Path]:
-    """Lock `config.out`, unless it holds the results of other settings."""
-    folder, settings = Path(config.out), plain(config)
-    _refuse_other_run(folder, settings)
-    with ExitStack() as stack:
-        if global_rank() == 0:
-            folder.mkdir(parents=True, exist_ok=True)
-            try:
-                stack.enter_context(filelock.FileLock(folder / ".lock", blocking=False))
-            except filelock.Timeout:
-                raise UserError(
-                    f"Another job is writing to {folder}. Choose another --out."
-                ) from None
-            _refuse_other_run(folder, settings)
-        yield folder
+def _needing_room(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+        raise UserError(
+            f"Cannot write to {folder}: {error.strerror}. What was saved before is whole. "
+            "Make room, and run the same command again."
+        ) from error
 
 
 @contextmanager
-def claim(command: str, config: Any, corpus: Corpus, **stored: Any) -> Iterator[Output]:
-    """Hold `config.out` for this run: a new one, or the same one started earlier."""
+def claim(
+    command: str, config: Any, corpus: Corpus, earlier: Run | None = None, **stored: Any
+) -> Iterator[Output]:
+    """Hold `config.out` for this run: a new one, or the same one started `earlier`."""
     settings = plain(config)
     stored |= {
         "format_version": FORMAT_VERSION,
         "command": command,
         "config": settings,
-        "run_id": secrets.token_hex(4),
         "classes": corpus.labeled.classes if corpus.has_labels else [],
         "split": corpus.record(pretrained=command == "pretrain").state_dict(),
         "fingerprint": corpus.fingerprint() + stored.get("fingerprint", ""),
     }
-    with hold(config) as folder:
+    with hold(config, resuming=earlier is not None) as folder:
+        if earlier is None or earlier.replaced:  # by a job that ended while this one was starting
+            earlier = newest_whole(folder)
+        require(
+            earlier or not (folder / SUMMARY).exists(),
+            f"{folder} holds a finished run, but no {CHECKPOINT}. Restore it, or "
+            "choose another --out.",
+        )
         output = Output(folder, stored, scoring_facts(corpus))
-        if (folder / CHECKPOINT).exists():
-            earlier = Run(folder).checkpoint
-            _refuse_other_settings(folder, earlier["config"], settings)  # config.yaml can be edited
-            require(
-                earlier["fingerprint"] == stored["fingerprint"],
-                f"{folder} holds a run whose inputs (images, labels or starting weights) have "
-                "since changed. Choose another --out.",
-            )
-            stored |= {name: earlier[name] for name in ("run_id", "encoder")}
-            output.resume_step = earlier["global_step"]
-            del earlier
+        signature = hashlib.sha256(f"{settings}{stored['fingerprint']}".encode()).hexdigest()
+        note = read_note(folder)
+        if earlier is None:
+            same = note.get("signature") == signature
+            stored["run_id"] = note["run_id"] if same else secrets.token_hex(4)
+            sent = -1
+        else:
+            saved = earlier.checkpoint
+            refuse_other_settings(folder, saved["config"], settings)
+            if saved["fingerprint"] != stored["fingerprint"]:
+                raise UserError(_changed_inputs(earlier, corpus, command))
+            stored |= {name: saved[name] for name in ("run_id", "encoder")}
+            output.resume_step = step = saved["global_step"]
+            is_latest = earlier.checkpoint_path.name == CHECKPOINT
+            output.finished = is_latest and (folder / SUMMARY).exists()
+            sent = min(step, note.get("wandb_step", step))
+            del saved
         if global_rank() == 0 and not output.finished:
-            write_config(folder, config)
+            with _needing_room(folder):
+                if earlier is None or not is_latest:
+                    (folder / SUMMARY).unlink(missing_ok=True)
+                    (folder / REPORT).unlink(missing_ok=True)
+                if earlier is not None and not is_latest:
+                    fall_back(earlier)
+                write_note(folder, run_id=stored["run_id"], signature=signature, wandb_step=sent)
+                write_config(folder, config)
+        if earlier is not None:
+            earlier.forget()
         yield output
 
 
-def _refuse_other_run(folder: Path, settings: Mapping[str, Any]) -> None:
-    require(not folder.is_file(), f"{folder} is a file. Give --out a folder.")
-    require(
-        not (folder / REPORT).exists() or is_report(folder / REPORT),
-        f"{folder} already has a {REPORT}. Choose another --out.",
+def _changed_inputs(earlier: Run, corpus: Corpus, command: str) -> str:
+    old, new = earlier.split.hashes, corpus.split.hashes
+    added, removed = len(np.setdiff1d(new, old)), len(np.setdiff1d(old, new))
+    detail = f": {added:,} file(s) or name(s) are new, and {removed:,} are gone" * bool(
+        added or removed
     )
-    if (folder / CONFIG).exists():
-        _refuse_other_settings(folder, read_settings(folder / CONFIG), settings)
-    else:
-        for name in (CHECKPOINT, SUMMARY, METRICS, FINDINGS):
-            require(
-                not (folder / name).exists(),
-                f"{folder} already has a {name}. Choose another --out.",
-            )
-
-
-def _refuse_other_settings(
-    folder: Path, stored: Mapping[str, Any], given: Mapping[str, Any]
-) -> None:
-    old, new = _identity(upgrade_settings(stored)), _identity(given)
-    for name in new | old:
-        require(
-            old.get(name) == new.get(name),
-            f"{folder} holds a different run: its {name} is {old.get(name)}, not "
-            f"{new.get(name)}. Choose another --out.",
-        )
-
-
-def _identity(settings: Mapping[str, Any]) -> dict[str, Any]:
-    return flat_settings({k: v for k, v in settings.items() if k not in _INCIDENTAL})
+    start = f", with --init_from {earlier.path} to keep its weights" * (command == "pretrain")
+    return (
+        f"{earlier.path} holds a run whose inputs (images, their order, labels or starting "
+        f"weights) have since changed{detail}.\nRestore them, or choose another --out{start}."
+    )
 
 
 def announce(facts: Mapping[str, Any]) -> None:

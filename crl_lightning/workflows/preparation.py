@@ -1,69 +1,95 @@
-"""From a user's settings to the data that a pretraining would see. `crl inspect` shares this."""
+"""From a user's settings to the data and the encoder that a pretraining starts with."""
 
+import copy
+import os
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, cast
 
 from torch import nn
 
 from crl_lightning.augment.pipeline import UserPipeline
 from crl_lightning.data import Corpus, load_corpus
-from crl_lightning.data.catalog import Catalog
+from crl_lightning.data.catalog import Catalog, open_catalog
 from crl_lightning.data.corpus import is_same_source
+from crl_lightning.data.record import SplitRecord
 from crl_lightning.data.sources import Source
 from crl_lightning.errors import require
 from crl_lightning.files import plain
 from crl_lightning.imports import OBJECT, class_path
 from crl_lightning.methods import Method, method_class
+from crl_lightning.networks import Encoder, build_encoder
 from crl_lightning.networks.backbones import library_model
+from crl_lightning.workflows import inheritance
 from crl_lightning.workflows.config import PretrainConfig
 from crl_lightning.workflows.defaults import complete
 from crl_lightning.workflows.hardware import Hardware
-from crl_lightning.workflows.run import OBJECT_CURE
+from crl_lightning.workflows.recovery import newest_whole
+from crl_lightning.workflows.run import OBJECT_CURE, Run, describe_encoder
 from crl_lightning.workflows.settings import detach_datasets, merge, parse_settings, read_settings
 
 
 @dataclass
 class Request:
-    """The checked `config`, and the objects that plain settings cannot hold."""
+    """The checked `config`, and the objects that plain settings cannot hold.
+
+    `earlier` is this run as it was last saved; without one, `parent` is the run of `init_from`.
+    """
 
     config: PretrainConfig
     data: Source | Catalog
     labeled: Source | Catalog | None
     backbone: nn.Module | None
     pipeline: Any
+    earlier: Run | None
+    parent: Run | None
 
     @classmethod
-    def read(cls, config: Any, overrides: dict[str, Any]) -> "Request":
+    def read(cls, config: Any, overrides: dict[str, Any], resuming: bool = False) -> "Request":
         """Check a recipe, file or config object, with the keywords that override it."""
         sources = detach_datasets(overrides)
         settings = merge(read_settings(config), plain(overrides))
-        if settings.get("data") is None:
-            require(
-                config is None and settings.get("labeled") is None,
-                "There are no images to pretrain on. Give --data.",
-            )
-            given = {name: value for name, value in settings.items() if name != "data"}
-            settings = merge(read_settings("digits"), given)
         backbone = settings["encoder"] if isinstance(settings.get("encoder"), nn.Module) else None
         if backbone is not None:
             settings["encoder"] = OBJECT + class_path(type(backbone))
+        out, start, parent = settings.get("out"), settings.get("init_from"), None
+        earlier = newest_whole(out) if resuming and out and isinstance(out, str) else None
+        if start is not None:
+            require(start and isinstance(start, str), "Give --init_from a run or a checkpoint.")
+            settings["init_from"] = os.fspath(Run(start))
+        if earlier is not None:
+            stored = earlier.checkpoint["config"]
+            if "method" not in stored:
+                inheritance.refuse_other_settings(earlier.path, stored, {"method": {}})
+            settings = merge(*inheritance.resumed(stored, settings))
+        elif start is not None:
+            parent = Run(start)
+            settings = merge(*inheritance.started_from(parent.pretraining["config"], settings))
         else:
-            require(
-                not str(settings.get("encoder")).startswith(OBJECT),
-                f"This run's encoder was a Python object. {OBJECT_CURE}",
-            )
+            settings = _for_a_new_run(settings, config is None, backbone)
         views = settings.get("views")
         pipeline = views.pop("albumentations", None) if isinstance(views, dict) else None
         chosen = parse_settings(PretrainConfig, settings)
-        if chosen.encoder:
-            library_model(chosen.encoder)  # a misspelt name should not wait for a long scan
-        data = sources.get("data", cast(str, chosen.data))
-        return cls(chosen, data, sources.get("labeled", chosen.labeled), backbone, pipeline)
+        data, labeled = sources.get("data", chosen.data), sources.get("labeled", chosen.labeled)
+        request = cls(chosen, cast(Source, data), labeled, backbone, pipeline, earlier, parent)
+        # Neither a contradiction nor a misspelt name should wait for a long scan.
+        if earlier is not None:
+            asked = plain(chosen)
+            asked["views"]["albumentations"] = pipeline and plain(request.user_pipeline.as_dict())
+            inheritance.refuse_other_settings(earlier.path, stored, asked)
+        elif chosen.encoder:
+            library_model(chosen.encoder)
+        return request
 
     @property
     def method_class(self) -> type[Method]:
         """The class of the method that is asked for."""
         return method_class(self.config.method["name"])
+
+    @cached_property
+    def user_pipeline(self) -> UserPipeline:
+        """The albumentations pipeline, which must have been given."""
+        return UserPipeline(self.pipeline)
 
     @property
     def sources(self) -> list[Source | Catalog]:
@@ -75,13 +101,59 @@ class Request:
         """Take these in place of `sources`."""
         self.data, self.labeled = catalogs[0], None if self.labeled is None else catalogs[-1]
 
+    @property
+    def ancestry(self) -> dict[str, Any] | None:
+        """What the run keeps of the one it started from, so that it resumes without that one."""
+        if self.parent is not None:
+            return {"split": self.parent.checkpoint["split"], "outside": self.parent.outside}
+        return self.earlier.checkpoint.get("ancestry") if self.earlier else None
+
     def corpus(self) -> Corpus:
         """Read and split the data."""
-        use_groups = self.method_class.datamodule_class.uses_groups
-        seed = self.config.split_seed
-        return load_corpus(self.data, self.labeled, use_groups=use_groups, split_seed=seed)
+        ancestry = self.ancestry
+        if self.earlier and self.earlier.knew_copies_by_bytes:
+            self.use([open_catalog(source).by_bytes() for source in self.sources])
+        return load_corpus(
+            self.data,
+            self.labeled,
+            use_groups=self.method_class.datamodule_class.uses_groups,
+            split_seed=self.config.split_seed,
+            inherited=SplitRecord.from_state_dict(ancestry["split"]) if ancestry else None,
+        )
 
     def completed(self, corpus: Corpus, hardware: Hardware) -> PretrainConfig:
         """The config with the defaults for this data and this machine."""
-        pipeline = None if self.pipeline is None else UserPipeline(self.pipeline)
+        pipeline = None if self.pipeline is None else self.user_pipeline
         return complete(self.config, corpus, hardware, pipeline)
+
+    def encoder(self, chosen: PretrainConfig) -> tuple[Encoder, dict[str, Any]]:
+        """The encoder before this run's first step, and the checkpoint's entry for it."""
+        name, args = cast(str, chosen.encoder), chosen.encoder_args
+        size = cast(int, chosen.image_size)
+        # A module that is given again must show that it has the weights which the run began with.
+        if self.earlier and (self.backbone is None or chosen.init_from):
+            return self.earlier.start(self.backbone), self.earlier.checkpoint["encoder"]
+        if self.parent is not None:
+            spec = self.parent.checkpoint["encoder"]
+            name, args = spec["name"], spec["args"] | args
+            encoder = self.parent.continued(self.backbone, size, chosen.stem, args)
+        elif self.backbone is not None:
+            encoder = Encoder(copy.deepcopy(self.backbone), size).train()
+        else:
+            encoder = build_encoder(name, size, chosen.stem, args)
+        return encoder, describe_encoder(encoder, name, chosen.stem, args)
+
+
+def _for_a_new_run(
+    settings: dict[str, Any], bare: bool, backbone: nn.Module | None
+) -> dict[str, Any]:
+    require(
+        backbone is not None or not str(settings.get("encoder")).startswith(OBJECT),
+        f"This run's encoder was a Python object. {OBJECT_CURE}",
+    )
+    if settings.get("data") is not None:
+        return settings
+    require(
+        bare and settings.get("labeled") is None, "There are no images to pretrain on. Give --data."
+    )
+    return merge(read_settings("digits"), {k: v for k, v in settings.items() if k != "data"})

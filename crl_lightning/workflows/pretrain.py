@@ -3,38 +3,43 @@
 import copy
 import hashlib
 import logging
+import math
 import os
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any
 
-import numpy as np
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.loggers import Logger
 from torch import nn
 
-from crl_lightning.callbacks import LastCheckpoint, Monitor, Progress, StopOnPlateau, TrainingLog
+from crl_lightning.callbacks import (
+    GradientCache,
+    LastCheckpoint,
+    Monitor,
+    Progress,
+    SaveOnSignal,
+    SeedEachStep,
+    StopOnPlateau,
+    TrainingLog,
+)
 from crl_lightning.data import PretrainDataModule
-from crl_lightning.data.catalog import open_catalog
+from crl_lightning.distributed import gather_objects
+from crl_lightning.errors import require
 from crl_lightning.evaluation.watch import method_setting
+from crl_lightning.imports import OBJECT
 from crl_lightning.methods import Method
-from crl_lightning.networks import Encoder, build_encoder
 from crl_lightning.networks.encoder import batch_norms
 from crl_lightning.networks.timm_models import PREFIX as TIMM
-from crl_lightning.reporting.record import CONFIG
+from crl_lightning.signals import Stopped
 from crl_lightning.workflows.config import PretrainConfig
 from crl_lightning.workflows.defaults import complete_optimizer
+from crl_lightning.workflows.folder import choose_folder, locked
 from crl_lightning.workflows.hardware import COMPILE_AFTER_VIEWS, Hardware, can_compile, global_rank
-from crl_lightning.workflows.launch import launch
-from crl_lightning.workflows.output import Output, announce, choose_folder, claim, conclude
+from crl_lightning.workflows.launch import command, launch
+from crl_lightning.workflows.output import Output, announce, claim, conclude, write_config
 from crl_lightning.workflows.preparation import Request
-from crl_lightning.workflows.run import (
-    CHECKPOINT,
-    Encoders,
-    Run,
-    Stage,
-    describe_encoder,
-    outside_part,
-)
+from crl_lightning.workflows.run import CHECKPOINT, Encoders, Run, Stage, outside_part, starts_warm
 from crl_lightning.workflows.scoring import Assessment, Training, describe_labels
 from crl_lightning.workflows.settings import build_method
 
@@ -50,52 +55,53 @@ def pretrain(config: PretrainConfig | str | os.PathLike[str] | None = None, **se
             object; `data` and `labeled` may be Datasets, `method` a name, `encoder` a module and
             `views["albumentations"]` a pipeline. A module is copied, not changed.
     """
-    request = Request.read(config, settings)
-    hardware = Hardware.choose(request.config.devices, request.config.trainer)
-    if _split_by_bytes(request.config.out):
-        request.use([open_catalog(source).by_bytes() for source in request.sources])
-    corpus, backbone = request.corpus(), request.backbone
-    chosen = request.completed(corpus, hardware)
-    chosen.out = choose_folder(chosen.out, chosen.method["name"].rpartition(".")[2])
-    name, size = cast(str, chosen.encoder), cast(int, chosen.image_size)
-
-    torch.manual_seed(chosen.seed)
-    if backbone is None:
-        encoder = build_encoder(name, size, chosen.stem, chosen.encoder_args)
-    else:
-        encoder = Encoder(copy.deepcopy(backbone), size).train()
-    if chosen.freeze_batchnorm:
-        encoder.freeze_batchnorm()
-    chosen.optimizer = complete_optimizer(chosen, encoder)
-    method = build_method(chosen, encoder)
-    data = method.datamodule(
-        corpus,
-        image_size=size,
-        batch_size=chosen.batch_size,
-        views=replace(chosen.views, albumentations=request.pipeline),
-        seed=chosen.seed,
-        workers=chosen.trainer.workers,
-        preload=chosen.trainer.cache,
-    )
-    data.check_ranks(hardware.ranks)
-
-    spec = describe_encoder(encoder, name, chosen.stem, chosen.encoder_args)
-    start = "" if backbone is None else _fingerprint(encoder)  # the config cannot describe it
-    with claim("pretrain", chosen, corpus, encoder=spec, fingerprint=start) as output:
-        already = output.finished
-        if not already:
-            job = _Pretraining(chosen, hardware, method, data, output)
-            announce(job.facts())
-            launch(job, hardware)
-        return conclude(output.folder, already)
+    request = Request.read(config, settings, resuming=True)
+    with command(request.config.devices, request.config.trainer) as hardware:
+        if request.earlier is not None:
+            with locked(request.earlier.path):  # a second job is refused before its long scan
+                pass
+        corpus = request.corpus()
+        chosen = request.completed(corpus, hardware)
+        chosen.out = choose_folder(chosen.out, chosen.method["name"].rpartition(".")[2])
+        torch.manual_seed(chosen.seed)
+        encoder, spec = request.encoder(chosen)
+        if chosen.freeze_batchnorm:
+            encoder.freeze_batchnorm()
+        chosen.optimizer = complete_optimizer(chosen, encoder)
+        method = build_method(chosen, encoder)
+        origin = request.parent and _take_head(method, request.parent)
+        data = method.datamodule(
+            corpus,
+            image_size=encoder.image_size,
+            batch_size=chosen.batch_size,
+            views=replace(chosen.views, albumentations=request.pipeline),
+            seed=chosen.seed,
+            workers=chosen.trainer.workers,
+            preload=chosen.trainer.cache,
+        )
+        indescribable = spec["name"].startswith(OBJECT) and not chosen.init_from
+        stored: dict[str, Any] = {"encoder": spec, "ancestry": request.ancestry}
+        stored["fingerprint"] = _fingerprint(encoder) if indescribable else ""
+        request.parent = None  # which frees its checkpoint
+        data.check_ranks(hardware.ranks)
+        with claim("pretrain", chosen, corpus, request.earlier, **stored) as output:
+            if not output.finished:
+                job = _Pretraining(chosen, hardware, method, data, output)
+                announce(job.facts() | ({"start": origin} if origin else {}))
+                launch(job, hardware)
+            return conclude(output.folder, output.finished)
 
 
-def _split_by_bytes(out: str | None) -> bool:
-    """Whether `out` holds a run that compared no pixels, as in format 1, and must go on so."""
-    run = Run(out or "")
-    if not (out and run.checkpoint_path.exists() and (run.path / CONFIG).exists()):
-        return False
-    return np.array_equal(run.split.pictures, run.split.hashes)
+def _take_head(method: Method, parent: Run) -> str:
+    """Load the parent's weights outside the encoder, if they fit, and say what was taken."""
+    weights = parent.pretraining["state_dict"] | method.encoder.state_dict(prefix="encoder.")
+    shapes = [
+        {k: getattr(v, "shape", None) for k, v in w.items()} for w in (weights, method.state_dict())
+    ]
+    if fits := shapes[0] == shapes[1]:
+        method.load_state_dict(weights)
+    taken = "encoder and head" if fits else "encoder, with a new head,"
+    return f"the {taken} of {os.fspath(parent)} at step {parent.stage.step:,}"
 
 
 def _fingerprint(module: nn.Module) -> str:
@@ -158,44 +164,85 @@ class _Pretraining:
 
     def __call__(self) -> None:
         config, output = self.config, self.output
-        torch.manual_seed(config.seed * self.hardware.ranks + global_rank())  # for dropout
         if self.compiled:
             self.data.compile()
             # On a CPU, compiling does not speed up the built-in encoders.
             if self.hardware.accelerator == "cuda" or config.trainer.compile:
-                self.method.encoder.compile()  # in place, which keeps the weights' names
-        training = TrainingLog(config.trainer.log_every_n_steps)
-        checkpoint = LastCheckpoint(output.folder / CHECKPOINT, output.stored)
+                self.method.encoder.compile()
         with output.recording() as (loggers, findings):
-            monitor = Monitor(config.monitor.every_n_steps, findings.follow)
-            callbacks: list[pl.Callback] = [training]
+            training = TrainingLog(config.trainer.log_every_n_steps)
+            monitor = Monitor(config.monitor.every_n_steps, findings.follow, self.warm)
+            checkpoint = LastCheckpoint(
+                output.folder / CHECKPOINT,
+                output.stored,
+                config.checkpoint.every_seconds,
+                config.checkpoint.milestones,
+                monitor,
+            )
+            callbacks: list[pl.Callback] = [SeedEachStep(config.seed), training]
+            callbacks += [GradientCache(config.trainer.chunk_size, self._note_chunks)]
             callbacks += [monitor] * config.monitor.enabled
             callbacks += [StopOnPlateau(monitor)] * config.monitor.stop_on_plateau
-            callbacks += [checkpoint] + [Progress(monitor)] * config.trainer.progress
-            trainer = self.hardware.trainer(
-                # Some of timm's models keep layers that serve only their classifier.
-                unused_parameters=bool(self.outside) or str(config.encoder).startswith(TIMM),
-                max_steps=self.steps,
-                max_epochs=-1,
-                callbacks=callbacks,
-                logger=loggers,
-            )
-            resume = checkpoint.path if output.resume_step else None
-            trainer.fit(self.method, datamodule=self.data, ckpt_path=resume, weights_only=True)
-            if not self.steps:
-                checkpoint.save(trainer)
-            step = trainer.global_step
+            callbacks += [Progress(monitor)] * config.trainer.progress
+            callbacks += [checkpoint, SaveOnSignal(checkpoint)]
+            try:
+                step = self._train(callbacks, loggers, checkpoint)
+            finally:
+                if monitor.verdict and monitor.verdict.bad and (path := checkpoint.last_healthy()):
+                    announce({"healthy": f"at last in {path}; go on from it with --init_from"})
             if step < self.steps and config.monitor.stop_on_plateau:
                 announce({"stopped": f"on a plateau, at step {step:,} of {self.steps:,}"})
             if config.trainer.progress:
                 announce({"scoring": "the trained and the untrained encoder"})
             scores, verdict, _ = self._assessment(step)(findings, monitor)
-            logged = training.summary() | monitor.latest
+            logged = training.summary() | monitor.latest | {"train/saving_s": checkpoint.seconds}
             output.finish(loggers, step, scores, logged, verdict, monitor.verdict)
+
+    def _train(
+        self, callbacks: list[pl.Callback], loggers: list[Logger], checkpoint: LastCheckpoint
+    ) -> int:
+        """Train up to the last step, and return it."""
+        resuming = self.output.resume_step is not None
+        seen = gather_objects((resuming, self.output.stored["fingerprint"]))
+        require(
+            len({resumes for resumes, _ in seen}) == 1,
+            f"Not every node can read {checkpoint.path}. Give an --out that they share.",
+        )
+        require(len(set(seen)) == 1, "The nodes hold different data. Give each the same files.")
+        trainer = self.hardware.trainer(
+            # Some of timm's models keep layers that serve only their classifier.
+            unused_parameters=bool(self.outside) or str(self.config.encoder).startswith(TIMM),
+            max_steps=self.steps,
+            max_epochs=-1,
+            callbacks=callbacks,
+            logger=loggers,
+        )
+        path = checkpoint.path if self.output.resume_step else None
+        try:
+            trainer.fit(self.method, datamodule=self.data, ckpt_path=path, weights_only=True)
+        except Stopped as stop:
+            if stop.step is not None:
+                saved = f"and saved at step {stop.step:,} of {self.steps:,}"
+                announce({"stopped": f"{saved}; resume with --out {self.output.folder}"})
+            raise
+        if not self.steps:
+            checkpoint.save(trainer)
+        return trainer.global_step
+
+    def _note_chunks(self, size: int, views: int) -> None:
+        settings = self.output.stored["config"]
+        settings["trainer"]["chunk_size"] = size
+        announce({"chunks": f"{math.ceil(views / size)} of up to {size:,} views, on each process"})
+        if global_rank() == 0:
+            write_config(self.output.folder, settings)
 
     @property
     def outside(self) -> str | None:
-        return outside_part(self.output.stored["config"])
+        return outside_part(self.output.stored)
+
+    @property
+    def warm(self) -> bool:
+        return starts_warm(self.output.stored["config"])
 
     def _assessment(self, step: int) -> Assessment:
         config, data, method = self.config, self.data, self.method
@@ -205,7 +252,7 @@ class _Pretraining:
         return Assessment(
             data.corpus,
             Encoders(method.encoder, untrained),
-            Stage(step, method.warmup_steps, finished=True),
+            Stage(step, method.warmup_steps, finished=True, warm=self.warm),
             self.hardware,
             config.certificate,
             self.outside,

@@ -9,9 +9,9 @@ from torch import nn
 from crl_lightning.callbacks import LastCheckpoint
 from crl_lightning.data import load_corpus
 from crl_lightning.workflows.config import ProbeConfig
-from crl_lightning.workflows.hardware import Hardware
-from crl_lightning.workflows.launch import launch
-from crl_lightning.workflows.output import Output, announce, choose_folder, claim, conclude
+from crl_lightning.workflows.folder import choose_folder
+from crl_lightning.workflows.launch import command, launch
+from crl_lightning.workflows.output import Output, announce, claim, conclude
 from crl_lightning.workflows.run import CHECKPOINT, Run
 from crl_lightning.workflows.scoring import Assessment, describe_labels
 from crl_lightning.workflows.settings import command_settings, detach_datasets, source_run
@@ -35,32 +35,33 @@ def probe(
     datasets = detach_datasets(settings)
     chosen = command_settings(ProbeConfig, run, config, settings)
     source = source_run(chosen)
-    hardware = Hardware.choose(chosen.devices, chosen.trainer)
-    encoders = source.encoders(encoder)
-    labeled = datasets.get("data", source.labeled_data if chosen.data is None else chosen.data)
-    corpus = load_corpus(labeled, labeled, split_seed=chosen.split_seed, inherited=source.split)
-    chosen.data, chosen.out = corpus.labeled.name, choose_folder(chosen.out, "probe")
-    assessment = Assessment(
-        corpus,
-        encoders,
-        source.stage,
-        hardware,
-        chosen.certificate,
-        source.outside,
-        penalty=chosen.penalty,
-        seed=chosen.seed,
-        batch_size=chosen.batch_size,
-        workers=chosen.trainer.workers,
-    )
-    # A run that has trained on since the last probe is another input.
-    origin = f"/{source.checkpoint['run_id']}/{source.checkpoint['global_step']}"
-    stored = {"encoder": source.checkpoint["encoder"], "pretraining": source.pretraining}
-    with claim("probe", chosen, corpus, fingerprint=origin, **stored) as output:
-        already = output.finished
-        if not already:
-            announce({"run": chosen.run, "labels": describe_labels(corpus), "hardware": hardware})
-            launch(partial(_probe, assessment, output), hardware)
-        return conclude(output.folder, already)
+    with command(chosen.devices, chosen.trainer) as hardware:
+        encoders = source.encoders(encoder)
+        labeled = datasets.get("data", source.labeled_data if chosen.data is None else chosen.data)
+        corpus = load_corpus(labeled, labeled, split_seed=chosen.split_seed, inherited=source.split)
+        chosen.data, chosen.out = corpus.labeled.name, choose_folder(chosen.out, "probe")
+        assessment = Assessment(
+            corpus,
+            encoders,
+            source.stage,
+            hardware,
+            chosen.certificate,
+            source.outside,
+            penalty=chosen.penalty,
+            seed=chosen.seed,
+            batch_size=chosen.batch_size,
+            workers=chosen.trainer.workers,
+        )
+        # A run that has trained on since the last probe is another input.
+        origin = f"/{source.checkpoint['run_id']}/{source.checkpoint['global_step']}"
+        stored = {"encoder": source.checkpoint["encoder"], "pretraining": source.pretraining}
+        with claim("probe", chosen, corpus, fingerprint=origin, **stored) as output:
+            if not output.finished:
+                announce(
+                    {"run": chosen.run, "labels": describe_labels(corpus), "hardware": hardware}
+                )
+                launch(partial(_probe, assessment, output), hardware)
+            return conclude(output.folder, output.finished)
 
 
 def _probe(assessment: Assessment, output: Output) -> None:

@@ -3,25 +3,25 @@
 import copy
 import json
 import os
-import pickle
+import zipfile
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import torch
 from torch import nn
 
+from crl_lightning.callbacks.history import History
 from crl_lightning.data.record import SplitRecord
 from crl_lightning.errors import UserError, require
 from crl_lightning.files import plain
 from crl_lightning.imports import OBJECT
-from crl_lightning.networks import Encoder, build_encoder
+from crl_lightning.networks import Encoder, Stem, build_encoder
 from crl_lightning.networks.backbones import is_class_path, is_pretrained, library_model
 from crl_lightning.reporting.record import SUMMARY
 from crl_lightning.workflows.formats import FORMAT_VERSION, upgrade
 
-PRETRAINED = "the pretrained start"
 CHECKPOINT = "last.ckpt"
 OBJECT_CURE = "Pass the same kind of module as encoder= in the Python API."
 _ENCODER_PREFIX = "encoder."
@@ -40,12 +40,25 @@ class Stage(NamedTuple):
     step: int
     warmup_steps: int
     finished: bool
+    warm: bool = False  # whether it started from trained weights
 
 
-def outside_part(config: Mapping[str, Any]) -> str | None:
+class Damaged(UserError):
+    """A checkpoint that cannot be read."""
+
+
+def starts_warm(config: Mapping[str, Any]) -> bool:
+    """Whether a pretraining's first weights are trained ones."""
+    return bool(config.get("init_from")) or is_pretrained(config["encoder"])
+
+
+def outside_part(pretraining: Mapping[str, Any]) -> str | None:
     """The part of a pretraining that brings trained weights or, as the user's own code, may."""
+    config = pretraining["config"]
+    if inherited := (pretraining.get("ancestry") or {}).get("outside"):
+        return inherited
     if is_pretrained(config["encoder"]):
-        return PRETRAINED
+        return "the pretrained start"
     if is_class_path(config["encoder"]):
         return "the encoder that you supplied"
     return "the method that you supplied" if "." in config["method"]["name"] else None
@@ -97,12 +110,17 @@ class Run:
         """The checkpoint, loaded without running any code from it."""
         path = self.checkpoint_path
         require(path.exists(), f"{path} does not exist. Give the --out folder of an earlier run.")
-        try:
-            checkpoint = torch.load(path, map_location="cpu", weights_only=True)
-        except (RuntimeError, EOFError, LookupError, OSError, pickle.UnpicklingError) as error:
-            raise UserError(
-                f"{path} is damaged, or is not a checkpoint. Use another copy."
-            ) from error
+        with path.open("rb") as file:
+            self._version = _version(os.fstat(file.fileno()))
+            try:
+                _check_sums(file)
+                checkpoint = torch.load(file, map_location="cpu", weights_only=True)
+            except Exception as error:  # a damaged archive or pickle can fail in any way
+                if isinstance(error, MemoryError) or "allocate memory" in str(error):
+                    raise
+                kept = [*History(path).files().values()] if path.name == CHECKPOINT else []
+                cure = f"Use the one before it, {kept[-1]}" if kept else "Use another copy"
+                raise Damaged(f"{path} is damaged, or is not a checkpoint. {cure}.") from error
         require(
             isinstance(checkpoint, dict) and "format_version" in checkpoint,
             f"{path} was not written by crl. Give the --out folder of an earlier run.",
@@ -113,6 +131,22 @@ class Run:
             f"{FORMAT_VERSION}. Upgrade crl_lightning.",
         )
         return upgrade(checkpoint)
+
+    @property
+    def replaced(self) -> bool:
+        """Whether the file has changed since `checkpoint` was read."""
+        latest = self.path / CHECKPOINT
+        return not latest.exists() or _version(latest.stat()) != self._version
+
+    def forget(self) -> None:
+        """Free the memory of `checkpoint`."""
+        vars(self).pop("checkpoint", None)
+
+    @property
+    def knew_copies_by_bytes(self) -> bool:
+        """Whether it compared no pixels, as in format 1, and must go on so."""
+        split = self.checkpoint["split"]
+        return torch.equal(split["pictures"], split["hashes"])
 
     @property
     def split(self) -> SplitRecord:
@@ -128,18 +162,25 @@ class Run:
         head = {key: value for key, value in state.items() if not key.startswith(_ENCODER_PREFIX)}
         steps = self.checkpoint["global_step"], self.checkpoint.get("warmup_steps", 0)
         stage = Stage(*steps, finished=(self.path / SUMMARY).exists())
-        return {"config": self.checkpoint["config"], "stage": stage._asdict(), "state_dict": head}
+        ancestry = self.checkpoint.get("ancestry")
+        return {
+            "config": self.checkpoint["config"],
+            "stage": stage._asdict(),
+            "state_dict": head,
+            "ancestry": ancestry and {"outside": ancestry["outside"]},
+        }
 
     @property
     def stage(self) -> Stage:
         """How far the pretraining had come."""
-        stage = self.pretraining.get("stage")
-        return Stage(**stage) if stage else Stage(1, 0, True)  # a probe that did not record it
+        stored = self.pretraining.get("stage")
+        stage = Stage(**stored) if stored else Stage(1, 0, True)  # a probe that did not record it
+        return stage._replace(warm=starts_warm(self.pretraining["config"]))
 
     @property
     def outside(self) -> str | None:
         """The part of the pretraining whose history is unknown, if any."""
-        return outside_part(self.pretraining["config"])
+        return outside_part(self.pretraining)
 
     @property
     def labeled_data(self) -> str:
@@ -157,36 +198,72 @@ class Run:
         A module that was passed to `pretrain` as an object, and that its class alone does not
         rebuild, is given again as `backbone`. Its weights are neither used nor changed.
         """
+        untrained = self.start(backbone)
+        trained = self._loaded(copy.deepcopy(untrained), self._trained_weights(), OBJECT_CURE)
+        trained.split = untrained.split = self.split
+        return Encoders(trained.eval(), untrained.eval())
+
+    def start(self, backbone: nn.Module | None = None) -> Encoder:
+        """The encoder before the run's first step, ready to train."""
         spec = self.checkpoint["encoder"]
-        name, cure = spec["name"].removeprefix(OBJECT), OBJECT_CURE
-        if backbone is not None:
-            untrained = Encoder(copy.deepcopy(backbone), spec["image_size"])
-        else:
-            try:
-                untrained = build_encoder(name, spec["image_size"], spec["stem"], spec["args"])
-            except UserError as error:
-                cause = f"{name} does not rebuild it" if name != spec["name"] else error
-                raise UserError(
-                    f"Cannot load the encoder of {self.path}: {cause}\n{cure}"
-                ) from error
-        trained = copy.deepcopy(untrained)
-        state = {
+        built = self._built(backbone, spec["image_size"], spec["stem"], spec["args"])
+        encoder, stored = self._loaded(built, spec["untrained"], OBJECT_CURE), spec["test_output"]
+        # Weights also fit a module built with, say, another activation.
+        require(
+            (encoder.test_output() - stored).norm() <= 1e-3 * stored.norm(),
+            f"{spec['name'].removeprefix(OBJECT)} does not compute what it did when {self.path} "
+            f"was trained.\n{OBJECT_CURE}",
+        )
+        return encoder
+
+    def continued(
+        self, backbone: nn.Module | None, size: int, stem: Stem | None, args: Mapping[str, Any]
+    ) -> Encoder:
+        """The trained weights in an encoder that is ready to train, with these settings."""
+        self.start(backbone)  # which checks that the class is still the same
+        cure = "Keep its image_size, stem and encoder_args."
+        return self._loaded(self._built(backbone, size, stem, args), self._trained_weights(), cure)
+
+    def _trained_weights(self) -> dict[str, Any]:
+        return {
             key.removeprefix(_ENCODER_PREFIX): value
             for key, value in self.checkpoint["state_dict"].items()
             if key.startswith(_ENCODER_PREFIX)
         }
+
+    def _built(
+        self, backbone: nn.Module | None, size: int, stem: Stem | None, args: Mapping[str, Any]
+    ) -> Encoder:
+        if backbone is not None:
+            return Encoder(copy.deepcopy(backbone), size).train()
+        stored = self.checkpoint["encoder"]["name"]
+        name = stored.removeprefix(OBJECT)
+        try:  # published weights have no stem setting, and the usual stem at any size
+            return build_encoder(name, size, stem or "standard", args)
+        except UserError as error:
+            cause = f"{name} does not rebuild it" if name != stored else error
+            raise UserError(
+                f"Cannot load the encoder of {self.path}: {cause}\n{OBJECT_CURE}"
+            ) from error
+
+    def _loaded(self, encoder: Encoder, weights: Mapping[str, Any], cure: str) -> Encoder:
         try:
-            untrained.load_state_dict(spec["untrained"])
-            trained.load_state_dict(state)
+            encoder.load_state_dict(weights)
         except RuntimeError as error:
             raise UserError(
                 f"The weights of {self.path} do not fit the encoder: {misfit(error)}\n{cure}"
             ) from error
-        # Weights also fit a module built with, say, another activation.
-        stored = spec["test_output"]
-        require(
-            (untrained.test_output() - stored).norm() <= 1e-3 * stored.norm(),
-            f"{name} does not compute what it did when {self.path} was trained.\n{cure}",
-        )
-        trained.split = untrained.split = self.split
-        return Encoders(trained.eval(), untrained.eval())
+        return encoder
+
+
+def _version(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _check_sums(file: IO[bytes]) -> None:
+    """torch writes a checksum for each tensor, unless told not to, but never reads one."""
+    with zipfile.ZipFile(file) as archive:
+        for member in archive.infolist():
+            if member.CRC:
+                archive.read(member)
+    file.seek(0)

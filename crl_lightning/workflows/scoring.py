@@ -26,7 +26,7 @@ from crl_lightning.methods import LinearProbe
 from crl_lightning.networks import Encoder
 from crl_lightning.reporting.findings import Findings
 from crl_lightning.workflows.hardware import Hardware, global_rank
-from crl_lightning.workflows.run import PRETRAINED, Encoders, Stage
+from crl_lightning.workflows.run import Encoders, Stage
 
 FEW_SHOT_DRAWS = 100
 
@@ -74,7 +74,7 @@ class Assessment:
         trainer = reported = None
         if self.corpus.has_labels:
             trainer, reported = self._score(scores)
-        judge = monitor.judge if monitor else Judge()
+        judge = monitor.judge if monitor else Judge(self.stage.warm)
         check = self._check(judge, findings, monitor.check if monitor else None)
         verdict = judge.verdict(check, self.stage.warmup_steps, self.stage.finished)
         if reported is not None and self.training is not None:
@@ -82,7 +82,7 @@ class Assessment:
         for prefix, measured in (("", check.scores), ("untrained/", judge.untrained or {})):
             scores |= {prefix + k: v for k, v in measured.items() if k.startswith("health/")}
         scores["data/unreadable"] = len(set().union(*gather_objects(self.corpus.unreadable())))
-        if self.outside == PRETRAINED:
+        if self.stage.warm:
             scores["untrained/pretrained"] = True
         if global_rank() == 0:
             findings.add(verdict, check)

@@ -79,9 +79,9 @@ def build_parser(schema: type, method: str, **options: Any) -> ArgumentParser:
     """A parser whose flags are the fields of `schema` and the method's constructor arguments."""
     parser = ArgumentParser(exit_on_error=False, **options)
     parser.add_class_arguments(schema, skip={"method", "run"}, as_group=False)
-    if schema is not PretrainConfig:
+    if issubclass(schema, FromRunConfig):
         parser.add_argument("run", type=str, nargs="?", help="A run's folder or checkpoint.")
-    else:
+    elif schema is PretrainConfig:
         parser.add_argument(
             "--method.name",
             type=str,

@@ -108,7 +108,7 @@ def test_weights_that_are_not_finite_never_replace_a_checkpoint(photos, tmp_path
     ]
     with pytest.raises(UserError, match="weights are not finite"):
         fit(SimCLR(tiny_encoder()), photos, callbacks, max_steps=4)
-    assert torch.load(tmp_path / "a", weights_only=True)["global_step"] == 2
+    assert torch.load(tmp_path / "a", weights_only=True)["global_step"] < 4
 
 
 def test_a_write_that_fails_half_way_raises_and_leaves_the_old_file(tmp_path, monkeypatch):

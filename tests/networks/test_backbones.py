@@ -146,6 +146,7 @@ def test_a_pretrained_timm_model_computes_what_timm_does(published):
 
 @pytest.mark.parametrize("name", ["googlenet", "resnet18"])
 def test_torchvisions_weights_load_as_in_its_own_builder(name, tmp_path, monkeypatch):
+    torch.manual_seed(0)
     weights = models.get_model_weights(name).DEFAULT
     options = {"init_weights": False} if name == "googlenet" else {}
     (tmp_path / "hub" / "checkpoints").mkdir(parents=True)

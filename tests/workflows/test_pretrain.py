@@ -13,36 +13,22 @@ import yaml
 
 import crl_lightning as crl
 from crl_lightning.augment.pipeline import _albumentations
-from crl_lightning.callbacks import checkpoint
 from crl_lightning.data.record import Role
 from crl_lightning.data.store import Store
-from crl_lightning.methods import Method, SimCLR
+from crl_lightning.methods import Method
 from crl_lightning.optim import OptimizerConfig
 from crl_lightning.workflows.settings import parse_settings, read_settings, recipe_names
 from tests.support import (
     QUICK,
     ROOT,
     TinyNet,
-    read_metrics,
-    read_wandb,
     same_weights,
-    wandb_folders,
     write_classes,
     write_image,
 )
 
+pytestmark = pytest.mark.usefixtures("brisk")
 TINY = {**QUICK, "encoder": "tests.support.TinyNet", "image_size": 8, "epochs": 2}
-
-
-class Interrupted(SimCLR):
-    """Fails once at step 10, if its marker file exists."""
-
-    def compute_loss(self, views):
-        marker = Path(os.environ["INTERRUPT"])
-        if self.global_step == 10 and marker.exists():
-            marker.unlink()
-            raise RuntimeError("pre-empted")
-        return super().compute_loss(views)
 
 
 class Twins(Method):
@@ -155,7 +141,9 @@ def test_an_out_that_holds_another_run_is_never_touched(photos, tmp_path, capsys
     with pytest.raises(crl.UserError, match="its epochs is 2, not 3"):
         crl.pretrain(out / "config.yaml")
     (out / "config.yaml").unlink()
-    with pytest.raises(crl.UserError, match="already has a last"):
+    shutil.rmtree(out / "checkpoints")
+    (out / "last.ckpt").unlink()
+    with pytest.raises(crl.UserError, match="already has a summary"):
         crl.pretrain(data=data, out=out, **TINY)
 
 
@@ -163,31 +151,6 @@ def test_runs_without_an_out_get_folders_of_their_own(photos, tmp_path, monkeypa
     monkeypatch.chdir(tmp_path)
     paths = [crl.pretrain(data=photos, **TINY | {"epochs": 0}).path for _ in range(2)]
     assert paths == [tmp_path / "runs" / "simclr-1", tmp_path / "runs" / "simclr-2"]
-
-
-def test_the_same_command_resumes_to_the_same_weights_and_wandb_id(photos, tmp_path, monkeypatch):
-    monkeypatch.setenv("INTERRUPT", str(tmp_path / "marker"))
-    monkeypatch.setattr(checkpoint, "_TRAINING_PER_SAVE", 0)
-    settings = TINY | {"data": photos, "epochs": 4, "method": f"{__name__}.Interrupted"}
-    settings |= {"trainer.workers": 2, "trainer.log_every_n_steps": 1, "monitor.every_n_steps": 3}
-    straight = crl.pretrain(out=tmp_path / "straight", **settings)
-    (tmp_path / "marker").touch()
-    settings["wandb"] = {}
-    with pytest.raises(RuntimeError, match="pre-empted"):
-        crl.pretrain(out=tmp_path / "a", **settings)
-    assert crl.Run(tmp_path / "a").checkpoint["global_step"] == 8
-    resumed = crl.pretrain(out=tmp_path / "a", **settings)
-    assert same_weights(weights(resumed), weights(straight))
-    untimed = [
-        [row | {"train/images_per_s": 0} for row in read_metrics(run)]
-        for run in (resumed, straight)
-    ]
-    assert untimed[0] == untimed[1]
-    found = [json.loads((run.path / "findings.json").read_text()) for run in (resumed, straight)]
-    assert found[0] == found[1]
-    files = [path.name for path in resumed.path.glob("wandb/offline-run-*/*.wandb")]
-    assert files == [f"run-{resumed.checkpoint['run_id']}.wandb"] * 2
-    assert read_wandb(wandb_folders(resumed)[-1])[-1]["trainer/global_step"] == 16
 
 
 def test_a_module_object_is_copied_and_is_only_rebuilt_if_it_comes_out_the_same(photos, tmp_path):

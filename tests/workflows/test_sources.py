@@ -25,6 +25,7 @@ from tests.support import (
     write_tar,
 )
 
+pytestmark = pytest.mark.usefixtures("brisk")
 TINY = {**QUICK, "encoder": "tests.support.TinyNet", "image_size": 8, "batch_size": 4, "epochs": 1}
 TINY |= {"monitor.enabled": False}
 NAMES = ["007", "NA", "größe 1"]
@@ -165,7 +166,7 @@ def test_a_pretrained_vit_keeps_its_normalisation_and_opens_without_its_source(
     expected = model.forward_head(features, pre_logits=True)
     torch.testing.assert_close(run.encoders().untrained(images), expected, rtol=1e-4, atol=1e-4)
     assert "the pretrained start" in run.summary["certificate/withheld"]
-    assert "means the pretrained weights" in capsys.readouterr().out
+    assert "means the trained weights" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("frozen", [None, False])

@@ -65,5 +65,5 @@ def test_without_checks_the_final_verdict_is_the_same(tmp_path):
         for on in (True, False)
     )
     assert not [name for name in unwatched.summary if name.startswith("monitor/")]
-    for name in unwatched.summary.keys() - {"train/images_per_s"}:
+    for name in unwatched.summary.keys() - {"train/images_per_s", "train/saving_s"}:
         assert unwatched.summary[name] == watched.summary[name], name

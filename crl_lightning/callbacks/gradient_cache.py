@@ -1,0 +1,91 @@
+"""Training on a batch whose activations do not fit in memory."""
+
+import math
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, cast
+
+import pytorch_lightning as pl
+import torch
+
+from crl_lightning.callbacks.common import pretraining_data
+from crl_lightning.data.parallel import local_ranks
+from crl_lightning.distributed import gather_objects
+from crl_lightning.networks import Encoder
+
+SMALLEST_CHUNK = 4  # so that every chunk has two images for BatchNorm
+_USABLE = {"cuda": 0.85, "cpu": 0.7}  # the rest is for workspaces, fragments and, on a CPU, data
+_COPIES_OF_WEIGHTS = 6  # two moments, DDP's bucket, and a chunk's gradient beside two sums
+_VIEW_TEMPORARIES = 8
+_VIEWS_SHARE = 0.25
+
+
+class GradientCache(pl.Callback):
+    """Encodes each rank's views in chunks where they do not fit at once. The loss sees them all.
+
+    Args:
+        chunk_size: The most views in a chunk; by default a resumed run's own, or else what fits.
+        listener: Called with the size and each rank's views a step, if there are several chunks.
+    """
+
+    def __init__(
+        self, chunk_size: int | None = None, listener: Callable[[int, int], None] | None = None
+    ) -> None:
+        self.chunk_size, self.listener = chunk_size, listener
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"chunk_size": self.chunk_size}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.chunk_size = self.chunk_size or state_dict["chunk_size"]
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        data, encoder = pretraining_data(trainer, self), cast(Encoder, pl_module.encoder)
+        views, view_bytes = data.views_per_step // trainer.world_size, 12 * data.image_size**2
+        room = min(gather_objects(_room(trainer)))  # every rank must make as many passes
+        on_host = views * view_bytes > _VIEWS_SHARE * room and pl_module.device.type != "cpu"
+        size = self.chunk_size
+        if size is None:
+            with trainer.precision_plugin.forward_context():
+                each = max(encoder.activation_bytes(), _VIEW_TEMPORARIES * view_bytes)
+            if views * (each + view_bytes) <= room:
+                return
+            fitting = (room - views * view_bytes * (not on_host)) // (each + view_bytes)
+            size = math.ceil(views / math.ceil(views / max(SMALLEST_CHUNK, fitting)))
+            size = max(SMALLEST_CHUNK, size)
+        if size < views:
+            self.chunk_size = encoder.chunk_size = size
+            data.views_at_once, data.views_on_host = size, on_host
+            if self.listener is not None:
+                self.listener(size, views)
+
+    def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        if stage == "fit":
+            data = pretraining_data(trainer, self)
+            cast(Encoder, pl_module.encoder).chunk_size = data.views_at_once = None
+
+
+def _room(trainer: pl.Trainer) -> float:
+    """The bytes that one rank can spend on views and activations."""
+    device = trainer.strategy.root_device
+    weights = sum(p.nbytes for p in trainer.lightning_module.parameters() if p.requires_grad)
+    if device.type != "cuda":
+        return _USABLE["cpu"] * _host_memory() / local_ranks() - _COPIES_OF_WEIGHTS * weights
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = total * torch.cuda.get_per_process_memory_fraction(device)
+    available = min(free + torch.cuda.memory_reserved(device), allowed)
+    # A resumed run has its moments already, and must come to the same answer.
+    states = [state for optimizer in trainer.optimizers for state in optimizer.state.values()]
+    moments = sum(v.nbytes for state in states for v in state.values() if torch.is_tensor(v))
+    taken = torch.cuda.memory_allocated(device) - moments + _COPIES_OF_WEIGHTS * weights
+    return _USABLE["cuda"] * (available - taken)
+
+
+def _host_memory() -> float:
+    limits = [math.inf]
+    with suppress(AttributeError, OSError, ValueError):
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))  # a container's limit
+    return min(limits)

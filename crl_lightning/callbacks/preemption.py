@@ -1,0 +1,43 @@
+"""Saving when the job is told to stop."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import pytorch_lightning as pl
+
+from crl_lightning import signals
+from crl_lightning.callbacks.checkpoint import LastCheckpoint
+from crl_lightning.distributed import max_over_ranks
+
+
+class SaveOnSignal(pl.Callback):
+    """After a signal to any rank, every rank saves at the same step and raises `SystemExit`.
+
+    The status is 128 plus the signal. Lightning's own handler exits 0, and deadlocks if the ranks
+    hear the signal a step apart. List this after its `checkpoint`.
+    """
+
+    def __init__(self, checkpoint: LastCheckpoint) -> None:
+        self.checkpoint = checkpoint
+        self._listening, self._seen = ExitStack(), 0
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._seen = trainer.global_step
+        self._listening.enter_context(signals.stopping(deferred=True))
+
+    def on_train_batch_end(self, trainer: pl.Trainer, *_: Any) -> None:
+        if trainer.global_step != self._seen:
+            self._seen = trainer.global_step
+            self._stop_if_asked(trainer)
+
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._stop_if_asked(trainer)
+        self._listening.close()
+
+    def on_exception(self, *_: Any) -> None:
+        self._listening.close()
+
+    def _stop_if_asked(self, trainer: pl.Trainer) -> None:
+        if number := max_over_ranks(signals.received(), trainer.strategy.root_device):
+            self.checkpoint.save(trainer)
+            raise signals.Stopped(number, trainer.global_step)

@@ -1,0 +1,40 @@
+"""The model's own randomness, such as dropout, as a function of the position in the run."""
+
+import random
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.utilities.seed import isolate_rng
+
+
+class SeedEachStep(pl.Callback):
+    """Seeds torch, NumPy and Python from `seed`, the rank and the batch, so a resume is exact.
+
+    The streams that it found are given back after training.
+    """
+
+    def __init__(self, seed: int = 0) -> None:
+        self.seed, self._borrowed = seed, ExitStack()
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._borrowed.enter_context(isolate_rng(include_cuda=False))
+
+    def on_train_batch_start(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any
+    ) -> None:
+        position = [self.seed, trainer.global_rank, trainer.fit_loop.total_batch_idx]
+        seeds = np.random.SeedSequence(position).generate_state(4).tolist()
+        torch.default_generator.manual_seed(seeds[0])
+        np.random.seed(seeds[1])
+        random.seed(seeds[2])
+        if pl_module.device.type == "cuda":
+            torch.cuda.default_generators[pl_module.device.index].manual_seed(seeds[3])
+
+    def on_train_end(self, *_: Any) -> None:
+        self._borrowed.close()
+
+    def on_exception(self, *_: Any) -> None:
+        self._borrowed.close()

@@ -1,0 +1,109 @@
+"""`crl doctor`."""
+
+import faulthandler
+import json
+import os
+import shutil
+import tempfile
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from crl_lightning.data.parallel import SHARED_MEMORY, decoding_workers, shared_memory_needed
+from crl_lightning.distributed import gather_objects
+from crl_lightning.errors import UserError
+from crl_lightning.files import plain, write_text
+from crl_lightning.workflows.config import DoctorConfig
+from crl_lightning.workflows.hardware import Hardware, launcher_environment
+from crl_lightning.workflows.launch import command, launch
+from crl_lightning.workflows.output import announce
+from crl_lightning.workflows.rehearsal import Finding, rehearse
+from crl_lightning.workflows.settings import merge, parse_settings, read_settings
+
+_PATIENCE_SECONDS = 300
+_WORDS = {True: "ok", False: "FAILED", None: "skipped"}
+
+
+@dataclass
+class Checkup:
+    """The `findings` for each arrangement of processes that was tried."""
+
+    findings: dict[str, list[Finding]]
+
+    @property
+    def passed(self) -> bool:
+        """Whether no check failed."""
+        return all(each.passed is not False for found in self.findings.values() for each in found)
+
+
+def doctor(config: DoctorConfig | str | os.PathLike[str] | None = None, **settings: Any) -> Checkup:
+    """Check that several processes compute the gradient of one, and that nothing else is amiss.
+
+    Args:
+        config: A YAML file or a `DoctorConfig`.
+        settings: Fields of `DoctorConfig` that override it.
+    """
+    chosen = parse_settings(DoctorConfig, merge(read_settings(config), plain(settings)))
+    checkup = Checkup({})
+    with command(chosen.devices, chosen.trainer) as hardware:
+        for arrangement in _arrangements(hardware, chosen.devices):
+            shared = " on one GPU" * bool(arrangement.rehearsal)
+            title = (
+                f"{arrangement.ranks} x {arrangement.accelerator}, {arrangement.backend}{shared}"
+            )
+            announce({"checking": title})
+            checkup.findings[title] = found = _findings(arrangement, chosen)
+            for finding in found:
+                announce({f"  {_WORDS[finding.passed]}": f"{finding.name}: {finding.detail}"})
+        announce({"result": "all is well" if checkup.passed else "do not train on this setup yet"})
+    return checkup
+
+
+def _arrangements(hardware: Hardware, asked: int | None) -> list[Hardware]:
+    if hardware.ranks > 1:
+        return [hardware]
+    if hardware.accelerator == "cpu":
+        return [replace(hardware, devices=asked or 2)]
+    return [replace(hardware, devices=2, rehearsal="gloo"), replace(hardware, rehearsal="nccl")]
+
+
+def _findings(hardware: Hardware, config: DoctorConfig) -> list[Finding]:
+    with tempfile.TemporaryDirectory(prefix="crl-") as folder:
+        path = Path(folder, "findings")
+        try:
+            launch(partial(_examine, hardware, config, path), hardware)
+        except (ChildProcessError, UserError) as error:
+            if launcher_environment():
+                raise
+            return [Finding("processes", False, f"{error} Any lines above say why.")]
+        return [Finding(*each) for each in json.loads(path.read_bytes())]
+
+
+def _examine(hardware: Hardware, config: DoctorConfig, path: Path) -> None:
+    # A broken link between GPUs shows as a hang. This prints where, and ends the process.
+    faulthandler.dump_traceback_later(_PATIENCE_SECONDS, file=2, exit=True)
+    try:
+        own = [*rehearse(hardware, config.trainer.compile), _shared_memory(hardware, config)]
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+    worst = [
+        next((finding for finding in same if finding.passed is False), same[0])
+        for same in zip(*gather_objects(own), strict=True)
+    ]
+    write_text(path, json.dumps(worst))
+
+
+def _shared_memory(hardware: Hardware, config: DoctorConfig) -> Finding:
+    name, workers = "shared memory", config.trainer.workers
+    workers = decoding_workers(hardware.accelerator) if workers is None else workers
+    if not workers or not os.path.isdir(SHARED_MEMORY):
+        return Finding(name, None, f"no workers use {SHARED_MEMORY}")
+    batch_bytes = config.batch_size // hardware.num_nodes * 2 * 3 * config.image_size**2
+    needed, free = shared_memory_needed(workers, batch_bytes), shutil.disk_usage(SHARED_MEMORY).free
+    detail = (
+        f"{workers} worker(s) a process need {needed / 1e6:,.0f} MB for batches of "
+        f"{config.batch_size:,} at {config.image_size} px, and {free / 1e6:,.0f} MB are free"
+    )
+    cure = f"; enlarge {SHARED_MEMORY}, as with docker run --shm-size 8g" * (needed > free)
+    return Finding(name, needed <= free, detail + cure)

@@ -1,0 +1,96 @@
+"""The settings that a pretraining takes from its own checkpoint, or from the run it starts from."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from crl_lightning.augment import ViewsConfig
+from crl_lightning.errors import require
+from crl_lightning.files import plain
+from crl_lightning.reporting.record import flat_settings
+from crl_lightning.workflows.formats import upgrade_settings
+
+Settings = dict[str, Any]
+_MACHINE = ("accelerator", "num_nodes", "workers", "cache", "progress")  # of `trainer`
+_NULL_IS_A_VALUE = ("method", "encoder_args")  # elsewhere it leaves a setting open
+_INCIDENTAL = ("out", "devices", "trainer", "monitor", "certificate", "wandb", "checkpoint")
+_ENCODER = ("encoder", "stem", "image_size", "freeze_batchnorm")
+_HANDED_DOWN = ("data", "labeled", *_ENCODER, "encoder_args", "batch_size", "split_seed")
+
+
+def resumed(stored: Mapping[str, Any], given: Settings) -> list[Settings]:
+    """The layers of a later start's settings: the run's own, and those that are `given`."""
+    own: Settings = {**upgrade_settings(stored), "devices": None}
+    own["trainer"] = {k: v for k, v in own["trainer"].items() if k not in _MACHINE}
+    stated = _without_nulls(given)
+    stated |= {
+        name: _without_nulls(value)
+        for name, value in stated.items()
+        if isinstance(value, Mapping) and name not in _NULL_IS_A_VALUE
+    }
+    if _changes(given, own, "method"):  # its options would not even parse
+        del own["method"]
+    return [own, stated]
+
+
+def started_from(stored: Mapping[str, Any], given: Settings) -> list[Settings]:
+    """The same for a new run that starts from the weights of another."""
+    earlier = upgrade_settings(stored)
+    require(
+        given.get("encoder") in (None, earlier["encoder"]),
+        f"--init_from brings its own encoder, {earlier['encoder']}. Leave --encoder out.",
+    )
+    own = {name: earlier[name] for name in _HANDED_DOWN}
+    own["seed"] = (earlier["seed"] + 1) % 2**32  # or it would see the same views again
+    if given.get("epochs") is None and given.get("max_steps") is None:
+        own |= {name: earlier[name] for name in ("epochs", "max_steps")}
+        given = {
+            name: value for name, value in given.items() if name not in ("epochs", "max_steps")
+        }
+    own |= {n: earlier[n] for n in ("method", "optimizer") if not _changes(given, earlier, n)}
+    # Views that were left to the preset and the size follow those again.
+    views = earlier["views"]
+    usual = plain(ViewsConfig(preset=views["preset"]).for_size(earlier["image_size"]))
+    own["views"] = {k: v for k, v in views.items() if k == "preset" or v != usual[k]}
+    kept = ("data", *_ENCODER)
+    return [own, {k: v for k, v in given.items() if v is not None or k not in kept}]
+
+
+def refuse_other_settings(
+    folder: Path, stored: Mapping[str, Any], given: Mapping[str, Any]
+) -> None:
+    """Refuse `given` unless it differs from `stored` only in what may change between starts."""
+    old, new = _identity(upgrade_settings(stored)), _identity(given)
+    other_command = ("method" in stored) != ("method" in given)
+    require(not other_command, f"{folder} holds a different run. Choose another --out.")
+    names = [name for name in new | old if old.get(name) != new.get(name)]
+    names = ["method.name"] if "method.name" in names else names
+    differences = "; ".join(f"its {n} is {old.get(n)}, not {new.get(n)}" for n in names[:5])
+    cure = "Choose another --out."
+    if "method" in given:
+        cure = (
+            "To resume it, leave such settings out. To change them, choose another --out, with "
+            f"--init_from {folder} to keep its weights."
+        )
+    require(not names, f"{folder} holds a different run: {differences}.\n{cure}")
+
+
+def _identity(settings: Mapping[str, Any]) -> Settings:
+    identity = flat_settings({k: v for k, v in settings.items() if k not in _INCIDENTAL})
+    if "method" in settings:  # a pretraining, whose data may move: the fingerprint knows it
+        every = flat_settings(settings)
+        fixed = ["trainer.precision", "monitor.stop_on_plateau"]
+        fixed += ["monitor.every_n_steps"] * bool(every.get("monitor.stop_on_plateau"))
+        identity |= {name: every.get(name) for name in fixed} | {"data": None, "labeled": None}
+    return identity
+
+
+def _without_nulls(settings: Mapping[str, Any]) -> Settings:
+    return {name: value for name, value in settings.items() if value is not None}
+
+
+def _changes(given: Mapping[str, Any], earlier: Mapping[str, Any], section: str) -> bool:
+    """Whether another method or optimiser is named."""
+    asked = given.get(section)
+    name = earlier[section]["name"]
+    return isinstance(asked, Mapping) and asked.get("name", name) != name

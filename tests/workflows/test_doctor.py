@@ -1,0 +1,60 @@
+import shutil
+from functools import partial
+from types import SimpleNamespace
+
+import torch
+
+import crl_lightning as crl
+from crl_lightning import distributed
+from crl_lightning.cli import main
+from crl_lightning.methods import SimCLR
+from crl_lightning.workflows import rehearsal
+from crl_lightning.workflows.hardware import Hardware
+from tests.support import on_ranks
+
+
+def verdicts(findings):
+    return {finding.name: finding.passed for finding in findings}
+
+
+def test_two_processes_pass_and_each_fault_is_found():
+    def examine():
+        hardware = Hardware("cpu", 2, 1, "bf16-mixed")
+        healthy = verdicts(rehearsal.rehearse(hardware, None))
+        exact = Hardware("cpu", 2, 1, "64-true")
+        unsynchronised = rehearsal._check("BatchNorm", exact, live=True).passed
+
+        def detached(ctx, gradient):
+            return gradient.chunk(2)[distributed.rank()]
+
+        distributed._Gather.backward = staticmethod(detached)
+        torch.distributed.all_reduce = partial(
+            torch.distributed.all_reduce, op=torch.distributed.ReduceOp.MAX
+        )
+        return healthy, unsynchronised, verdicts(rehearsal.rehearse(hardware, None))
+
+    healthy, unsynchronised, broken = on_ranks(examine, 2)[0]
+    skipped = {"synchronised BatchNorm": None, "compiled": None}
+    assert healthy == {"gradients": True, "collectives": True, "bf16-mixed": True, **skipped}
+    assert unsynchronised is False
+    assert broken == {"gradients": False, "collectives": False, "bf16-mixed": False, **skipped}
+
+
+def test_the_command_fails_for_too_little_shared_memory(monkeypatch, capsys):
+    flags = ["doctor", "--devices", "1", "--trainer.accelerator", "cpu", "--trainer.workers", "2"]
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=64e6))
+    assert main([*flags, "--image_size", "32"]) == 0
+    assert main(flags) == 1
+    assert "FAILED   shared memory: 2 worker(s) a process need 462 MB" in capsys.readouterr().out
+
+
+def test_a_precision_that_the_device_lacks_is_a_finding(monkeypatch):
+    def step(self, views):
+        if torch.is_autocast_enabled("cpu"):
+            raise RuntimeError("no kernel for bf16")
+        return self.compute_loss(views)
+
+    monkeypatch.setattr(SimCLR, "training_step", step)
+    checkup = crl.doctor(devices=1, trainer={"accelerator": "cpu", "precision": "bf16-mixed"})
+    assert not checkup.passed
+    assert ("bf16-mixed", False, "no kernel for bf16") in checkup.findings["1 x cpu, gloo"]
