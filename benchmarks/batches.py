@@ -103,7 +103,10 @@ def main() -> None:
         return
 
     def measure(part: str, *words: object) -> list[float]:
-        output = run(__file__, "--part", part, "--only", " ".join(map(str, words))).output
+        # glibc then returns what is freed, so that the resident size is what tensors hold.
+        variables = {"MALLOC_MMAP_THRESHOLD_": "65536"} if part == "caching" else {}
+        only = " ".join(map(str, words))
+        output = run(__file__, "--part", part, "--only", only, **variables).output
         return list(map(float, output.split()))
 
     if part in (None, "loss"):
@@ -118,7 +121,11 @@ def main() -> None:
     if part in (None, "caching"):
         rows = []
         for model in MODELS[device]:
-            whole, cached = (measure("caching", *model, chunks) for chunks in (1, CHUNKS))
+            turns = [measure("caching", *model, n) for n in [1, CHUNKS] * arguments.rounds]
+            whole, cached = (
+                [statistics.median(values) for values in zip(*turns[first::2], strict=True)]
+                for first in (0, 1)
+            )
             cells = [f"{s:.3f} s, {b / 1e9:.2f} GB" for s, b in (whole, cached)]
             ratios = [f"{b / a:.2f}x" for a, b in zip(whole, cached, strict=True)]
             rows.append(["{}, {} px, {:,} views".format(*model), *cells, *ratios])

@@ -137,6 +137,7 @@ class _Chunks(torch.autograd.Function):
                 if of_images is not None:
                     of_images[chunk] = parts[-1]
                 totals = list(map(_add, totals, parts))
+                del inputs, features, parts  # before the next chunk needs the room
         return None, None, of_images, *totals
 
 
@@ -148,5 +149,5 @@ def _pass(passes: _Passes, images: Tensor, chunk: Tensor) -> tuple[Tensor, Tenso
 
 def _add(total: Tensor | None, part: Tensor | None) -> Tensor | None:
     if total is None or part is None:
-        return part if total is None else total
-    return total + part
+        return total if part is None else part.clone()  # it may be a view of another gradient
+    return total.add_(part)
