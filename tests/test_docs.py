@@ -16,10 +16,13 @@ def test_the_python_examples_run(tmp_path, monkeypatch):
     write_classes(tmp_path / "photos", {".": 40}, seed=1)
     write_classes(tmp_path / "labeled", {"a": 15, "b": 15})
     names = {}
-    for example in blocks("docs/python.md", "python"):
+    *examples, resumable = blocks("docs/python.md", "python")
+    for example in examples:
         exec(example, names)
     assert names["features"].shape == (4, 512)
     assert names["trainer"].callback_metrics["probe/top1"] > 0.8
+    exec(resumable, names)
+    assert names["last"].path.exists()
 
 
 def test_the_theorys_example_runs():

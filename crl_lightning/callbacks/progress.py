@@ -26,7 +26,6 @@ class Progress(pl.Callback):
 
     def __init__(self, monitor: Monitor | None = None) -> None:
         self.monitor = monitor
-        self._verdict_shown = 0
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         console = Console(stderr=True, quiet=not trainer.is_global_zero)
@@ -38,6 +37,7 @@ class Progress(pl.Callback):
             disable=not console.is_terminal,
         )
         self._first_step, self._started = trainer.global_step, time.monotonic()
+        self._verdict_shown = trainer.global_step
         self._next_line = self._started + _SECONDS_PER_LINE
         self._task = self._bar.add_task("", total=trainer.estimated_stepping_batches)
         self._bar.start()

@@ -59,15 +59,25 @@ class Team:
         """Wait for the other ranks, for as long as they live."""
         self._meetings += 1
         name = f"meeting-{self._meetings}"
-        self._store.add(name, 1)
-        while self._store.add(name, 0) < self.ranks:
-            if failure := self._failure():
-                raise _ending(*failure)
+        arriving = 1
+        while not (failure := self._failure()):
+            with suppress(dist.DistError):
+                if self._store.add(name, arriving) == self.ranks:
+                    return
+            arriving = 0
             time.sleep(_POLL_SECONDS)
+        raise _ending(*failure)
 
     def _leave(self) -> None:
-        with suppress(dist.DistError):  # the store's host may be the first to go
-            self.meet()
+        self.meet()
+        self._parted.set()
+        self._watcher.join()
+        # Rank 0 may be the store's host, so it goes last.
+        with suppress(dist.DistError):
+            gone, deadline = self._store.add("gone", 1), time.monotonic() + _GRACE_SECONDS
+            while not self.rank and gone < self.ranks and time.monotonic() < deadline:
+                time.sleep(_POLL_SECONDS)
+                gone = self._store.add("gone", 0)
 
     def _report(self, status: int, message: str) -> None:
         with suppress(dist.DistError):

@@ -1,5 +1,3 @@
-import copy
-
 import pytest
 import timm
 import torch
@@ -10,9 +8,9 @@ from torchvision.transforms.v2 import functional as TF
 from crl_lightning.errors import UserError
 from crl_lightning.methods import SimCLR
 from crl_lightning.networks import Encoder, build_encoder
-from crl_lightning.networks.backbones import library_model
 from crl_lightning.networks.encoder import batch_norms
 from crl_lightning.optim import OptimizerConfig, build_optimizer
+from crl_lightning.workflows.run import Run, describe_encoder
 
 
 @pytest.mark.parametrize(
@@ -160,10 +158,10 @@ def test_torchvisions_weights_load_as_in_its_own_builder(name, tmp_path, monkeyp
     torch.testing.assert_close(encoder(images), expected, rtol=1e-4, atol=1e-6)
 
     file.write_bytes(b"damaged")
-    plain, args = library_model(f"torchvision:{name}.default").without_weights({})
-    rebuilt = build_encoder(plain, 32, "standard", args).eval()
-    rebuilt.load_state_dict(copy.deepcopy(encoder.state_dict()))
-    assert torch.equal(rebuilt(images), encoder(images))
+    spec = describe_encoder(encoder, f"torchvision:{name}.default", None, {})
+    run = Run(tmp_path)
+    run.checkpoint = {"encoder": spec}
+    assert torch.equal(run.start().eval()(images), encoder(images))
     with pytest.raises(UserError, match="Cannot get the weights"):
         build_encoder(f"torchvision:{name}.default", 32)
 

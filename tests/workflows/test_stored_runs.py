@@ -1,4 +1,7 @@
-"""A stored run of format 1 that has no verdicts, findings or report must open in every command."""
+"""Runs that earlier releases stored must open in every command.
+
+`first_run` is of format 1, with no verdicts, findings or report. `stopped_run` is of format 2.
+"""
 
 import shutil
 
@@ -9,7 +12,7 @@ from PIL import Image
 
 import crl_lightning as crl
 from crl_lightning.data import scan
-from tests.support import QUICK, ROOT, write_classes
+from tests.support import QUICK, ROOT, read_metrics, same_weights, write_classes
 
 CPU = {"trainer": {"accelerator": "cpu", "precision": "32-true"}}
 
@@ -59,3 +62,20 @@ def test_a_run_that_knew_copies_by_their_bytes_resumes_with_its_own_split(tmp_pa
     (first.path / "summary.json").unlink()
     assert crl.pretrain(out=first.path, **settings).summary["knn/top1"] == before["knn/top1"]
     assert (crl.pretrain(out=tmp_path / "b", **settings).split.roles != roles).any()
+
+
+def test_an_unfinished_run_of_format_2_ends_as_a_straight_one(tmp_path):
+    folder = shutil.copytree(ROOT / "tests" / "fixtures" / "stopped_run", tmp_path / "run")
+    saved = torch.load(folder / "last.ckpt", weights_only=True)
+    assert (saved["format_version"], saved["global_step"]) == (2, 5)
+    straight = crl.pretrain(folder / "config.yaml", out=tmp_path / "straight")
+    resumed = crl.pretrain(out=folder, **QUICK)
+    states = [run.checkpoint["state_dict"] for run in (resumed, straight)]
+    torch.testing.assert_close(*states, rtol=1e-3, atol=1e-4)
+    assert [row["step"] for row in read_metrics(resumed)] == [0, 1, 10, 12, 12, 12]
+
+
+def test_it_can_start_a_new_run(stored, tmp_path):
+    run = crl.pretrain(init_from=stored, epochs=0, out=tmp_path / "new", **QUICK)
+    assert same_weights(run.checkpoint["state_dict"], stored.checkpoint["state_dict"])
+    np.testing.assert_array_equal(run.split.roles, stored.split.roles)
