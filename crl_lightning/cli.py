@@ -101,11 +101,15 @@ def _parse(command: str, arguments: list[str]) -> dict[str, Any]:
     ]
     # Which --method.* flags exist depends on the method, so that is read first.
     early = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-    early.add_argument("--config")
+    for name in ("--config", "--out", "--init_from"):
+        early.add_argument(name)
     early.add_argument("--method.name", dest="method")
     with settings.reporting_mistakes():
-        known = early.parse_known_args(arguments)[0]
-        method = known.method or settings.method_name(settings.read_settings(known.config))
+        known, others = early.parse_known_args(arguments)
+        given = {name: value for name, value in vars(known).items() if value is not None}
+        given = settings.merge(settings.read_settings(given.pop("config", None)), given)
+        has_options = owner == "pretrain" and any(word.startswith("--method.") for word in others)
+        method = settings.method_name(given, inherited=has_options)
         about = schema.__doc__.splitlines()[0] if owner == command else _INSPECT
         parser = settings.build_parser(schema, method, prog=f"crl {command}", description=about)
         recipes = ", ".join(settings.recipe_names())

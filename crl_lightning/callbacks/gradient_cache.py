@@ -1,5 +1,6 @@
 """Training on a batch whose activations do not fit in memory."""
 
+import logging
 import math
 import os
 from collections.abc import Callable
@@ -14,8 +15,12 @@ from crl_lightning.callbacks.common import pretraining_data
 from crl_lightning.data.parallel import local_ranks
 from crl_lightning.distributed import gather_objects
 from crl_lightning.networks import Encoder
+from crl_lightning.networks.encoder import batch_norms
+
+log = logging.getLogger(__name__)
 
 SMALLEST_CHUNK = 4  # so that every chunk has two images for BatchNorm
+_FEW_FOR_BATCHNORM = 16
 _USABLE = {"cuda": 0.85, "cpu": 0.7}  # the rest is for workspaces, fragments and, on a CPU, data
 _COPIES_OF_WEIGHTS = 6  # two moments, DDP's bucket, and a chunk's gradient beside two sums
 _VIEW_TEMPORARIES = 8
@@ -34,32 +39,41 @@ class GradientCache(pl.Callback):
         self, chunk_size: int | None = None, listener: Callable[[int, int], None] | None = None
     ) -> None:
         self.chunk_size, self.listener = chunk_size, listener
+        self._at_once = 0  # the views that the encoder sees at once
 
     def state_dict(self) -> dict[str, Any]:
-        return {"chunk_size": self.chunk_size}
+        return {"chunk_size": self.chunk_size, "at_once": self._at_once}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.chunk_size = self.chunk_size or state_dict["chunk_size"]
+        self._at_once = state_dict["at_once"]
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         data, encoder = pretraining_data(trainer, self), cast(Encoder, pl_module.encoder)
         views, view_bytes = data.views_per_step // trainer.world_size, 12 * data.image_size**2
         room = min(gather_objects(_room(trainer)))  # every rank must make as many passes
         on_host = views * view_bytes > _VIEWS_SHARE * room and pl_module.device.type != "cpu"
-        size = self.chunk_size
-        if size is None:
+        size, before = min(self.chunk_size or views, views), self._at_once
+        # Memory that is short for a moment must not change how a resumed run trains.
+        if self.chunk_size is None and views > before:
             with trainer.precision_plugin.forward_context():
-                each = max(encoder.activation_bytes(), _VIEW_TEMPORARIES * view_bytes)
-            if views * (each + view_bytes) <= room:
-                return
-            fitting = (room - views * view_bytes * (not on_host)) // (each + view_bytes)
-            size = math.ceil(views / math.ceil(views / max(SMALLEST_CHUNK, fitting)))
-            size = max(SMALLEST_CHUNK, size)
+                each = max(encoder.activation_bytes(), _VIEW_TEMPORARIES * view_bytes) + view_bytes
+            if views * each > room:
+                fitting = max(SMALLEST_CHUNK, (room - views * view_bytes * (not on_host)) // each)
+                size = max(SMALLEST_CHUNK, math.ceil(views / math.ceil(views / fitting)))
+        self._at_once = size
         if size < views:
             self.chunk_size = encoder.chunk_size = size
             data.views_at_once, data.views_on_host = size, on_host
             if self.listener is not None:
                 self.listener(size, views)
+            if trainer.is_global_zero and any(layer.training for layer in batch_norms(encoder)):
+                if before not in (0, size):
+                    log.warning("BatchNorm now sees %d views at once; it saw %d.", size, before)
+                elif size < _FEW_FOR_BATCHNORM:
+                    log.warning(
+                        "BatchNorm sees only %d views at once, which can cost accuracy.", size
+                    )
 
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         if stage == "fit":

@@ -6,9 +6,9 @@ from typing import Any
 
 import pytorch_lightning as pl
 from rich import progress
-from rich.console import Console
 
 from crl_lightning.callbacks.monitor import Monitor
+from crl_lightning.console import Console
 
 _SHOWN = {
     "train/loss": "loss {:.3f}",

@@ -98,7 +98,7 @@ class PretrainDataModule(pl.LightningDataModule):
         require(
             self.batch_size <= images,
             f"The batch of {self.batch_size} is larger than the {images} training images. "
-            f"Use --batch_size {images} or less, or leave it out.",
+            f"Use --batch_size {images} or less.",
         )
         self.check_ranks(1)
         self.views, self.image_size = views or ViewsConfig(), int(image_size)
@@ -166,7 +166,8 @@ class PretrainDataModule(pl.LightningDataModule):
         require(
             self.batch_size % ranks == 0 and self.batch_size >= 2 * ranks,
             f"The batch of {self.batch_size} does not give {ranks} process(es) equal shares of "
-            f"2 or more. Use --batch_size {max(2, self.batch_size // ranks) * ranks}.",
+            f"2 or more. Use --batch_size {max(2, self.batch_size // ranks) * ranks}, or, as a "
+            "resumed run must, a number of devices that divides the batch.",
         )
 
     def compile(self) -> None:

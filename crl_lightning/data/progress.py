@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from typing import TypeVar
 
 from rich import progress
-from rich.console import Console
+
+from crl_lightning.console import Console
 
 T = TypeVar("T")
 _QUIET_SECONDS, _SECONDS_PER_FRAME, _SECONDS_PER_LINE = 2, 0.2, 30

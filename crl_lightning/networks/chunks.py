@@ -7,14 +7,16 @@ features' gradient, each chunk is run again and passes its share on to the weigh
 import math
 import random
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import get_device_states, set_device_states
+
+from crl_lightning.errors import require
 
 Forward = Callable[[Tensor], Tensor]
 _BACKWARD_TEMPORARIES = 3  # tensors of the largest size that are alive beside the saved ones
@@ -29,12 +31,12 @@ def in_chunks(forward: Forward, module: nn.Module, images: Tensor, size: int) ->
     # In order, a chunk's statistics would tell which other chunk holds its positives.
     order = torch.randperm(len(images)).to(images.device)
     chunks = order.tensor_split(math.ceil(len(images) / size))
-    features = _Chunks.apply(_Passes(forward, module), chunks, images, *weights)
+    features = _Chunks.apply(_Passes(forward, module, images), chunks, images, *weights)
     return features[order.argsort().to(features.device)]
 
 
-def activation_bytes(forward: Forward, module: nn.Module, image: Tensor) -> float:
-    """The memory that training `module` needs for each image like `image`. It changes nothing."""
+def activation_bytes(forward: Forward, image: Tensor) -> float:
+    """The memory that training needs for each image like `image`. It runs `forward` twice."""
 
     def saved_sizes(count: int) -> list[int]:
         saved: dict[int, Tensor] = {}  # held, so that no address is used twice
@@ -42,55 +44,89 @@ def activation_bytes(forward: Forward, module: nn.Module, image: Tensor) -> floa
         def note(tensor: Tensor) -> None:
             saved[tensor.untyped_storage().data_ptr()] = tensor.detach()
 
-        with passes.undone(), torch.autograd.graph.saved_tensors_hooks(note, lambda _: image):
-            passes(torch.stack([image] * count))
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda _: image):
+            forward(torch.stack([image] * count))
         return [tensor.untyped_storage().nbytes() for tensor in saved.values()]
 
-    passes = _Passes(forward, module)
+    streams = _Streams(image)
     with torch.compiler.set_stance("force_eager"):
         few, more = saved_sizes(2), saved_sizes(3)
+    streams.restore()
     # Weights are saved too, but their sizes do not grow with the batch.
     growing = Counter(more) - Counter(few)
     return sum(more) - sum(few) + _BACKWARD_TEMPORARIES * max(growing, default=0) / 3
 
 
+class _Streams:
+    """The global random streams as they are now, with that of the device of `tensor`."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.kind, self.device = tensor.device.type, get_device_states(tensor)
+        self.torch, self.numpy = torch.get_rng_state(), np.random.get_state()
+        self.python = random.getstate()
+
+    def restore(self) -> None:
+        set_device_states(*self.device, device_type=self.kind)
+        torch.set_rng_state(self.torch)
+        np.random.set_state(self.numpy)
+        random.setstate(self.python)
+
+
+class _Buffers:
+    """Those of a module's buffers that a pass can change, in place or by assignment."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._places = [
+            (layer._buffers, name, buffer)
+            for layer in module.modules()
+            for name, buffer in layer.named_buffers(recurse=False)
+            if 0 not in buffer.stride()  # an expanded one cannot be written to
+        ]
+        self._memory = [buffer.data for *_, buffer in self._places]
+
+    def copies(self) -> list[Tensor]:
+        """What the tensors that the module began with now hold."""
+        return [tensor.clone() for tensor in self._memory]
+
+    def _current(self) -> list[Tensor]:
+        pairs = ((holder[name], buffer) for holder, name, buffer in self._places)
+        return [(n if n is not None and n.shape == b.shape else b).detach() for n, b in pairs]
+
+    def flat(self) -> Tensor:
+        """The real numbers that the module now holds, in one tensor, which keeps kernels few."""
+        real = [tensor.flatten() for tensor in self._current() if tensor.is_floating_point()]
+        return torch.cat(real) if real else torch.zeros(0)
+
+    def set_flat(self, flat: Tensor) -> None:
+        """The inverse of `flat`. Counters keep their latest values."""
+        now = self._current()
+        parts = iter(flat.split([tensor.numel() for tensor in now if tensor.is_floating_point()]))
+        self.set([next(parts).view(t.shape) if t.is_floating_point() else t for t in now])
+
+    def set(self, values: list[Tensor]) -> None:
+        if values:
+            torch._foreach_copy_(self._memory, values)
+        for holder, name, buffer in self._places:
+            holder[name] = buffer
+
+
 class _Passes:
     """Runs a module so that the pass can be repeated: from the same buffers, in one precision."""
 
-    def __init__(self, forward: Forward, module: nn.Module) -> None:
-        self.forward = forward
-        self.buffers = [buffer.data for buffer in module.buffers()]
-        self.start = [buffer.clone() for buffer in self.buffers]
-        self.anchor = next(iter([*module.parameters(), *self.buffers]))  # names the device
-        self.kind = kind = self.anchor.device.type
-        self.autocast = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+    def __init__(self, forward: Forward, module: nn.Module, images: Tensor) -> None:
+        self.forward, self.images, self.buffers = forward, images.detach(), _Buffers(module)
+        self.start, self.of_images = self.buffers.copies(), images.requires_grad
+        self.resident = next(iter([*module.parameters(), *module.buffers()]))
+        kind = self.resident.device.type
+        self.autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
 
-    def __call__(self, images: Tensor) -> Tensor:
-        self.set_buffers(self.start)
-        with torch.enable_grad(), torch.autocast(self.kind, *self.autocast, cache_enabled=False):
-            return self.forward(images)
-
-    def set_buffers(self, values: Sequence[Tensor]) -> None:
-        if self.buffers:
-            torch._foreach_copy_(self.buffers, list(values))
-
-    def random_state(self) -> tuple[Any, ...]:
-        return torch.get_rng_state(), get_device_states(self.anchor), random.getstate()
-
-    def set_random_state(self, state: tuple[Any, ...]) -> None:
-        torch.set_rng_state(state[0])
-        set_device_states(*state[1], device_type=self.kind)
-        random.setstate(state[2])
-
-    @contextmanager
-    def undone(self) -> Iterator[None]:
-        """Leave the buffers and the random streams as they are now."""
-        state, values = self.random_state(), [buffer.clone() for buffer in self.buffers]
-        try:
-            yield
-        finally:
-            self.set_random_state(state)
-            self.set_buffers(values)
+    def __call__(self, chunk: Tensor) -> tuple[Tensor, Tensor]:
+        """The chunk's images and features."""
+        self.buffers.set(self.start)
+        inputs = self.images[chunk].requires_grad_(self.of_images)
+        # Even the first pass records a graph: without one, other kernels could draw other masks.
+        with torch.enable_grad(), torch.autocast(*self.autocast, cache_enabled=False):
+            return inputs, self.forward(inputs)
 
 
 class _Chunks(torch.autograd.Function):
@@ -100,51 +136,51 @@ class _Chunks(torch.autograd.Function):
     def forward(
         ctx: Any, passes: _Passes, chunks: Sequence[Tensor], images: Tensor, *weights: Tensor
     ) -> Tensor:
-        ctx.passes, ctx.chunks, ctx.states, ctx.weights = passes, chunks, [], weights
-        ctx.save_for_backward(images)
-        features, moves = [], [torch.zeros_like(buffer) for buffer in passes.buffers]
+        ctx.passes, ctx.chunks, ctx.streams, ctx.weights = passes, chunks, [], weights
+        features, moved = [], passes.buffers.flat().zero_()
+        start = passes.buffers.flat()
         for chunk in chunks:
             ctx.last = None  # only the last chunk's activations are kept, which spares it a pass
-            ctx.states.append(passes.random_state())
-            ctx.last = _pass(passes, images, chunk)
+            ctx.streams.append(_Streams(passes.resident))
+            ctx.last = passes(chunk)
             features.append(ctx.last[1].detach().clone())
-            for move, now, start in zip(moves, passes.buffers, passes.start, strict=True):
-                if now.is_floating_point():
-                    move += now - start
-        passes.set_buffers(
-            [
-                start + move / len(chunks) if now.is_floating_point() else now
-                for move, now, start in zip(moves, passes.buffers, passes.start, strict=True)
-            ]
-        )
+            now = passes.buffers.flat()
+            moved += (now - start).where(now != start, 0)  # a mask may be infinite
+        ctx.last_buffers = passes.buffers.copies()
+        passes.buffers.set_flat(start + moved / len(chunks))
         return torch.cat(features)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        passes, (images,) = ctx.passes, ctx.saved_tensors
-        of_images = torch.zeros_like(images) if images.requires_grad else None
+        passes: _Passes = ctx.passes
+        streams, buffers = _Streams(passes.resident), passes.buffers.copies()
+        of_images = torch.zeros_like(passes.images) if passes.of_images else None
         totals: list[Tensor | None] = [None] * len(ctx.weights)
         shares = gradient.split([len(chunk) for chunk in ctx.chunks])
-        with passes.undone():
-            for chunk, state, share in reversed(
-                [*zip(ctx.chunks, ctx.states, shares, strict=True)]
-            ):
-                passes.set_random_state(state)
-                (inputs, features), ctx.last = ctx.last or _pass(passes, images, chunk), None
-                wanted = [*ctx.weights, *[inputs] * images.requires_grad]
-                parts = torch.autograd.grad(features, wanted, share, allow_unused=True)
-                if of_images is not None:
-                    of_images[chunk] = parts[-1]
-                totals = list(map(_add, totals, parts))
-                del inputs, features, parts  # before the next chunk needs the room
+        passes.buffers.set(ctx.last_buffers)
+        for chunk, drawn, share in reversed([*zip(ctx.chunks, ctx.streams, shares, strict=True)]):
+            drawn.restore()
+            (inputs, features), ctx.last = ctx.last or passes(chunk), None
+            parts = _gradients(features, [*ctx.weights, *[inputs] * passes.of_images], share)
+            if of_images is not None:
+                of_images[chunk] = parts[-1]
+            totals = list(map(_add, totals, parts))
+            del inputs, features, parts  # before the next chunk needs the room
+        streams.restore()
+        passes.buffers.set(buffers)
         return None, None, of_images, *totals
 
 
-def _pass(passes: _Passes, images: Tensor, chunk: Tensor) -> tuple[Tensor, Tensor]:
-    # Even the first pass records a graph: without one, other kernels could draw other masks.
-    inputs = images.detach()[chunk].requires_grad_(images.requires_grad)
-    return inputs, passes(inputs)
+def _gradients(features: Tensor, inputs: list[Tensor], gradient: Tensor) -> tuple[Tensor, ...]:
+    try:
+        return torch.autograd.grad(features, inputs, gradient, allow_unused=True)
+    except RuntimeError as error:
+        require(
+            "use_reentrant" not in str(error),
+            "The encoder's own checkpointing cannot run in chunks. Give it use_reentrant=False.",
+        )
+        raise
 
 
 def _add(total: Tensor | None, part: Tensor | None) -> Tensor | None:

@@ -1,5 +1,6 @@
 """A backbone together with what its input must look like."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
@@ -93,7 +94,7 @@ class Encoder(nn.Module):
     def activation_bytes(self) -> float:
         """An estimate of the memory that training needs for each image, in the current autocast."""
         image = self.mean.expand(3, self.image_size, self.image_size)
-        return activation_bytes(self._features, self, image)
+        return activation_bytes(copy.deepcopy(self)._features, image)
 
     def compile(self, *args: Any, **options: Any) -> None:
         """Compile the backbone in place, which keeps the weights' names, and serves any chunk."""

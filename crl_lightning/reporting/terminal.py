@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from rich import box
-from rich.console import Console
 from rich.table import Table
 
+from crl_lightning.console import Console
 from crl_lightning.evaluation.advice import advise
 from crl_lightning.reporting.glossary import (
     CERTIFICATES,

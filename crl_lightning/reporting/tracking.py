@@ -118,11 +118,11 @@ def wandb_logger(
     run_id: str | None = None,
     job_type: str | None = None,
     tags: Sequence[str] = (),
-    on_finish: Callable[[int], None] | None = None,
+    on_finish: Callable[[int, bool], None] | None = None,
 ) -> Iterator[WandbLogger]:
     """A logger for a new W&B run kept in `folder`, finished on leaving. Use it on rank 0 only.
 
-    `on_finish` hears the last step, if W&B has safely got every row.
+    `on_finish` hears the last step that W&B was given, and whether it has every row.
     """
     wandb, config = import_wandb(), config or WandbConfig()
     folder.mkdir(parents=True, exist_ok=True)
@@ -173,10 +173,10 @@ def wandb_logger(
             log.warning(
                 "W&B may lack rows (%s). Upload them with: wandb sync %s", brief(error), place
             )
-        else:
-            if on_finish and logger.step is not None:
-                with suppress(OSError):  # a full disk, which is reported already
-                    on_finish(logger.step)
+            logger.broken = True
+        if on_finish and logger.step is not None:
+            with suppress(OSError):  # a full disk, which is reported already
+                on_finish(logger.step, not logger.broken)
 
 
 def describe(logger: WandbLogger) -> str:

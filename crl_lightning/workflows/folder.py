@@ -94,6 +94,14 @@ def _never_got_going(folder: Path) -> bool:
     return all(row["step"] in ("0", "1") for row in rows)
 
 
+def settings_of_a_false_start(out: str) -> dict[str, Any] | None:
+    """Those of a pretraining in `out` that ended before its first save, if there is one."""
+    folder = Path(out).expanduser()
+    begun = (folder / CONFIG).exists() and _never_got_going(folder)
+    settings = read_settings(folder / CONFIG) if begun else {}
+    return settings if "method" in settings else None
+
+
 def _refuse_other_run(folder: Path, settings: Mapping[str, Any], resuming: bool) -> None:
     require(not folder.is_file(), f"{folder} is a file. Give --out a folder.")
     require(

@@ -8,6 +8,7 @@ from crl_lightning.augment import ViewsConfig
 from crl_lightning.errors import require
 from crl_lightning.files import plain
 from crl_lightning.reporting.record import flat_settings
+from crl_lightning.workflows.config import PretrainConfig
 from crl_lightning.workflows.formats import upgrade_settings
 
 Settings = dict[str, Any]
@@ -52,8 +53,22 @@ def started_from(stored: Mapping[str, Any], given: Settings) -> list[Settings]:
     views = earlier["views"]
     usual = plain(ViewsConfig(preset=views["preset"]).for_size(earlier["image_size"]))
     own["views"] = {k: v for k, v in views.items() if k == "preset" or v != usual[k]}
+    if isinstance(given.get("views"), Mapping) and "preset" in given["views"]:
+        own["views"].pop("albumentations", None)
     kept = ("data", *_ENCODER)
     return [own, {k: v for k, v in given.items() if v is not None or k not in kept}]
+
+
+def changed_from_defaults(settings: Settings) -> Settings:
+    """The part of a whole `PretrainConfig` that its author wrote."""
+    defaults, changed = plain(PretrainConfig()), {}
+    for name, value in settings.items():
+        usual = defaults[name]
+        if value != usual and isinstance(value, Mapping) and name not in _NULL_IS_A_VALUE:
+            changed[name] = {key: item for key, item in value.items() if item != usual[key]}
+        elif value != usual:
+            changed[name] = value
+    return changed
 
 
 def refuse_other_settings(
@@ -86,7 +101,9 @@ def _identity(settings: Mapping[str, Any]) -> Settings:
 
 
 def _without_nulls(settings: Mapping[str, Any]) -> Settings:
-    return {name: value for name, value in settings.items() if value is not None}
+    return {
+        name: value for name, value in settings.items() if value is not None or name == "clip_norm"
+    }
 
 
 def _changes(given: Mapping[str, Any], earlier: Mapping[str, Any], section: str) -> bool:

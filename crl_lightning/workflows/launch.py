@@ -37,8 +37,17 @@ from crl_lightning.workflows.team import Team
 _GRACE_SECONDS = 10  # for the other ranks to close their logs after one has failed
 _CLOSING_SECONDS = 60  # the same after all have saved, when W&B may still be uploading
 _ENDS = ["mistake", "saved", "stopped", "done"]  # the notes that ranks leave; the first one tells
-# The collector would scan the libraries' objects for over a second as they are imported.
-_RANK = f"import gc; gc.disable(); import {__name__} as m; gc.freeze(); gc.enable(); m._be_a_rank()"
+# While it imports, a rank has no use for Ctrl-C's traceback, nor for a second of collecting.
+_RANK = f"""
+import gc, signal
+if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+gc.disable()
+from {__name__} import _be_a_rank
+gc.freeze()
+gc.enable()
+_be_a_rank()
+"""
 _teams: list[Team] = []
 
 

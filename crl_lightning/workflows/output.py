@@ -29,7 +29,7 @@ from crl_lightning.workflows.folder import hold, read_note, write_note
 from crl_lightning.workflows.formats import FORMAT_VERSION
 from crl_lightning.workflows.hardware import global_rank
 from crl_lightning.workflows.inheritance import refuse_other_settings
-from crl_lightning.workflows.recovery import fall_back, newest_whole
+from crl_lightning.workflows.recovery import is_finished, newest_whole, prepare_to_resume
 from crl_lightning.workflows.run import CHECKPOINT, Run
 
 _UNFLUSHED_ROWS = 300  # W&B writes its own log in blocks of 32 KiB, and a kill loses the last
@@ -61,7 +61,7 @@ class Output:
             run_id=self.stored["run_id"],
             job_type=self.stored["command"],
             tags=["used labels"] if self.facts["used_labels"] else [],
-            on_finish=lambda step: write_note(self.folder, wandb_step=step),
+            on_finish=self._note_wandb,
         )
         with _needing_room(self.folder), wandb as logger:
             terminal.print_facts({"W&B": tracking.describe(logger)})
@@ -73,12 +73,21 @@ class Output:
                 write_report([self.folder], self.folder / REPORT)
                 raise
 
+    def _note_wandb(self, step: int, whole: bool) -> None:
+        entries = {"wandb_step": step, "wandb_failed": None} if whole else {"wandb_failed": step}
+        write_note(self.folder, **entries)
+
     def _send_again(self, logger: Logger) -> None:
-        """Give W&B the rows before the checkpoint that it may have lost when the job was killed."""
+        """Give W&B the rows before the checkpoint that it may have lost to a kill or a failure."""
         if self.resume_step is None or not (self.folder / METRICS).exists():
             return
-        doubtful = range(read_note(self.folder)["wandb_step"] + 1, self.resume_step + 1)
-        for row in read_rows(self.folder / METRICS)[-_UNFLUSHED_ROWS:]:
+        note, rows = read_note(self.folder), read_rows(self.folder / METRICS)
+        doubtful, failed = (
+            range(note["wandb_step"] + 1, self.resume_step + 1),
+            note.get("wandb_failed"),
+        )
+        given = sum(failed is None or int(row["step"]) <= failed for row in rows)
+        for row in rows[max(0, given - _UNFLUSHED_ROWS) :]:
             if (step := int(row.pop("step"))) in doubtful:
                 logger.log_metrics({name: float(text) for name, text in row.items() if text}, step)
 
@@ -159,7 +168,7 @@ def claim(
         if earlier is None or earlier.replaced:  # by a job that ended while this one was starting
             earlier = newest_whole(folder)
         require(
-            earlier or not (folder / SUMMARY).exists(),
+            (folder / CHECKPOINT).exists() or not (folder / SUMMARY).exists(),
             f"{folder} holds a finished run, but no {CHECKPOINT}. Restore it, or "
             "choose another --out.",
         )
@@ -177,17 +186,14 @@ def claim(
                 raise UserError(_changed_inputs(earlier, corpus, command))
             stored |= {name: saved[name] for name in ("run_id", "encoder")}
             output.resume_step = step = saved["global_step"]
-            is_latest = earlier.checkpoint_path.name == CHECKPOINT
-            output.finished = is_latest and (folder / SUMMARY).exists()
+            output.finished = is_finished(earlier)
             sent = min(step, note.get("wandb_step", step))
             del saved
         if global_rank() == 0 and not output.finished:
             with _needing_room(folder):
-                if earlier is None or not is_latest:
-                    (folder / SUMMARY).unlink(missing_ok=True)
-                    (folder / REPORT).unlink(missing_ok=True)
-                if earlier is not None and not is_latest:
-                    fall_back(earlier)
+                (folder / REPORT).unlink(missing_ok=True)  # it is made again at the end
+                if earlier is not None:
+                    prepare_to_resume(earlier)
                 write_note(folder, run_id=stored["run_id"], signature=signature, wandb_step=sent)
                 write_config(folder, config)
         if earlier is not None:

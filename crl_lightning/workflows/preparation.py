@@ -10,10 +10,10 @@ from torch import nn
 
 from crl_lightning.augment.pipeline import UserPipeline
 from crl_lightning.data import Corpus, load_corpus
-from crl_lightning.data.catalog import Catalog, open_catalog
+from crl_lightning.data.catalog import Catalog, open_catalog, source_name
 from crl_lightning.data.corpus import is_same_source
 from crl_lightning.data.record import SplitRecord
-from crl_lightning.data.sources import Source
+from crl_lightning.data.sources import Source, is_path
 from crl_lightning.errors import require
 from crl_lightning.files import plain
 from crl_lightning.imports import OBJECT, class_path
@@ -23,8 +23,9 @@ from crl_lightning.networks.backbones import library_model
 from crl_lightning.workflows import inheritance
 from crl_lightning.workflows.config import PretrainConfig
 from crl_lightning.workflows.defaults import complete
+from crl_lightning.workflows.folder import settings_of_a_false_start
 from crl_lightning.workflows.hardware import Hardware
-from crl_lightning.workflows.recovery import newest_whole
+from crl_lightning.workflows.recovery import is_finished, newest_whole
 from crl_lightning.workflows.run import OBJECT_CURE, Run, describe_encoder
 from crl_lightning.workflows.settings import detach_datasets, merge, parse_settings, read_settings
 
@@ -48,7 +49,10 @@ class Request:
     def read(cls, config: Any, overrides: dict[str, Any], resuming: bool = False) -> "Request":
         """Check a recipe, file or config object, with the keywords that override it."""
         sources = detach_datasets(overrides)
-        settings = merge(read_settings(config), plain(overrides))
+        written = read_settings(config)
+        if isinstance(config, PretrainConfig):  # its defaults must not override a run's settings
+            written = inheritance.changed_from_defaults(written)
+        settings = merge(written, plain(overrides))
         backbone = settings["encoder"] if isinstance(settings.get("encoder"), nn.Module) else None
         if backbone is not None:
             settings["encoder"] = OBJECT + class_path(type(backbone))
@@ -61,11 +65,17 @@ class Request:
             stored = earlier.checkpoint["config"]
             if "method" not in stored:
                 inheritance.refuse_other_settings(earlier.path, stored, {"method": {}})
+            if start and _is_the_parent(Run(start), earlier):
+                settings["init_from"] = stored["init_from"]
             settings = merge(*inheritance.resumed(stored, settings))
         elif start is not None:
             parent = Run(start)
             settings = merge(*inheritance.started_from(parent.pretraining["config"], settings))
         else:
+            unnamed = resuming and isinstance(out, str) and settings.get("data") is None
+            if unnamed and (begun := settings_of_a_false_start(str(out))):
+                again = merge(*inheritance.resumed(begun, written))
+                return cls.read(again, overrides | sources | {"data": begun["data"]}, resuming)
             settings = _for_a_new_run(settings, config is None, backbone)
         views = settings.get("views")
         pipeline = views.pop("albumentations", None) if isinstance(views, dict) else None
@@ -105,8 +115,19 @@ class Request:
     def ancestry(self) -> dict[str, Any] | None:
         """What the run keeps of the one it started from, so that it resumes without that one."""
         if self.parent is not None:
-            return {"split": self.parent.checkpoint["split"], "outside": self.parent.outside}
+            split = self.parent.checkpoint["split"]
+            return {"split": split, "outside": self.parent.outside, "origin": self.parent.origin}
         return self.earlier.checkpoint.get("ancestry") if self.earlier else None
+
+    @property
+    def finished_without_data(self) -> bool:
+        """Whether the run is finished, and its data is no longer there to be compared."""
+        if self.earlier is None or not is_finished(self.earlier) or self.backbone is not None:
+            return False
+        stored = self.earlier.checkpoint["config"]
+        names = [source_name(source) for source in self.sources if is_path(source)]
+        gone = [name for name in names if not os.path.exists(name)]
+        return bool(gone) and set(names) <= {stored["data"], stored["labeled"]}
 
     def corpus(self) -> Corpus:
         """Read and split the data."""
@@ -142,6 +163,13 @@ class Request:
         else:
             encoder = build_encoder(name, size, chosen.stem, args)
         return encoder, describe_encoder(encoder, name, chosen.stem, args)
+
+
+def _is_the_parent(run: Run, child: Run) -> bool:
+    """Whether `run` is the one that `child` started from, in another place."""
+    ancestry, place = child.checkpoint.get("ancestry"), child.checkpoint["config"].get("init_from")
+    moved = os.fspath(run) != place and run.checkpoint_path.exists()
+    return bool(ancestry and moved and run.origin == ancestry["origin"])
 
 
 def _for_a_new_run(

@@ -59,7 +59,8 @@ def pretrain(config: PretrainConfig | str | os.PathLike[str] | None = None, **se
     with command(request.config.devices, request.config.trainer) as hardware:
         if request.earlier is not None:
             with locked(request.earlier.path):  # a second job is refused before its long scan
-                pass
+                if request.finished_without_data:
+                    return conclude(request.earlier.path, already=True)
         corpus = request.corpus()
         chosen = request.completed(corpus, hardware)
         chosen.out = choose_folder(chosen.out, chosen.method["name"].rpartition(".")[2])
@@ -183,13 +184,13 @@ class _Pretraining:
             callbacks += [GradientCache(config.trainer.chunk_size, self._note_chunks)]
             callbacks += [monitor] * config.monitor.enabled
             callbacks += [StopOnPlateau(monitor)] * config.monitor.stop_on_plateau
-            callbacks += [Progress(monitor)] * config.trainer.progress
             callbacks += [checkpoint, SaveOnSignal(checkpoint)]
+            callbacks += [Progress(monitor)] * config.trainer.progress
             try:
                 step = self._train(callbacks, loggers, checkpoint)
             finally:
                 if monitor.verdict and monitor.verdict.bad and (path := checkpoint.last_healthy()):
-                    announce({"healthy": f"at last in {path}; go on from it with --init_from"})
+                    announce({"healthy": f"last in {path}, which --init_from can start from"})
             if step < self.steps and config.monitor.stop_on_plateau:
                 announce({"stopped": f"on a plateau, at step {step:,} of {self.steps:,}"})
             if config.trainer.progress:

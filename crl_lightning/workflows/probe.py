@@ -53,7 +53,7 @@ def probe(
             workers=chosen.trainer.workers,
         )
         # A run that has trained on since the last probe is another input.
-        origin = f"/{source.checkpoint['run_id']}/{source.checkpoint['global_step']}"
+        origin = f"/{source.origin}"
         stored = {"encoder": source.checkpoint["encoder"], "pretraining": source.pretraining}
         with claim("probe", chosen, corpus, fingerprint=origin, **stored) as output:
             if not output.finished:

@@ -8,6 +8,7 @@ from pathlib import Path
 from crl_lightning.callbacks.history import History
 from crl_lightning.errors import UserError
 from crl_lightning.files import atomic_write
+from crl_lightning.reporting.record import SUMMARY
 from crl_lightning.workflows.run import CHECKPOINT, Damaged, Run
 
 log = logging.getLogger(__name__)
@@ -33,18 +34,28 @@ def newest_whole(folder: str | os.PathLike[str]) -> Run | None:
     return None
 
 
-def fall_back(run: Run) -> None:
-    """Make the earlier checkpoint of `run` the latest. Damaged ones are renamed, not deleted."""
-    paths = _newest_first(run.path)
-    state = "damaged" if paths[0].exists() else "missing"
-    for path in paths[: paths.index(run.checkpoint_path)]:
+def is_finished(run: Run) -> bool:
+    """Whether the run that `newest_whole` gave has nothing left to do."""
+    return run.checkpoint_path.name == CHECKPOINT and (run.path / SUMMARY).exists()
+
+
+def prepare_to_resume(run: Run) -> None:
+    """Make the checkpoint of `run` the latest. What came after it is renamed, not deleted."""
+    latest, step = run.path / CHECKPOINT, run.checkpoint["global_step"]
+    later = [path for each, path in History(latest).files().items() if each > step]
+    for path in [*later, run.path / SUMMARY]:
         if path.exists():
-            path.replace(path.with_suffix(".damaged"))
-    with run.checkpoint_path.open("rb") as source, atomic_write(paths[0]) as target:
+            path.replace(path.with_suffix(".abandoned"))
+    if run.checkpoint_path == latest:
+        return
+    state = "damaged" if latest.exists() else "missing"
+    if latest.exists():
+        latest.replace(latest.with_suffix(".damaged"))
+    with run.checkpoint_path.open("rb") as source, atomic_write(latest) as target:
         shutil.copyfileobj(source, target)
     log.warning(
         "%s was %s. Falling back to %s, from step %s.",
-        *(paths[0], state, run.checkpoint_path.name, f"{run.checkpoint['global_step']:,}"),
+        *(latest, state, run.checkpoint_path.name, f"{step:,}"),
     )
 
 

@@ -88,7 +88,8 @@ class Run:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         path = Path(os.path.abspath(os.path.expanduser(path)))
-        self.checkpoint_path = path if path.is_file() else path / CHECKPOINT
+        is_file = path.is_file() or (path.suffix == ".ckpt" and not path.is_dir())
+        self.checkpoint_path = path if is_file else path / CHECKPOINT
         self.path = self.checkpoint_path.parent
 
     def __fspath__(self) -> str:
@@ -137,6 +138,11 @@ class Run:
         """Whether the file has changed since `checkpoint` was read."""
         latest = self.path / CHECKPOINT
         return not latest.exists() or _version(latest.stat()) != self._version
+
+    @property
+    def origin(self) -> str:
+        """Which run this is, and at which step, wherever its files are."""
+        return f"{self.checkpoint['run_id']}/{self.checkpoint['global_step']}"
 
     def forget(self) -> None:
         """Free the memory of `checkpoint`."""

@@ -4,7 +4,7 @@ import argparse
 import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -66,12 +66,16 @@ def merge(*layers: Mapping[str, Any]) -> Settings:
     return merged
 
 
-def method_name(settings: Settings) -> str:
-    """The method that `settings` ask for."""
+def method_name(settings: Settings, inherited: bool = False) -> str:
+    """The method that `settings` ask for; if `inherited`, else that of a run which they name."""
     method = settings.get("method") or {}
     require(
         isinstance(method, Mapping), f"method is {method}; give a name such as {DEFAULT_METHOD}."
     )
+    if inherited and "name" not in method:
+        for run in (Run(str(settings[key])) for key in ("out", "init_from") if settings.get(key)):
+            with suppress(UserError):  # the command itself will say what is wrong with it
+                return str(run.pretraining["config"]["method"]["name"])
     return str(method.get("name", DEFAULT_METHOD))
 
 

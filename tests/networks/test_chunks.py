@@ -1,11 +1,15 @@
 import copy
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
+from crl_lightning.errors import UserError
 from crl_lightning.losses import nt_xent
 from crl_lightning.networks import Encoder, build_encoder
 from tests.support import tiny_encoder
@@ -98,3 +102,41 @@ def test_the_estimate_of_activations_counts_what_grows_and_changes_nothing():
     assert encoder.activation_bytes() == 4 * (48 + 1000 + 1000 + 3 * 1000)
     torch.testing.assert_close(encoder.state_dict(), before, rtol=0, atol=0)
     assert torch.equal(stream, torch.get_rng_state())
+
+
+class Odd(nn.Module):
+    """Buffers that are expanded, infinite and assigned, and NumPy's randomness."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(48, 2)
+        self.register_buffer("expanded", torch.ones(1).expand(2), persistent=False)
+        self.register_buffer("mask", torch.tensor([0, -torch.inf]))
+        self.register_buffer("scale", torch.ones(()))
+
+    def forward(self, images):
+        noise = torch.from_numpy(np.random.random((len(images), 2)))
+        features = self.linear(images.flatten(1)) * self.scale * noise * self.expanded
+        if self.training:
+            self.scale = self.scale * 2
+        return features + self.mask.exp()
+
+
+def test_odd_buffers_and_numpys_randomness_survive_chunks():
+    encoder = Encoder(Odd(), 4)
+    assert encoder.activation_bytes() > 0
+    encoder.chunk_size, bias = 4, encoder.backbone.linear.bias
+    encoder.backbone.linear.weight.data.zero_()
+    features = encoder(torch.rand(12, 3, 4, 4)) - torch.tensor([1, 0])
+    features.sum().backward()
+    torch.testing.assert_close(bias.grad * bias, features.sum(dim=0).float())
+    assert (encoder.backbone.scale, encoder.backbone.mask.tolist()) == (2, [0, -torch.inf])
+
+
+def test_reentrant_checkpointing_is_refused_with_its_cure():
+    encoder = tiny_encoder()
+    norm = encoder.backbone.norm
+    norm.forward = partial(checkpoint, norm.forward, use_reentrant=True)
+    encoder.chunk_size = 2
+    with pytest.raises(UserError, match="use_reentrant=False"):
+        encoder(torch.rand(4, 3, 8, 8)).sum().backward()

@@ -76,7 +76,8 @@ def test_no_outage_stops_the_job_or_loses_its_rows(server, tmp_path):
         command, env=os.environ | account, capture_output=True, text=True, timeout=120
     )
     assert result.returncode == 0, result.stderr
-    modes = ["login offline", "2", "start offline", "2", "later online", "service online"]
+    modes = ["login offline", "2 True", "start offline", "2 True"]
+    modes += ["later online", "2 False", "service online", "1 False"]
     assert result.stdout.splitlines() == modes
     assert result.stderr.count("Upload them with: wandb sync") == 2
     for outage, mode in (("login", "offline-"), ("start", "offline-"), ("later", "")):

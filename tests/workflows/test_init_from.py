@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import crl_lightning as crl
+from crl_lightning.cli import main
 from crl_lightning.data import LabeledDataModule, UnlabeledDataModule, load_corpus
 from crl_lightning.data.record import Role
 from crl_lightning.methods import LinearProbe, SimCLR
@@ -57,13 +58,17 @@ def test_more_data_keeps_the_split_and_resumes_without_the_first_run(
     for name in ("ant", "bee"):
         write_classes(more / name, {"new": 10}, seed=len(name) + ord(name[0]))
     parent = shutil.copytree(first, tmp_path / "parent")
-    settings = {**QUICK, "init_from": parent, "data": more, "split_seed": 9}
+    settings = {**QUICK, "init_from": parent / "last.ckpt", "data": more, "split_seed": 9}
     settings |= {"method": "tests.stopping.Pairs"}
     straight = crl.pretrain(out=tmp_path / "a", **settings)
     assert held_out(first) < held_out(straight)
     assert straight.summary["data/reported_seen"] == 0
     with stopped_at(monkeypatch, 2):
         crl.pretrain(out=tmp_path / "b", **settings)
+    with pytest.raises(crl.UserError, match="its init_from is"):
+        crl.pretrain(out=tmp_path / "b", init_from=straight)
+    with stopped_at(monkeypatch, 3):
+        crl.pretrain(out=tmp_path / "b", init_from=first, **QUICK)  # the same run in another place
     shutil.rmtree(parent)
     assert outcome(crl.pretrain(out=tmp_path / "b", **settings)) == outcome(straight)
 
@@ -77,11 +82,22 @@ def test_used_labels_and_an_unknown_history_are_handed_down(first, tmp_path):
         assert "the method that you supplied" in run.summary["certificate/withheld"]
 
 
+def test_flags_and_config_objects_know_the_inherited_method(first, tmp_path):
+    groups = crl.pretrain(
+        init_from=first, method="latent_class", epochs=0, out=tmp_path / "a", **QUICK
+    )
+    flags = ["--init_from", groups.path, "--method.block_size", 2, "--out", tmp_path / "b"]
+    assert main([*map(str, flags), "--wandb.mode", "disabled"]) == 0
+    config = crl.PretrainConfig(init_from=str(tmp_path / "b"), out=str(tmp_path / "c"))
+    stored = crl.pretrain(config, **QUICK).checkpoint["config"]
+    assert (stored["method"]["block_size"], stored["seed"]) == (2, 3)
+
+
 def test_mistakes_are_named(first, tmp_path):
     with pytest.raises(crl.UserError, match="brings its own encoder, small_cnn"):
         crl.pretrain(init_from=first, encoder="resnet18", out=tmp_path)
-    with pytest.raises(crl.UserError, match="does not exist"):
-        crl.pretrain(init_from=tmp_path / "absent", out=tmp_path)
+    with pytest.raises(crl.UserError, match=r"absent\.ckpt does not exist"):
+        crl.pretrain(init_from=tmp_path / "absent.ckpt", out=tmp_path)
     with pytest.raises(crl.UserError, match="its init_from is None"):
         crl.pretrain(init_from=first, out=first.path)
 

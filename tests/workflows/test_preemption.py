@@ -80,7 +80,9 @@ def test_two_ranks_save_on_ctrl_c_and_one_goes_on_with_the_same_batches(job, pho
 
 def test_term_and_then_kill_to_every_process_lose_nothing_even_in_wandb(job, photos, tmp_path):
     job = *job, "--wandb.mode", "offline", "--checkpoint.every_seconds", 0
-    status, _, errors = finish(start(*job, signals=[[0, 3, signal.SIGTERM, True]]))
+    process = start(*job, signals=[[0, 3, signal.SIGTERM, True]])
+    process.stdout.close()  # as when the signal ends tee too
+    status, _, errors = finish(process)
     assert (status, saved_step(tmp_path), errors) == (143, 3, "")
     assert not (tmp_path / "run" / "summary.json").exists()
 

@@ -7,8 +7,11 @@ import filelock
 import numpy as np
 import pytest
 import torch
+from pytorch_lightning.loggers import WandbLogger
 
 import crl_lightning as crl
+from crl_lightning.callbacks import gradient_cache
+from crl_lightning.callbacks.history import History
 from crl_lightning.data import catalog
 from crl_lightning.errors import Diverged
 from crl_lightning.workflows import output
@@ -75,18 +78,26 @@ def test_a_run_stopped_again_and_again_ends_as_a_straight_one(
     assert outcome(crl.pretrain(out=tmp_path / "b", data=data, **QUICK)) == outcome(straight)
 
 
-def test_the_folder_alone_resumes_though_the_data_and_the_run_have_moved(stopped, tmp_path, capsys):
+def test_the_folder_alone_resumes_though_the_data_and_the_run_have_moved(
+    stopped, photos, tmp_path, capsys, monkeypatch
+):
     run, settings = stopped
     straight = crl.pretrain(**settings | {"out": tmp_path / "straight"})
     data, out = settings["data"].rename(tmp_path / "moved"), run.path.rename(tmp_path / "renamed")
     (out / "config.yaml").unlink()
+    monkeypatch.setattr(gradient_cache, "_room", lambda _: 0)  # another job holds the memory
     with pytest.raises(crl.UserError, match="does not exist"):
         crl.pretrain(out=out)
     resumed = crl.pretrain(out=out, data=data, **QUICK)
     assert outcome(resumed) == outcome(straight)
     assert "resuming from step 6" in capsys.readouterr().out
+    shutil.rmtree(data)
     assert crl.pretrain(out=out).labeled_data == str(data)
     assert "already finished" in capsys.readouterr().out
+    resumed.checkpoint_path.rename(tmp_path / "deployed.ckpt")
+    with pytest.raises(crl.UserError, match=r"finished run, but no last\.ckpt"):
+        crl.pretrain(out=out, data=photos)
+    assert resumed.summary["step"] == 14
 
 
 def test_what_was_chosen_for_one_machine_holds_on_another(photos, tmp_path, monkeypatch):
@@ -213,7 +224,34 @@ def test_a_run_that_failed_in_its_first_step_may_start_again_with_other_settings
     settings = STOPPABLE | {"data": photos, "out": tmp_path, "method": f"{__name__}.Fragile"}
     with pytest.raises(Diverged):
         crl.pretrain(**settings)
-    assert crl.pretrain(**settings, **{"method.temperature": 0.3}).summary["step"] == 14
+    run = crl.pretrain(out=tmp_path, method={"temperature": 0.3}, **QUICK)
+    assert (run.summary["step"], run.labeled_data) == (14, str(photos))
+
+
+def test_going_back_to_a_milestone_abandons_the_later_ones(stopped, monkeypatch):
+    run, settings = stopped
+    shutil.copy(min(run.path.glob("checkpoints/*")), run.checkpoint_path)
+    step = run.checkpoint["global_step"] + 1
+    with stopped_at(monkeypatch, step):
+        crl.pretrain(**settings)
+    assert max(History(run.checkpoint_path).files()) == step - 1 < 5
+    assert (run.path / "checkpoints" / "step-00000005.abandoned").exists()
+
+
+def test_a_resume_sends_wandb_every_row_since_it_failed(photos, tmp_path, monkeypatch):
+    def fail_after_step_five(self, metrics, step):
+        assert step <= 5
+
+    settings = STOPPABLE | {"data": photos, "out": tmp_path, "trainer.log_every_n_steps": 1}
+    settings |= {"monitor.enabled": False}
+    monkeypatch.setattr(output, "_UNFLUSHED_ROWS", 2)
+    monkeypatch.setattr(WandbLogger, "log_metrics", fail_after_step_five)
+    with stopped_at(monkeypatch, 12):
+        crl.pretrain(**settings)
+    steps = []
+    monkeypatch.setattr(WandbLogger, "log_metrics", lambda _, __, step: steps.append(step))
+    crl.pretrain(**settings)
+    assert steps == [*range(4, 15), 14]
 
 
 def test_a_module_that_its_class_rebuilds_need_not_be_given_again(photos, tmp_path, monkeypatch):
