@@ -8,12 +8,16 @@ if TYPE_CHECKING:
     from crl_lightning.workflows.config import DiagnoseConfig as DiagnoseConfig
     from crl_lightning.workflows.config import DoctorConfig as DoctorConfig
     from crl_lightning.workflows.config import EmbedConfig as EmbedConfig
+    from crl_lightning.workflows.config import PredictConfig as PredictConfig
     from crl_lightning.workflows.config import PretrainConfig as PretrainConfig
     from crl_lightning.workflows.config import ProbeConfig as ProbeConfig
     from crl_lightning.workflows.diagnose import diagnose as diagnose
     from crl_lightning.workflows.doctor import doctor as doctor
     from crl_lightning.workflows.embed import embed as embed
+    from crl_lightning.workflows.export import export as export
+    from crl_lightning.workflows.export import load as load
     from crl_lightning.workflows.inspect import inspect as inspect
+    from crl_lightning.workflows.predict import predict as predict
     from crl_lightning.workflows.pretrain import pretrain as pretrain
     from crl_lightning.workflows.probe import probe as probe
     from crl_lightning.workflows.report import report as report
@@ -27,12 +31,16 @@ _HOMES = {
     "DiagnoseConfig": "workflows.config",
     "DoctorConfig": "workflows.config",
     "EmbedConfig": "workflows.config",
+    "PredictConfig": "workflows.config",
     "PretrainConfig": "workflows.config",
     "ProbeConfig": "workflows.config",
     "diagnose": "workflows.diagnose",
     "doctor": "workflows.doctor",
     "embed": "workflows.embed",
+    "export": "workflows.export",
     "inspect": "workflows.inspect",
+    "load": "workflows.export",
+    "predict": "workflows.predict",
     "pretrain": "workflows.pretrain",
     "probe": "workflows.probe",
     "report": "workflows.report",

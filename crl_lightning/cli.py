@@ -19,6 +19,8 @@ COMMANDS = {
     "inspect": "count and check the data, and draw the views that training would see",
     "probe": "score a run's frozen encoder on labelled images",
     "embed": "write a run's features of images to an .npz file",
+    "predict": "write a probe's classes for images to a CSV file",
+    "export": "write a run's network as safetensors, a state dict or ONNX",
     "diagnose": "measure the bounds, certificates and health of a run or an .npz file",
     "report": "write a run's report, finished or not, or compare several runs",
     "doctor": "check that this machine's devices train together as one would",
@@ -33,6 +35,7 @@ HELP = "\n".join(
         "  crl pretrain --data photos/ --labeled labeled/ --out runs/a",
         "  crl probe runs/a --data labeled/ --out runs/a-probe",
         "  crl embed runs/a --data photos/ --out photos.npz",
+        "  crl export runs/a --out encoder.safetensors",
         "  crl diagnose --embeddings any.npz --temperature 0.5 --out bounds",
         "  crl report runs/a runs/b --out compare.html",
     ]

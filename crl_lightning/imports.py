@@ -1,6 +1,7 @@
 """Users' classes, named by their import path."""
 
 import pkgutil
+from keyword import iskeyword
 from typing import TypeVar
 
 from crl_lightning.errors import UserError
@@ -25,3 +26,14 @@ def import_class(path: str, base: type[T]) -> type[T]:
     if not (isinstance(found, type) and issubclass(found, base)):
         raise UserError(f"{path} is not a subclass of {class_path(base)}. Name a class that is.")
     return found
+
+
+def call_code(function: str, /, *values: object, **options: object) -> str:
+    """The Python that calls `function`. Values, and names that are no identifiers, are literals."""
+    named = [
+        f"{name}={value!r}"
+        if name.isidentifier() and not iskeyword(name)
+        else f"**{ ({name: value})!r}"
+        for name, value in options.items()
+    ]
+    return f"{function}({', '.join([*map(repr, values), *named])})"

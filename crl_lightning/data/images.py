@@ -1,13 +1,17 @@
 """Random access to a source's pixels."""
 
+import os
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
+import torch
 from PIL import Image, ImageOps
 
-from crl_lightning.data.decode import Size, decode, explain
+from crl_lightning.data.decode import Size, as_shown, decode, explain
 from crl_lightning.data.sources.listing import Items
 from crl_lightning.data.unreadable import Ledger, Unreadable
+from crl_lightning.networks import to_float
 
 
 @dataclass(frozen=True)
@@ -60,3 +64,22 @@ def central_square(pixels: np.ndarray, side: int) -> np.ndarray:
     return np.asarray(
         ImageOps.fit(Image.fromarray(pixels), (side, side), Image.Resampling.BILINEAR)
     )
+
+
+def decoded_for(side: int) -> Size:
+    """The least size to decode for that view. The margin keeps a JPEG's features near a PNG's."""
+    return 2 * side, 2 * side
+
+
+@dataclass(frozen=True)
+class ScoringTransform:
+    """A PIL image or a file's path -> that view as float32 [3, `side`, `side`] in [0, 1]."""
+
+    side: int
+
+    def __call__(self, image: Image.Image | str | os.PathLike[str]) -> torch.Tensor:
+        if isinstance(image, Image.Image):
+            pixels = as_shown(image)
+        else:
+            pixels = decode(Path(image).read_bytes(), decoded_for(self.side))
+        return to_float(torch.tensor(central_square(pixels, self.side)[None]))[0].contiguous()

@@ -14,7 +14,7 @@ import numpy as np
 
 from crl_lightning.augment.geometry import resize_into
 from crl_lightning.data import cache, decode
-from crl_lightning.data.images import Images, central_square
+from crl_lightning.data.images import Images, central_square, decoded_for
 from crl_lightning.data.parallel import parallel_map, processes, runs
 from crl_lightning.data.unreadable import Unreadable
 
@@ -199,8 +199,7 @@ class Squares(Store):
         self.side = side
 
     def decode(self, row: int) -> np.ndarray:
-        # The margin keeps a JPEG's features close to those of the same picture as PNG.
-        return central_square(self.images.open(row, (2 * self.side,) * 2), self.side)
+        return central_square(self.images.open(row, decoded_for(self.side)), self.side)
 
 
 def reduced(images: Images, side: float, shortest: float) -> Store:

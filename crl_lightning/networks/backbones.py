@@ -7,12 +7,13 @@ from torch import Tensor, nn
 
 from crl_lightning.augment.config import SMALL_IMAGE_SIZE
 from crl_lightning.errors import UserError, brief, require
-from crl_lightning.imports import import_class
+from crl_lightning.imports import call_code, import_class
 from crl_lightning.networks import timm_models, torchvision_models
 from crl_lightning.networks.encoder import Encoder
 
 Stem = Literal["small", "standard"]
 _LIBRARIES = (timm_models.PREFIX, torchvision_models.PREFIX)
+_SMALL_CNN = ((48, 4, 2), (96, 3, 2), (96, 3, 1), (192, 3, 2), (512, 1, 1))  # width, kernel, stride
 _WEIGHT_ARGUMENTS = {"weights", "pretrained", "checkpoint_path"}
 
 
@@ -53,7 +54,7 @@ def small_cnn() -> nn.Sequential:
     """Five convolutions and average pooling: 512 features, and fast enough for a CPU."""
     layers: list[nn.Module] = []
     inputs = 3
-    for outputs, kernel, stride in ((48, 4, 2), (96, 3, 2), (96, 3, 1), (192, 3, 2), (512, 1, 1)):
+    for outputs, kernel, stride in _SMALL_CNN:
         convolution = nn.Conv2d(inputs, outputs, kernel, stride, (kernel - 1) // 2, bias=False)
         layers += [convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
         inputs = outputs
@@ -88,3 +89,28 @@ def build_encoder(
         raise UserError(
             f"Cannot build {name}: {brief(error)}. Check --image_size and encoder_args."
         ) from error
+
+
+def standalone_code(
+    name: str, image_size: int, stem: Stem | None, args: Mapping[str, Any], classes: int = 0
+) -> list[str] | None:
+    """Lines that build the backbone as `model`, untrained, with nothing of this package.
+
+    With `classes` it ends in a classifying layer; a class of the user's has none, and gives None.
+    """
+    if name == "small_cnn":
+        last = f", nn.Linear({_SMALL_CNN[-1][0]}, {classes})" * bool(classes)
+        return [
+            "import torch",
+            "from torch import nn",
+            "layers, inputs = [], 3",
+            f"for width, kernel, stride in {_SMALL_CNN}:",
+            "    conv = nn.Conv2d(inputs, width, kernel, stride, (kernel - 1) // 2, bias=False)",
+            "    layers, inputs = [*layers, conv, nn.BatchNorm2d(width), nn.ReLU()], width",
+            f"model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(){last})",
+        ]
+    if model := library_model(name):
+        return model.code(image_size, stem == "small", args, classes)
+    module, _, own = name.rpartition(".")
+    maker = f"getattr(importlib.import_module({module!r}), {own!r})"
+    return None if classes else ["import importlib, torch", f"model = {call_code(maker, **args)}"]

@@ -8,6 +8,7 @@ from typing import Any, cast
 from torch import nn
 
 from crl_lightning.errors import UserError, brief, require
+from crl_lightning.imports import call_code
 from crl_lightning.networks.encoder import Encoder
 
 PREFIX = "timm:"
@@ -62,13 +63,27 @@ class TimmModel:
         kept = {name: value for name, value in args.items() if name != "pretrained_cfg_overlay"}
         return PREFIX + self.architecture, {**self._args, **kept}
 
+    def _options(
+        self, image_size: int, args: Mapping[str, Any], classes: int = 0
+    ) -> dict[str, Any]:
+        sized = {"img_size": image_size} if self._facts.get("fixed_input_size") else {}
+        return {**args, "num_classes": classes, **sized}
+
+    def code(
+        self, image_size: int, small_stem: bool, args: Mapping[str, Any], classes: int
+    ) -> list[str]:
+        """Lines that build `model` as `build` does or, with `classes`, as the stock classifier."""
+        options = self._options(image_size, args, classes)
+        return [
+            "import timm, torch",
+            f"model = {call_code('timm.create_model', self.architecture, **options)}",
+        ]
+
     def build(self, image_size: int, small_stem: bool, args: Mapping[str, Any]) -> Encoder:
         """The encoder, with the normalisation that timm gives for it."""
         import timm
 
-        options = {**args, "num_classes": 0}
-        if self._facts.get("fixed_input_size"):
-            options["img_size"] = image_size
+        options = self._options(image_size, args)
         with self._fetching():
             model = timm.create_model(self._name, self._pretrained, **options)
         cutter = getattr(getattr(model, "patch_embed", None), "proj", None)

@@ -2,6 +2,7 @@
 
 import difflib
 import pickle
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import nn
 from torchvision import models
 
 from crl_lightning.errors import UserError, brief, require
+from crl_lightning.imports import call_code
 from crl_lightning.networks.encoder import Encoder
 
 PREFIX = "torchvision:"
@@ -53,8 +55,7 @@ class TorchvisionModel:
         ported = self._weights is not None and self.architecture in _INCEPTIONS
         return self.architecture, {"transform_input": True, **args} if ported else dict(args)
 
-    def build(self, image_size: int, small_stem: bool, args: Mapping[str, Any]) -> Encoder:
-        """The encoder. A ResNet's small stem is 3x3, unstrided and unpooled."""
+    def _options(self, image_size: int, args: Mapping[str, Any]) -> dict[str, Any]:
         name, options = self.without_weights(args)
         if name in _INCEPTIONS:
             options = {"aux_logits": False, "init_weights": True, **options}
@@ -62,7 +63,30 @@ class TorchvisionModel:
             options["image_size"] = image_size
         elif name.startswith("maxvit_"):
             options["input_size"] = image_size, image_size
-        model = models.get_model(name, **options)
+        return options
+
+    def code(
+        self, image_size: int, small_stem: bool, args: Mapping[str, Any], classes: int
+    ) -> list[str]:
+        """Lines that build `model` as `build` does or, with `classes`, as the stock classifier."""
+        name, options = self.architecture, self._options(image_size, args)
+        options |= {"num_classes": classes} if classes else {}
+        lines = [
+            "import torch, torchvision",
+            f"model = {call_code(f'torchvision.models.{name}', **options)}",
+        ]
+        if small_stem:
+            lines += ["model.conv1 = torch.nn.Conv2d(3, 64, 3, padding=1, bias=False)"]
+            lines += ["model.maxpool = torch.nn.Identity()"]
+        if not classes:
+            last = re.sub(r"\.(\d+)", r"[\1]", _head_layers(models.get_model(name, **options))[0])
+            lines += [f"model.{last} = torch.nn.Identity()"]
+        return lines
+
+    def build(self, image_size: int, small_stem: bool, args: Mapping[str, Any]) -> Encoder:
+        """The encoder. A ResNet's small stem is 3x3, unstrided and unpooled."""
+        name = self.architecture
+        model = models.get_model(name, **self._options(image_size, args))
         if small_stem:
             model.conv1 = nn.Conv2d(3, 64, 3, padding=1, bias=False)
             nn.init.kaiming_normal_(model.conv1.weight, mode="fan_out", nonlinearity="relu")
@@ -88,12 +112,15 @@ class TorchvisionModel:
         return {key: value for key, value in state.items() if not key.startswith("AuxLogits.")}
 
 
-def _headless(model: nn.Module) -> nn.Module:
-    """Remove the layer that gives the classes, and the dropout that served it."""
+def _head_layers(model: nn.Module) -> list[str]:
+    """The layer that gives the classes, and then the dropout that serves it."""
     heads = ("fc", "classifier", "head", "heads", "dropout")
     layers = [(path, layer) for path, layer in model.named_modules() if path.split(".")[0] in heads]
     last = [path for path, layer in layers if isinstance(layer, nn.Linear | nn.Conv2d)][-1]
-    for path, layer in layers:
-        if path == last or isinstance(layer, nn.Dropout):
-            model.set_submodule(path, nn.Identity())
+    return [last, *(path for path, layer in layers if isinstance(layer, nn.Dropout))]
+
+
+def _headless(model: nn.Module) -> nn.Module:
+    for path in _head_layers(model):
+        model.set_submodule(path, nn.Identity())
     return model

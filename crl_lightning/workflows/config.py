@@ -211,6 +211,21 @@ class EmbedConfig(FromRunConfig):
 
 
 @dataclass
+class PredictConfig(FromRunConfig):
+    """Write a probe's likeliest classes for every readable image to a CSV file.
+
+    Args:
+        top: How many classes to give for each image.
+    """
+
+    top: int = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _at_least(self, top=1)
+
+
+@dataclass
 class DiagnoseConfig(FromRunConfig):
     """Measure the bounds, certificates and health of a run, or of anybody's embeddings.
 

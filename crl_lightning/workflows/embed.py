@@ -1,27 +1,31 @@
 """`crl embed`."""
 
 import os
+import shutil
+import tempfile
 import zipfile
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
-import pytorch_lightning as pl
 from torch import nn
-from torch.utils.data import DataLoader
 
 from crl_lightning.data.catalog import Catalog, open_catalog
-from crl_lightning.data.labeled import LabeledBatch, scoring_loader
-from crl_lightning.errors import require
-from crl_lightning.evaluation.features import Features, collect, encode
+from crl_lightning.evaluation.features import Features
 from crl_lightning.files import atomic_write
-from crl_lightning.networks import Encoder
 from crl_lightning.reporting import terminal
 from crl_lightning.workflows.config import EmbedConfig
-from crl_lightning.workflows.hardware import Hardware
-from crl_lightning.workflows.launch import command, launch
+from crl_lightning.workflows.inference import (
+    Inference,
+    Sink,
+    in_full_precision,
+    output_file,
+    skipped_note,
+)
+from crl_lightning.workflows.launch import launch
 from crl_lightning.workflows.settings import command_settings, detach_datasets, source_run
 
 
@@ -43,19 +47,12 @@ def embed(
     datasets = detach_datasets(settings)
     chosen = command_settings(EmbedConfig, run, config, settings)
     source = source_run(chosen)
-    require(chosen.data is not None, "There are no images to embed. Give --data.")
-    out = Path(chosen.out or "").expanduser()
-    require(out.suffix == ".npz" and not out.is_dir(), "Give --out a file name that ends in .npz.")
-    require(
-        not out.exists() or _holds_embeddings(out),
-        f"{out} exists and holds something other than embeddings. Choose another --out.",
-    )
-    trainer = replace(chosen.trainer, precision=chosen.trainer.precision or "32-true")
-    with command(chosen.devices, trainer) as hardware:
-        data = datasets.get("data", cast(str, chosen.data))
-        embedder = _Embedder(source.encoder(encoder), open_catalog(data), chosen)
-        out.parent.mkdir(parents=True, exist_ok=True)
-        launch(partial(_embed, embedder, hardware, out), hardware)
+    with in_full_precision(chosen) as hardware:
+        out = output_file(chosen.out, ".npz", _holds_embeddings, "embeddings")
+        trained = source.encoder(encoder)
+        catalog = open_catalog(datasets.get("data", cast(str, chosen.data)))
+        writer = partial(_writing, out, catalog, trained.width)
+        launch(Inference(trained, catalog, chosen, hardware, writer), hardware)
     return out
 
 
@@ -66,44 +63,39 @@ def _holds_embeddings(path: Path) -> bool:
         return {"embeddings"} <= set(arrays) <= {"embeddings", "paths", "rows", "labels", "classes"}
 
 
-class _Embedder(pl.LightningModule):
-    def __init__(self, encoder: Encoder, catalog: Catalog, config: EmbedConfig) -> None:
-        super().__init__()
-        self.encoder, self.catalog, self.config = encoder, catalog, config
+@contextmanager
+def _writing(out: Path, catalog: Catalog, width: int) -> Iterator[Sink]:
+    """The features wait on the disk, as an array's header needs their number."""
+    out.parent.mkdir(parents=True, exist_ok=True)
+    read = np.zeros(len(catalog), bool)
+    with tempfile.TemporaryFile(dir=out.parent) as spool:
 
-    def predict_dataloader(self) -> DataLoader[LabeledBatch]:
-        rows, config = np.arange(len(self.catalog)), self.config
-        return scoring_loader(
-            self.catalog,
-            rows,
-            self.encoder.image_size,
-            self.device.type,
-            config.batch_size,
-            config.trainer.workers,
-        )
+        def sink(features: Features) -> None:
+            spool.write(features.values.numpy().astype("<f4").tobytes())
+            read[features.rows.numpy()] = True
 
-    def predict_step(self, batch: LabeledBatch) -> Features:
-        return encode(self.encoder, batch).to("cpu")
+        yield sink
+        rows = np.flatnonzero(read)
+        with atomic_write(out) as file, zipfile.ZipFile(file, "w") as archive:
+            with archive.open("embeddings.npy", "w", force_zip64=True) as member:
+                header = {"descr": "<f4", "fortran_order": False, "shape": (len(rows), width)}
+                np.lib.format.write_array_header_1_0(member, header)
+                spool.seek(0)
+                shutil.copyfileobj(spool, member)
+            for name, array in _descriptions(catalog, rows).items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, array, allow_pickle=False)
+    note = skipped_note(catalog, len(rows))
+    terminal.say(f"Saved {len(rows):,} embeddings of width {width} to {out}{note}")
 
 
-def _embed(embedder: _Embedder, hardware: Hardware, out: Path) -> None:
-    trainer, catalog = hardware.trainer(), embedder.catalog
-    features, labels, rows = collect(cast(list[Features], trainer.predict(embedder)))
-    if not trainer.is_global_zero:
-        return
-    images = catalog.images
-    arrays: dict[str, Any] = {"embeddings": features.numpy()}
+def _descriptions(catalog: Catalog, rows: np.ndarray) -> dict[str, np.ndarray]:
+    images, arrays = catalog.images, {}
     paths = [images.path(row) for row in rows.tolist()]
     if any(paths):
         arrays["paths"] = np.array([path or "" for path in paths])
-    skipped = len(images.items) - len(rows)
-    if skipped and not all(paths):  # nothing else would tell which item a row belongs to
-        arrays["rows"] = images.indices[rows.numpy()]
+    if len(rows) < len(images.items) and not all(paths):  # or nothing would tell whose a row is
+        arrays["rows"] = images.indices[rows]
     if catalog.classes:
-        arrays |= {"labels": labels.numpy(), "classes": np.array(catalog.classes)}
-    with atomic_write(out) as file:
-        np.savez(file, **arrays)
-    terminal.say(
-        f"Saved {len(features):,} embeddings of width {features.shape[1]} to {out}"
-        + f"; skipped {skipped:,} unreadable image(s)" * bool(skipped)
-    )
+        arrays |= {"labels": catalog.labels[rows], "classes": np.array(catalog.classes)}
+    return arrays

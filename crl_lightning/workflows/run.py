@@ -34,6 +34,13 @@ class Encoders(NamedTuple):
     untrained: Encoder
 
 
+class Classifier(NamedTuple):
+    """A layer from features to logits, and the names of its outputs."""
+
+    head: nn.Linear
+    classes: list[str]
+
+
 class Stage(NamedTuple):
     """How far a pretraining has come."""
 
@@ -193,6 +200,17 @@ class Run:
         """The images that this run was scored on."""
         config = self.checkpoint["config"]
         return config.get("labeled") or config["data"]
+
+    @property
+    def classifier(self) -> Classifier | None:
+        """That of a probe. A pretraining keeps none."""
+        if self.checkpoint["command"] != "probe":
+            return None
+        state = {name: self.checkpoint["state_dict"][f"head.{name}"] for name in ("weight", "bias")}
+        classes, width = state["weight"].shape
+        head = nn.Linear(width, classes, device="meta")
+        head.load_state_dict(state, assign=True)
+        return Classifier(head.requires_grad_(False), self.checkpoint["classes"])
 
     def encoder(self, backbone: nn.Module | None = None) -> Encoder:
         """The trained encoder, in eval mode. See `encoders` for `backbone`."""

@@ -99,10 +99,12 @@ def build_parser(schema: type, method: str, **options: Any) -> ArgumentParser:
 
 
 def function_parser(function: Callable[..., Any], **options: Any) -> ArgumentParser:
-    """A parser whose flags are the arguments of `function`. Its `runs`, if any, come first."""
+    """A parser whose flags are the arguments of `function`. Its runs, if any, come first."""
     description = (function.__doc__ or "").splitlines()[0]
     parser = ArgumentParser(exit_on_error=False, description=description, **options)
-    parser.add_function_arguments(function, skip={"runs"}, as_group=False)
+    parser.add_function_arguments(function, skip={"run", "runs", "encoder"}, as_group=False)
+    if "run" in inspect.signature(function).parameters:
+        parser.add_argument("run", help="A run's folder or checkpoint.")
     if "runs" in inspect.signature(function).parameters:
         parser.add_argument("runs", nargs="+", help="The folders of runs or diagnoses.")
     return parser

@@ -1,0 +1,218 @@
+"""`crl export`, and loading a run's encoder with its transform."""
+
+import copy
+import io
+import json
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import crl_lightning
+from crl_lightning.data.images import ScoringTransform
+from crl_lightning.errors import UserError, brief, require
+from crl_lightning.files import atomic_write, write_text
+from crl_lightning.imports import OBJECT
+from crl_lightning.networks import Encoder
+from crl_lightning.networks.backbones import standalone_code
+from crl_lightning.networks.onnx import onnx_runner, to_onnx
+from crl_lightning.reporting import terminal
+from crl_lightning.workflows.run import Run
+
+Format = Literal["safetensors", "state_dict", "onnx"]
+_SUFFIXES: dict[str, Format] = {".safetensors": "safetensors", ".onnx": "onnx"}
+_SUFFIXES |= {".pt": "state_dict", ".pth": "state_dict"}
+_TOLERANCE = 1e-4
+_MAKER = "crl_lightning"
+
+
+class _Export(NamedTuple):
+    """The file's bytes, what the JSON says of them, and a model that was loaded from them."""
+
+    content: bytes
+    facts: dict[str, Any]
+    model: Callable[[Tensor], list[Tensor]]
+
+
+def load(
+    run: str | os.PathLike[str], encoder: nn.Module | None = None
+) -> tuple[Encoder, ScoringTransform]:
+    """A run's encoder, in eval mode, and the transform that makes its input from an image.
+
+    Args:
+        run: A run's folder or checkpoint.
+        encoder: The module, if the run's cannot be rebuilt from its class path.
+    """
+    trained = Run(run).encoder(encoder)
+    return trained, ScoringTransform(trained.image_size)
+
+
+def export(
+    run: str | os.PathLike[str],
+    *,
+    out: str | os.PathLike[str],
+    format: Format | None = None,
+    head: bool = True,
+    encoder: nn.Module | None = None,
+) -> Path:
+    """Write a run's network to a file that needs nothing of this package, and describe it in JSON.
+
+    Args:
+        run: A run's folder or checkpoint.
+        out: The file. Its description goes beside it, with .json added to the name.
+        format: By default from the file's suffix: .safetensors, .pt, .pth or .onnx.
+        head: Whether to include a probe's classifier.
+        encoder: The module, if the run's cannot be rebuilt from its class path.
+    """
+    source, path = Run(run), Path(out).expanduser()
+    kind = format or _SUFFIXES.get(path.suffix.lower())
+    require(kind in _SUFFIXES.values(), "Give --format safetensors, state_dict or onnx.")
+    require(
+        _SUFFIXES.get(path.suffix.lower(), kind) == kind,
+        f"{path.name} is no name for the format {kind}. Change the suffix or --format.",
+    )
+    beside = _description_path(path)
+    trained, classifier = source.encoder(encoder), source.classifier if head else None
+    layer = classifier and classifier.head
+    if kind == "onnx":
+        content = to_onnx(trained, layer)
+        outputs = ["features", "logits"][: 1 + bool(layer)]
+        candidates = iter([_Export(content, {"outputs": outputs}, onnx_runner(content))])
+    else:
+        candidates = _as_weights(source, trained, layer, kind == "safetensors")
+    made, error = _first_faithful(candidates, trained, layer)
+    facts = {
+        _MAKER: crl_lightning.__version__,
+        "format": kind,
+        "preprocessing": _preprocessing(trained),
+        "features": trained.width,
+        "classes": classifier and classifier.classes,
+        "step": source.stage.step,
+        "used_labels": source.split.used_labels,
+        "largest_difference": error,
+    }
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_write(path) as file:
+        file.write(made.content)
+        file.flush()  # a full disk must show before the old description goes
+        write_text(beside, json.dumps(facts | made.facts, indent=2) + "\n")
+    terminal.say(
+        f"Saved {path} and {beside.name}. Its outputs are the run's to within {error:.1g}."
+    )
+    if made.facts.get("constructor"):
+        terminal.say("\n".join(["The weights load strictly into:\n", *made.facts["constructor"]]))
+    return path
+
+
+def _description_path(path: Path) -> Path:
+    """Where the JSON goes, if neither file would replace anything but an earlier export."""
+    require(path.name and not path.is_dir(), f"{path} is a folder. Give --out a file name.")
+    beside = path.with_name(f"{path.name}.json")
+    try:
+        ours = _MAKER in json.loads(beside.read_bytes())
+    except (OSError, ValueError, TypeError):
+        ours = False
+    for taken in (each for each in (path, beside) if each.exists()):
+        require(ours, f"{taken} exists and is not an earlier export. Choose another --out.")
+    return beside
+
+
+def _preprocessing(encoder: Encoder) -> dict[str, Any]:
+    def numbers(values: Tensor) -> list[float]:
+        return [round(value, 7) for value in values.flatten().tolist()]
+
+    return {
+        "steps": "upright RGB; largest central square; resize; divide by 255; (x - mean) / std",
+        "size": encoder.image_size,
+        "interpolation": "bilinear, antialiased",
+        "mean": numbers(encoder.mean),
+        "std": numbers(encoder.std),
+        "input": "images: float32 [batch, 3, size, size]",
+    }
+
+
+def _as_weights(
+    source: Run, trained: Encoder, head: nn.Linear | None, safe: bool
+) -> Iterator[_Export]:
+    """The library's own classifier with the head as its last layer; else the head after it all."""
+    spec = source.checkpoint["encoder"]
+    described = spec["name"], spec["image_size"], spec["stem"], spec["args"]
+    own = trained.backbone.state_dict()
+
+    def exported(lines: list[str] | None, model: nn.Module, state: dict[str, Any]) -> _Export:
+        state = {
+            name: value.clone(memory_format=torch.contiguous_format)
+            for name, value in state.items()
+        }
+        if safe:
+            content = safetensors.torch.save(state, {"format": "pt"})
+            model.load_state_dict(safetensors.torch.load(content))
+        else:
+            torch.save(state, file := io.BytesIO())
+            content = file.getvalue()
+            model.load_state_dict(torch.load(io.BytesIO(content), weights_only=True))
+        facts = {"outputs": ["logits" if head else "features"], "constructor": lines}
+        return _Export(content, facts, lambda images: [model.eval()(images)])
+
+    require(
+        all(map(torch.is_tensor, own.values())),
+        "The encoder's state holds more than tensors. Use --format onnx.",
+    )
+    if head and (lines := standalone_code(*described, classes=head.out_features)):
+        model = _constructed(lines)
+        shapes = {name: t.shape for name, t in model.state_dict().items() if name not in own}
+        parts = list(head.state_dict().values())
+        if [shape.numel() for shape in shapes.values()] == [part.numel() for part in parts]:
+            last = {name: part.view(shapes[name]) for name, part in zip(shapes, parts, strict=True)}
+            yield exported(lines, model, own | last)
+    lines = None if spec["name"].startswith(OBJECT) else standalone_code(*described)
+    model = _constructed(lines) if lines else copy.deepcopy(trained.backbone)
+    if head is None:
+        yield exported(lines, model, own)
+    else:
+        sizes = head.in_features, head.out_features
+        lines = lines and [*lines, f"model = torch.nn.Sequential(model, torch.nn.Linear{sizes})"]
+        state = nn.Sequential(trained.backbone, head).state_dict()
+        yield exported(lines, nn.Sequential(model, nn.Linear(*sizes)), state)
+
+
+def _constructed(lines: list[str]) -> nn.Module:
+    """Run the very lines that the user will get. The run's values enter them only as literals."""
+    names: dict[str, Any] = {}
+    with torch.random.fork_rng(devices=[]):
+        exec("\n".join(lines), names)
+    return names["model"]
+
+
+@torch.no_grad()
+def _first_faithful(
+    candidates: Iterator[_Export], trained: Encoder, head: nn.Linear | None
+) -> tuple[_Export, float]:
+    """The first that gives the run's outputs at two batch sizes, and its largest difference."""
+    seeded, size = torch.Generator().manual_seed(0), trained.image_size
+    shapes = F.interpolate(torch.rand(4, 3, 4, 4, generator=seeded), size, mode="bilinear")
+    images = shapes.lerp(torch.rand(shapes.shape, generator=seeded), 0.2)
+    features = trained(images)
+    wanted = {"features": features, "logits": head and head(features)}
+    cause = ""
+    for made in candidates:
+        batches = ((images - trained.mean) / trained.std).split(3)
+        try:
+            found = [torch.cat(parts) for parts in zip(*map(made.model, batches), strict=True)]
+        except Exception as error:  # such as a batch size that the graph has fixed
+            cause = brief(error)
+            continue
+        pairs = list(zip(found, (wanted[name] for name in made.facts["outputs"]), strict=True))
+        errors = [float((a - b).abs().max()) for a, b in pairs]
+        limits = [_TOLERANCE * max(1, float(b.abs().max())) for _, b in pairs]
+        if all(error <= limit for error, limit in zip(errors, limits, strict=True)):
+            return made, max(errors)
+        cause = f"its outputs are up to {max(errors):.2g} from the run's"
+    raise UserError(
+        f"The export fails its check: {cause}. Nothing was written. Try another format."
+    )

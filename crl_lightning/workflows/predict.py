@@ -1,0 +1,108 @@
+"""`crl predict`."""
+
+import csv
+import io
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from torch import nn
+
+from crl_lightning.data.catalog import Catalog, open_catalog
+from crl_lightning.errors import UserError
+from crl_lightning.evaluation.features import Features
+from crl_lightning.files import atomic_write
+from crl_lightning.reporting import terminal
+from crl_lightning.workflows.config import PredictConfig
+from crl_lightning.workflows.inference import (
+    Inference,
+    Sink,
+    in_full_precision,
+    output_file,
+    skipped_note,
+)
+from crl_lightning.workflows.launch import launch
+from crl_lightning.workflows.run import Classifier
+from crl_lightning.workflows.settings import command_settings, detach_datasets, source_run
+
+_HEADER = re.compile(rb"path,class,probability(,class_\d+,probability_\d+)*\r?\n")
+_FORMULA = re.compile(r"\s*[=@]|[\t\r]|\s*[+-](?![\d.]*$)")
+
+
+def predict(
+    run: str | os.PathLike[str] | None = None,
+    *,
+    config: PredictConfig | str | os.PathLike[str] | None = None,
+    encoder: nn.Module | None = None,
+    **settings: Any,
+) -> Path:
+    """Write the likeliest classes of every readable image, in input order, to a CSV file.
+
+    Args:
+        run: A probe's folder or checkpoint, or the `Run` that `probe` returned.
+        config: A YAML file or a `PredictConfig`.
+        encoder: The module, if the run's cannot be rebuilt from its class path.
+        settings: Fields of `PredictConfig` that override `config`; `data` and `out` are required.
+    """
+    datasets = detach_datasets(settings)
+    chosen = command_settings(PredictConfig, run, config, settings)
+    source = source_run(chosen)
+    with in_full_precision(chosen) as hardware:
+        out = output_file(chosen.out, ".csv", _holds_predictions, "predictions")
+        if (classifier := source.classifier) is None:
+            raise UserError(
+                f"{source.path} has no classifier. Fit one with crl probe, and give its --out."
+            )
+        catalog = open_catalog(datasets.get("data", cast(str, chosen.data)))
+        if out.exists() and os.path.exists(catalog.name) and out.samefile(catalog.name):
+            raise UserError(f"{out} is the data itself. Choose another --out.")
+        writer = partial(_writing, out, catalog, classifier, chosen.top)
+        launch(Inference(source.encoder(encoder), catalog, chosen, hardware, writer), hardware)
+    return out
+
+
+def _holds_predictions(path: Path) -> bool:
+    with path.open("rb") as file:
+        return bool(_HEADER.fullmatch(file.readline(2**20)))
+
+
+def _as_text(cell: str) -> str:
+    """A spreadsheet would run a name that looks like a formula."""
+    return "'" + cell if _FORMULA.match(cell) else cell
+
+
+@contextmanager
+def _writing(out: Path, catalog: Catalog, classifier: Classifier, top: int) -> Iterator[Sink]:
+    out.parent.mkdir(parents=True, exist_ok=True)
+    images, classes = catalog.images, [_as_text(name) for name in classifier.classes]
+    top, written = min(top, len(classes)), 0
+    endings = ["", *(f"_{place}" for place in range(2, top + 1))]
+    with atomic_write(out) as file:
+
+        def write(rows: list[list[str]]) -> None:
+            text = io.StringIO()
+            csv.writer(text).writerows(rows)
+            file.write(text.getvalue().encode(errors="surrogateescape"))
+
+        def sink(features: Features) -> None:
+            nonlocal written
+            with torch.autocast("cpu", enabled=False):
+                chances, choices = classifier.head(features.values).softmax(dim=1).topk(top)
+            lines = []
+            for row, *best in zip(
+                *(t.tolist() for t in (features.rows, choices, chances)), strict=True
+            ):
+                cells = [(classes[index], f"{p:.6g}") for index, p in zip(*best, strict=True)]
+                name = _as_text(images.path(row) or images.name(row))
+                lines.append([name, *(cell for pair in cells for cell in pair)])
+            write(lines)
+            written += len(lines)
+
+        write([["path", *(name + end for end in endings for name in ("class", "probability"))]])
+        yield sink
+    terminal.say(f"Saved {written:,} predictions to {out}{skipped_note(catalog, written)}")
