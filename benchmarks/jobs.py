@@ -26,7 +26,8 @@ def measure(title: str, commands: dict[Path, list[object]]) -> list[str]:
             if summaries
         ]
         row.append(" / ".join(f"{100 * mean:.1f}" for mean in means))
-    return row
+    saving = sum(s.get("train/saving_s", 0) for s in summaries) / sum(f.seconds for f in finished)
+    return [*row, f"{saving:.2%}" if saving else ""]
 
 
 def main() -> None:
@@ -68,7 +69,7 @@ def main() -> None:
                     f"{title}, `crl embed`", {scratch / f"{title}.npz": ["embed", first, *data]}
                 ),
             ]
-        print_table(["job", "time", "peak", *SCORES], rows)
+        print_table(["job", "time", "peak", *SCORES, "saving"], rows)
 
 
 if __name__ == "__main__":

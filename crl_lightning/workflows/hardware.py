@@ -57,7 +57,7 @@ def global_rank() -> int:
 class Hardware:
     """The resolved `--devices` and `--trainer` settings.
 
-    `rehearsal` names a backend over which the ranks, even one, form a group on the first GPU alone.
+    `rehearsal` names a backend over which the ranks, even one, form a group on one device.
     """
 
     accelerator: str
@@ -131,7 +131,9 @@ class Hardware:
 
         `unused_parameters` allows layers that the loss never reaches, at a small cost in DDP.
         """
-        shared = [torch.device("cuda", 0)] * self.devices if self.rehearsal else None
+        first = torch.device("cuda:0" if self.accelerator == "cuda" else "cpu")
+        shared = [first] * self.devices if self.rehearsal else None
+        alone = TorchElasticEnvironment() if self.rehearsal else LightningEnvironment()
         ddp = DDPStrategy(
             parallel_devices=shared,
             process_group_backend=self.backend,
@@ -148,7 +150,7 @@ class Hardware:
             num_nodes=self.num_nodes,
             strategy=ddp if self.distributed else "auto",
             precision=self.precision,
-            plugins=[AtomicCheckpointIO(), launcher_environment() or LightningEnvironment()],
+            plugins=[AtomicCheckpointIO(), launcher_environment() or alone],
             benchmark=self.accelerator == "cuda",
             enable_checkpointing=False,
             enable_model_summary=False,

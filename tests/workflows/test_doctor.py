@@ -8,7 +8,7 @@ import crl_lightning as crl
 from crl_lightning import distributed
 from crl_lightning.cli import main
 from crl_lightning.methods import SimCLR
-from crl_lightning.workflows import rehearsal
+from crl_lightning.workflows import doctor, rehearsal
 from crl_lightning.workflows.hardware import Hardware
 from tests.support import on_ranks
 
@@ -38,6 +38,11 @@ def test_two_processes_pass_and_each_fault_is_found():
     assert healthy == {"gradients": True, "collectives": True, "bf16-mixed": True, **skipped}
     assert unsynchronised is False
     assert broken == {"gradients": False, "collectives": False, "bf16-mixed": False, **skipped}
+
+
+def test_one_rank_can_rehearse_in_a_group_of_its_own():
+    findings = doctor._findings(Hardware("cpu", 1, 1, "32-true", "gloo"), crl.DoctorConfig())
+    assert [f.name for f in findings if f.passed][:3] == ["gradients", "collectives", "32-true"]
 
 
 def test_the_command_fails_for_too_little_shared_memory(monkeypatch, capsys):
