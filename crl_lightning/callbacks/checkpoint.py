@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import pytorch_lightning as pl
 import torch
 from pytorch_lightning.plugins.io import TorchCheckpointIO
 
+from crl_lightning.callbacks.common import optimizer_tensors
 from crl_lightning.callbacks.history import History
 from crl_lightning.callbacks.monitor import Monitor
 from crl_lightning.distributed import max_over_ranks
@@ -87,7 +88,7 @@ class LastCheckpoint(pl.Callback):
         if trainer.global_step == self._seen:  # gradients that are being accumulated are not saved
             return
         self._seen = trainer.global_step
-        due = min(self._after_epoch, self._by_time) if trainer.is_last_batch else self._by_time
+        due = self._after_epoch if trainer.is_last_batch else self._by_time
         if max_over_ranks(time.monotonic() >= due, trainer.strategy.root_device):
             self.save(trainer)
 
@@ -132,16 +133,12 @@ class LastCheckpoint(pl.Callback):
 
 def _check_finite(trainer: pl.Trainer) -> None:
     device = trainer.strategy.root_device
-    moments = [state for optimizer in trainer.optimizers for state in optimizer.state.values()]
+    weights = filter(torch.is_tensor, trainer.lightning_module.state_dict().values())
     parts = {
-        "the weights are": [trainer.lightning_module.state_dict()],
-        "the optimiser's state is": moments,
+        "the weights are": list(weights),
+        "the optimiser's state is": optimizer_tensors(trainer),
     }
-    for what, states in parts.items():
-        finite = [tensor.isfinite().all().to(device) for tensor in _tensors(states)]
+    for what, tensors in parts.items():
+        finite = [tensor.isfinite().all().to(device) for tensor in tensors]
         if max_over_ranks(bool(finite) and not torch.stack(finite).all(), device):
             raise Diverged(what, trainer.global_step)
-
-
-def _tensors(states: list[Any]) -> Iterator[torch.Tensor]:
-    return (value for state in states for value in state.values() if torch.is_tensor(value))

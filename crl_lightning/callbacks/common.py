@@ -31,6 +31,12 @@ def pretraining_data(trainer: pl.Trainer, callback: pl.Callback) -> PretrainData
     return data
 
 
+def optimizer_tensors(trainer: pl.Trainer) -> list[torch.Tensor]:
+    """What the optimisers keep between steps."""
+    states = [state for optimizer in trainer.optimizers for state in optimizer.state.values()]
+    return [value for state in states for value in state.values() if torch.is_tensor(value)]
+
+
 def log_verdict(loggers: Iterable[Logger], verdict: Verdict, previous: Verdict | None) -> None:
     """Show `verdict` in W&B, with an alert if it is bad and `previous` was not the same."""
     news = previous is None or (previous.state, previous.bad) != (verdict.state, verdict.bad)

@@ -11,7 +11,7 @@ from typing import Any, cast
 import pytorch_lightning as pl
 import torch
 
-from crl_lightning.callbacks.common import pretraining_data
+from crl_lightning.callbacks.common import optimizer_tensors, pretraining_data
 from crl_lightning.data.parallel import local_ranks
 from crl_lightning.distributed import gather_objects
 from crl_lightning.networks import Encoder
@@ -91,8 +91,7 @@ def _room(trainer: pl.Trainer) -> float:
     allowed = total * torch.cuda.get_per_process_memory_fraction(device)
     available = min(free + torch.cuda.memory_reserved(device), allowed)
     # A resumed run has its moments already, and must come to the same answer.
-    states = [state for optimizer in trainer.optimizers for state in optimizer.state.values()]
-    moments = sum(v.nbytes for state in states for v in state.values() if torch.is_tensor(v))
+    moments = sum(tensor.nbytes for tensor in optimizer_tensors(trainer))
     taken = torch.cuda.memory_allocated(device) - moments + _COPIES_OF_WEIGHTS * weights
     return _USABLE["cuda"] * (available - taken)
 

@@ -137,8 +137,8 @@ class _Chunks(torch.autograd.Function):
         ctx: Any, passes: _Passes, chunks: Sequence[Tensor], images: Tensor, *weights: Tensor
     ) -> Tensor:
         ctx.passes, ctx.chunks, ctx.streams, ctx.weights = passes, chunks, [], weights
-        features, moved = [], passes.buffers.flat().zero_()
         start = passes.buffers.flat()
+        features, moved = [], torch.zeros_like(start)
         for chunk in chunks:
             ctx.last = None  # only the last chunk's activations are kept, which spares it a pass
             ctx.streams.append(_Streams(passes.resident))
