@@ -8,7 +8,7 @@ class UserError(ValueError):
 class Diverged(UserError):
     """Numbers that are no longer finite. `what` ends in its verb, as in "the loss is"."""
 
-    cure = "lower --optimizer.lr or raise --method.temperature, and use a new --out"
+    cure = "lower --optimizer.lr or raise any --method.temperature, and use a new --out"
 
     def __init__(self, what: str, step: int | None = None) -> None:
         self.step = step

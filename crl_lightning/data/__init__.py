@@ -7,12 +7,14 @@ from crl_lightning.data.pretraining import (
     PretrainDataModule,
     UnlabeledDataModule,
 )
+from crl_lightning.data.supervised import SupervisedDataModule
 
 __all__ = [
     "Corpus",
     "LabeledDataModule",
     "LatentClassDataModule",
     "PretrainDataModule",
+    "SupervisedDataModule",
     "UnlabeledDataModule",
     "load_corpus",
 ]

@@ -7,12 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from crl_lightning.data.cache import Mapped
 from crl_lightning.data.catalog import Catalog
 from crl_lightning.data.images import Images
 from crl_lightning.data.scan import content_hash
 from crl_lightning.data.sources import npz
 from crl_lightning.data.sources.columns import Columns
 from crl_lightning.data.sources.listing import Groups, Items
+from crl_lightning.data.spill import allocate, memory_limit
 from crl_lightning.data.unreadable import Ledger
 from crl_lightning.errors import require
 
@@ -75,7 +77,10 @@ def _arrays(path: Path) -> dict[str, np.ndarray]:
             f"{path} has no labels array, but has {unknown[:6]}. Name the labels `labels`, "
             "or save the embeddings alone to measure only their health.",
         )
-        return {name: npz.load_member(path, file, name, cure) for name in _NAMES if name in file}
+        found = {
+            n: npz.map_member(path, file, n, cure, memory_limit()) for n in _NAMES if n in file
+        }
+        return {name: a.array if isinstance(a, Mapped) else a for name, a in found.items()}
 
 
 def _matrix(path: Path, name: str, array: np.ndarray, normalize: bool) -> Tensor:
@@ -91,7 +96,12 @@ def _matrix(path: Path, name: str, array: np.ndarray, normalize: bool) -> Tensor
         f"{path}: {name} has {array.shape[1]:,} columns. Reduce them to {MAX_WIDTH:,} or fewer.",
     )
     single = array.dtype.kind == "f" and array.dtype.itemsize <= 4
-    array = np.ascontiguousarray(array, np.float32 if single else np.float64)
+    kind = np.float32 if single else np.float64
+    if array.dtype != kind or not array.flags.carray:  # such as one that is mapped from the file
+        room = allocate(
+            len(array), array.shape[1], dtype=torch.float32 if single else torch.float64
+        ).numpy()
+        room[:], array = array, room
     bad = np.flatnonzero(~(np.maximum(array.max(axis=1), -array.min(axis=1)) <= MAX_MAGNITUDE))
     require(
         not len(bad),
@@ -101,5 +111,5 @@ def _matrix(path: Path, name: str, array: np.ndarray, normalize: bool) -> Tensor
     values = torch.from_numpy(array)
     if normalize:
         lengths = torch.linalg.vector_norm(values, dim=1, keepdim=True, dtype=torch.float64)
-        values = values / lengths.where(lengths > 0, 1).to(values.dtype)
+        values /= lengths.where(lengths > 0, 1).to(values.dtype)
     return values

@@ -1,13 +1,16 @@
 """Spreading work over the cores that this process may use."""
 
 import logging
+import math
 import os
 import shutil
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import cache
 from itertools import pairwise
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -52,6 +55,15 @@ def cores_per_rank() -> int:
     if "LOCAL_WORLD_SIZE" not in os.environ and "SLURM_CPUS_PER_TASK" in os.environ:
         return min(cores(), int(os.environ["SLURM_CPUS_PER_TASK"]))  # it may be bound to those
     return max(1, cores() // local_ranks())
+
+
+def host_memory() -> float:
+    """The bytes of this machine, or of its container."""
+    limits = [math.inf]
+    with suppress(AttributeError, OSError, ValueError):
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(limits)
 
 
 def local_ranks() -> int:

@@ -48,6 +48,11 @@ class HostViews:
         self.tensor = tensor
 
 
+def tensor_of(views: Tensor | HostViews) -> Tensor:
+    """The views, wherever they are."""
+    return views.tensor if isinstance(views, HostViews) else views
+
+
 class PretrainDataModule(pl.LightningDataModule):
     """Batches that depend only on the seed, the epoch and the position.
 

@@ -30,6 +30,16 @@ def view_keys(seed: int, epoch: int, index: int, shape: tuple[int, ...]) -> np.n
     return np.random.default_rng([seed, _KEYS, epoch, index]).integers(2**63, size=shape)
 
 
+def place_in_class(labels: np.ndarray, keys: np.ndarray | None = None) -> np.ndarray:
+    """Each entry's place among those of its class, counted from 0, in the order of `keys`."""
+    # NumPy sorts 16 bits by radix, which is several times faster.
+    labels = labels.astype(np.int16) if labels.max(initial=0) < 2**15 else labels
+    order = np.argsort(labels, kind="stable") if keys is None else np.lexsort((keys, labels))
+    counts, places = np.bincount(labels), np.empty(len(labels), int)
+    places[order] = np.arange(len(labels)) - np.repeat(counts.cumsum() - counts, counts)
+    return places
+
+
 class ShuffledSampler:
     """Every image once an epoch, in a new order."""
 

@@ -1,38 +1,95 @@
-"""The probe's accuracies, as shares of images."""
+"""A classifier's accuracies, each with an interval."""
+
+import math
+from typing import NamedTuple
 
 import torch
+from scipy.stats import t
 from torch import Tensor
-from torchmetrics import MetricCollection
-from torchmetrics.classification import MulticlassAccuracy
 
 from crl_lightning.evaluation.features import Features
 from crl_lightning.evaluation.linear import LinearHead
 
-_CHUNK = 1024
+CONFIDENCE = 0.95
+_TOP, _WAYS = (1, 5), (2, 5)
 
 
-def probe_scores(head: LinearHead, features: Features) -> dict[str, float]:
-    """`probe/top1` and `probe/top5` on `features`, which already hold every rank's images."""
-    classes = len(head.bias)
-    # torchmetrics would average over classes by default, and refuses a k above their number.
-    metrics = MetricCollection(
-        {
-            f"probe/top{k}": MulticlassAccuracy(
-                classes, top_k=min(k, classes), average="micro", sync_on_compute=False
-            )
-            for k in (1, 5)
-        },
-        compute_groups=False,
-    )
-    for values, labels in zip(
-        features.values.split(_CHUNK), features.labels.split(_CHUNK), strict=True
-    ):
-        metrics.update(head.logits(values.to(head.weight.device)).cpu(), labels.cpu())
-    return {name: float(value) for name, value in metrics.compute().items()}
+class Answers(NamedTuple):
+    """For each image: how many classes came before its own, the first one, and its probability."""
+
+    rivals: Tensor
+    choices: Tensor
+    confidence: Tensor
+
+    @classmethod
+    def of(cls, head: LinearHead, features: Features) -> "Answers":
+        """The answers of `head`, on the CPU. Of equal logits, the earlier class comes first."""
+        parts = []
+        for logits, labels in head.over(features):
+            own, labels = logits.gather(1, labels[:, None]), labels[:, None]
+            earlier = torch.arange(logits.shape[1], device=logits.device) < labels
+            rivals = ((logits > own) | ((logits == own) & earlier)).sum(dim=1)
+            largest, choices = logits.max(dim=1)
+            parts.append((rivals, choices, (largest - logits.logsumexp(dim=1)).exp()))
+        return cls(*(torch.cat(part).cpu() for part in zip(*parts, strict=True)))
+
+    def top(self) -> dict[str, Tensor]:
+        """Which images count for `top1` and for `top5`."""
+        return {f"top{k}": self.rivals < k for k in _TOP}
+
+    def shares(self, prefix: str) -> dict[str, float]:
+        """Those two accuracies alone, under `prefix`."""
+        return {f"{prefix}/{k}": float(hits.double().mean()) for k, hits in self.top().items()}
+
+    def among(self, ways: int, classes: int) -> Tensor:
+        """The chance that each image's class beats `ways` - 1 others, drawn at random."""
+        others = torch.arange(ways - 1)
+        beaten = (classes - 1 - self.rivals[:, None].double() - others).clamp(min=0)
+        return (beaten / (classes - 1 - others)).prod(dim=1)
 
 
-def probe_correct(head: LinearHead, features: Features) -> Tensor:
+def hits_of(head: LinearHead, features: Features) -> Tensor:
     """Whether the head's first choice is right, for each image: bool [N] on the CPU."""
-    chunks = features.values.split(_CHUNK)
-    choices = [head.logits(values.to(head.weight.device)).argmax(dim=1) for values in chunks]
-    return torch.cat(choices).cpu() == features.labels.cpu()
+    hits = [logits.argmax(dim=1) == labels for logits, labels in head.over(features)]
+    return torch.cat(hits).cpu()
+
+
+def with_interval(
+    name: str, hits: Tensor, units: Tensor, weights: Tensor | None = None
+) -> dict[str, float]:
+    """The mean of `hits`, [N] or [draws, N] in [0, 1], and its interval as `_low` and `_high`.
+
+    It is Wilson's, for as many independent images as would give the same variance. That variance
+    lets the images of one of `units` err together, and includes the scatter between draws.
+    """
+    hits = torch.atleast_2d(hits)
+    weights = torch.ones(len(units)).double() if weights is None else weights.double()
+    weights, units = weights / weights.sum(), units.unique(return_inverse=True)[1]
+    each = hits.sum(dim=0, dtype=torch.float64) / len(hits)
+    mean = min(1.0, float((each * weights).sum()))
+    shares = torch.bincount(units, weights)
+    freedom = max(1, len(shares) - 1)
+    variance = float(torch.bincount(units, weights * (each - mean)).square().sum())
+    variance *= len(shares) / freedom
+    if len(hits) > 1:
+        variance += float(torch.stack([weights @ draw.double() for draw in hits]).var()) / len(hits)
+    # With all right or all wrong, nothing shows how alike a unit's images are.
+    count = mean * (1 - mean) / variance if variance > 1e-20 else 1 / float(shares.square().sum())
+    spread = t.ppf((1 + CONFIDENCE) / 2, freedom) ** 2 / count
+    centre, reach = mean + spread / 2, math.sqrt(spread * mean * (1 - mean) + spread**2 / 4)
+    low, high = ((centre + sign * reach) / (1 + spread) for sign in (-1, 1))
+    return {name: mean, f"{name}_low": max(0.0, float(low)), f"{name}_high": min(1.0, float(high))}
+
+
+def classifier_scores(
+    prefix: str, answers: Answers, labels: Tensor, units: Tensor, classes: int
+) -> dict[str, float]:
+    """Top-1 and top-5 over images; `balanced`, `avg_2` and `avg_5` over classes."""
+    by_class, scores = 1 / torch.bincount(labels)[labels].double(), dict[str, float]()
+    for name, hits in answers.top().items():
+        scores |= with_interval(f"{prefix}/{name}", hits, units)
+    scores |= with_interval(f"{prefix}/balanced", answers.rivals == 0, units, by_class)
+    for ways in (ways for ways in _WAYS if ways <= classes):
+        chances = answers.among(ways, classes)
+        scores |= with_interval(f"{prefix}/avg_{ways}", chances, units, by_class)
+    return scores

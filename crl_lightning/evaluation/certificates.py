@@ -64,7 +64,7 @@ def withheld(
     elif outside and not config.unseen:
         reason = (
             f"There is no telling what {outside} was trained or selected on. If it never met the "
-            "held-out data, run crl diagnose with --certificate.unseen."
+            "held-out data, run crl diagnose or crl probe with --certificate.unseen."
         )
     else:
         return {}

@@ -11,15 +11,17 @@ from crl_lightning.data.embeddings import EmbeddingFile
 from crl_lightning.data.positives import EXAMPLES, distinct_rows
 from crl_lightning.data.record import Role
 from crl_lightning.data.sources.listing import UNLABELED, Declared
-from crl_lightning.evaluation.accuracy import probe_correct
+from crl_lightning.data.spill import allocate
 from crl_lightning.evaluation.bounds import Sample, Setting, bound_scores
-from crl_lightning.evaluation.certificates import CertificateConfig, certificate_scores, withheld
+from crl_lightning.evaluation.certificates import CertificateConfig, withheld
 from crl_lightning.evaluation.features import Features
-from crl_lightning.evaluation.linear import LogisticRegression, choose_penalty
+from crl_lightning.evaluation.linear import chunk_rows
+from crl_lightning.evaluation.probing import Fitted, fit_probe
+from crl_lightning.evaluation.suite import Reported
 from crl_lightning.evaluation.watch import HEALTH_IMAGES, Check, monitored_rows
 from crl_lightning.theory.health import feature_shape, positive_scores, uniformity
 
-_OUTSIDE = "the encoder behind these embeddings"
+OUTSIDE = "the encoder behind these embeddings"
 
 
 class Embeddings(NamedTuple):
@@ -31,13 +33,14 @@ class Embeddings(NamedTuple):
     largest: float  # of the values' magnitudes
 
     @classmethod
-    def split(cls, file: EmbeddingFile, seed: int) -> "Embeddings":
-        """A declared split that leaves a class nothing to fit on must not stop the bounds."""
+    def split(cls, file: EmbeddingFile, seed: int, as_declared: bool = False) -> "Embeddings":
+        """A declared split that leaves a class nothing to fit on is refused only `as_declared`."""
         catalog = file.catalog
         fitted = catalog.labels[catalog.splits == Declared.TRAIN]
         usable = np.isin(np.arange(len(catalog.classes)), fitted).all()
         drawn = replace(catalog, splits=np.zeros_like(catalog.splits))
-        corpus = load_corpus(catalog if usable else drawn, split_seed=seed)
+        sources = [catalog, catalog] if as_declared else [catalog if usable else drawn]
+        corpus = load_corpus(*sources, split_seed=seed)
         largest = max(float(file.values.max()), -float(file.values.min())) or 1.0
         return cls(file, corpus, bool(usable or not len(fitted)), largest)
 
@@ -45,7 +48,13 @@ class Embeddings(NamedTuple):
         """These rows in float32, scaled to suit it. No accuracy depends on the scale."""
         values, index = self.file.values, torch.from_numpy(rows)
         labels = torch.from_numpy(self.corpus.labeled.labels[rows])
-        return Features((values[index] / self.largest).float(), labels, index)
+        scaled, size = (
+            allocate(len(rows), values.shape[1]),
+            chunk_rows(values.device, values.shape[1]),
+        )
+        for room, part in zip(scaled.split(size), index.split(size), strict=True):
+            room.copy_(values[part] / self.largest)
+        return Features(scaled, labels, index)
 
     def sample(self, rows: np.ndarray) -> Sample:
         """These rows as they are."""
@@ -81,20 +90,21 @@ class Embeddings(NamedTuple):
         sample = self.sample(rows)
         return bound_scores(sample, setting, views=sample)
 
+    def probe(
+        self, device: torch.device, penalty: float | None = None, folds: int | None = None
+    ) -> tuple[Fitted, Reported]:
+        """Fit a probe on the training rows, to score on the reported."""
+        corpus = self.corpus
+        features = self.features(corpus.rows(Role.TRAIN, Role.MONITOR, Role.VALIDATION))
+        fitted = fit_probe(corpus, features, device, penalty, folds)
+        return fitted, Reported(corpus, self.features(corpus.rows(Role.REPORTED)))
+
     def certificates(self, setting: Setting, config: CertificateConfig) -> dict[str, Any]:
-        """Fit a probe and class means on the training rows, and certify them on the reported."""
-        corpus, classes = self.corpus, len(self.corpus.labeled.classes)
+        """Those of a probe and of class means."""
         if not self.as_declared:
             return {"certificate/withheld": "The file's split leaves a class with no train row."}
-        if reason := withheld(corpus, _OUTSIDE, config, setting):
+        if reason := withheld(self.corpus, OUTSIDE, config, setting):
             return dict(reason)
-        train, tune = corpus.rows(Role.TRAIN), corpus.rows(Role.MONITOR, Role.VALIDATION)
-        penalty = choose_penalty(self.features(train), self.features(tune), classes)
-        fit, held_out = corpus.rows(Role.TRAIN, Role.MONITOR), corpus.rows(Role.REPORTED)
-        head = LogisticRegression(self.features(fit), classes).solve(penalty)
-        reported, means = (
-            self.features(held_out),
-            (self.sample(fit), self.sample(held_out), setting),
-        )
-        correct = probe_correct(head, reported)
-        return certificate_scores(corpus, reported, correct, _OUTSIDE, config, means)
+        fitted, reported = self.probe(torch.device("cpu"))
+        fit, held_out = (self.sample(f.rows.numpy()) for f in (fitted.train, reported.features))
+        return reported.certificates(fitted.head, OUTSIDE, config, (fit, held_out, setting))

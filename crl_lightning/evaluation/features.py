@@ -1,6 +1,6 @@
 """Running a frozen encoder over images, on every rank."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from crl_lightning.data.labeled import LabeledBatch
 from crl_lightning.data.positives import PositiveBatch, Positives
+from crl_lightning.data.spill import allocate
 from crl_lightning.distributed import gather_objects
 from crl_lightning.errors import Diverged
 from crl_lightning.networks import Encoder, evaluating, to_float
@@ -22,7 +23,18 @@ class Features(NamedTuple):
 
     def select(self, chosen: Tensor) -> "Features":
         """The entries that a mask or an index chooses."""
-        return Features(*(part[chosen.to(part.device)] for part in self))
+        if chosen.dtype == torch.bool and chosen.all():
+            return self
+        places = torch.arange(len(self.rows), device=self.rows.device)[chosen.to(self.rows.device)]
+        values = self.values
+        room = allocate(len(places), values.shape[1], values.device, values.dtype).to(values.device)
+        values = torch.index_select(values, 0, places, out=room)
+        return Features(values, self.labels[places], self.rows[places])
+
+    def chunks(self, size: int, device: torch.device | None) -> Iterator["Features"]:
+        """So many entries at a time, on `device`: the whole may not fit there, or in memory."""
+        for parts in zip(*(part.split(max(1, size)) for part in self), strict=True):
+            yield Features(*parts).to(device or self.values.device)
 
     def to(self, device: torch.device | str) -> "Features":
         """The same features on `device`."""
@@ -49,6 +61,27 @@ def collect(parts: Iterable[Features]) -> Features:
     if not features.values.isfinite().all():
         raise Diverged("the encoder's features are")
     return features
+
+
+class Extraction:
+    """The features of up to `count` images, on the CPU. Every rank must add a batch at a time."""
+
+    def __init__(self, encoder: Encoder, count: int) -> None:
+        self.encoder, self._filled = encoder, 0
+        numbers = torch.empty(2, count, dtype=torch.long)
+        self._room = Features(allocate(count, encoder.width), *numbers)
+
+    def add(self, batch: LabeledBatch) -> None:
+        """Encode this rank's batch, and keep every rank's."""
+        joined = collect([encode(self.encoder, batch)])
+        for room, part in zip(self._room, joined, strict=True):
+            room[self._filled : self._filled + len(part)] = part
+        self._filled += len(joined.rows)
+
+    @property
+    def features(self) -> Features:
+        """What has been added, in row order."""
+        return Features(*(room[: self._filled] for room in self._room))
 
 
 def encode_positives(

@@ -1,22 +1,23 @@
 """Multinomial logistic regression on fixed features, solved to convergence."""
 
-import math
-from typing import NamedTuple
+import copy
+from collections.abc import Iterator
+from typing import NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from crl_lightning.data.spill import allocate
 from crl_lightning.evaluation.features import Features
 
-DEFAULT_PENALTY = 1e-2
-PENALTIES = tuple(10 ** (-step / 2) for step in range(15))  # 1 down to 1e-7
 GRADIENT_TOLERANCE = 1e-5
 ROUGH_TOLERANCE = 1e-3  # enough to rank penalties, and for curves
 _MAX_ITERATIONS = 2000
 _CURVATURE = 0.05  # a typical second derivative of the loss in one logit
 _LOSS_FLOOR = 1e-3
-_CHUNK_ELEMENTS = 2**24
+_LOWEST_LOGIT = -40  # further down, probabilities are denormal, and slow a CPU to a crawl
+_CHUNK_ELEMENTS = {"cpu": 2**20, "cuda": 2**26}  # a CPU's chunk stays in its cache
 
 
 class LinearHead(NamedTuple):
@@ -29,6 +30,21 @@ class LinearHead(NamedTuple):
         """[N, D] -> [N, C]."""
         return F.linear(values, self.weight, self.bias)
 
+    def to(self, device: torch.device) -> "LinearHead":
+        """The same head on `device`."""
+        return LinearHead(self.weight.to(device), self.bias.to(device))
+
+    def over(self, features: Features) -> Iterator[tuple[Tensor, Tensor]]:
+        """The logits and the labels of `features`, in chunks, on the head's device."""
+        device = self.weight.device
+        for part in features.chunks(chunk_rows(device, *self.weight.shape), device):
+            yield self.logits(part.values), part.labels
+
+
+def chunk_rows(device: torch.device, *widths: int) -> int:
+    """How many rows of these widths to work on at once."""
+    return max(256, _CHUNK_ELEMENTS.get(device.type, _CHUNK_ELEMENTS["cuda"]) // max(widths))
+
 
 class LogisticRegression:
     """Minimises mean cross-entropy + penalty / 2 * |W|^2, with W on standardised features.
@@ -37,20 +53,34 @@ class LogisticRegression:
     number of iterations, not the solution. Each `solve` starts from the last one's answer.
     """
 
-    def __init__(self, train: Features, classes: int) -> None:
-        values = train.values
-        self._labels = train.labels
-        self._chunk = max(1, _CHUNK_ELEMENTS // max(classes, values.shape[1]))
-        spread, self._mean = torch.std_mean(values, dim=0, correction=0)
+    def __init__(self, train: Features, classes: int, device: torch.device | None = None) -> None:
+        device, (count, width) = device or train.values.device, train.values.shape
+        self._chunk, self._device = chunk_rows(device, classes, width), device
+
+        def chunks() -> Iterator[Tensor]:
+            return (part.values for part in train.chunks(self._chunk, device))
+
+        total = torch.zeros(width, dtype=torch.float64, device=device)
+        self._mean = (sum((part.double().sum(0) for part in chunks()), total) / count).float()
+        centred = (part - self._mean for part in chunks())
+        spread = (sum((part.double().square().sum(0) for part in centred), total) / count).sqrt()
         # A feature that varies by rounding alone must not be blown up into noise.
-        scale = (1 / spread).where(spread > 1e-6 * self._mean.abs() + 1e-20, 0.0)
-        self._rotated = (values - self._mean).mul_(scale)
-        covariance = sum((part.T @ part).double() for part in self._rotated.split(self._chunk))
-        variances, basis = (part.float() for part in torch.linalg.eigh(covariance / len(values)))
-        for part in self._rotated.split(self._chunk):
-            part.copy_(part @ basis)
+        scale = (1 / spread).where(spread > 1e-6 * self._mean.abs() + 1e-20, 0.0).float()
+        standard = ((part - self._mean).mul_(scale) for part in chunks())
+        covariance = sum((part.T @ part).double() for part in standard)
+        variances, basis = (part.float() for part in torch.linalg.eigh(covariance / count))
         self._variances, self._basis = variances.clamp(min=0), scale[:, None] * basis
-        self._weight, self._bias = values.new_zeros(classes, len(basis)), values.new_zeros(classes)
+        self._rotated = allocate(count, width, device)
+        for room, part in zip(self._rotated.split(self._chunk), chunks(), strict=True):
+            room.copy_((part - self._mean) @ self._basis)
+        self._labels, self._places = train.labels.to(device), torch.arange(count)
+        self._weight, self._bias = basis.new_zeros(classes, width), basis.new_zeros(classes)
+
+    def on(self, places: Tensor) -> Self:
+        """The problem of only these entries, from the last answer. They share the standardising."""
+        part = copy.copy(self)
+        part._places = places.sort().values
+        return part
 
     def solve(self, penalty: float, tolerance: float = GRADIENT_TOLERANCE) -> LinearHead:
         """The minimiser for this penalty."""
@@ -78,34 +108,31 @@ class LogisticRegression:
         weight = self._weight @ self._basis.T
         return LinearHead(weight, self._bias - weight @ self._mean)
 
+    def _entries(self) -> Iterator[tuple[Tensor, Tensor]]:
+        rotated, everything = self._rotated, len(self._places) == len(self._rotated)
+        if everything:
+            yield from zip(rotated.split(self._chunk), self._labels.split(self._chunk), strict=True)
+            return
+        buffer = rotated.new_empty(min(self._chunk, len(self._places)), rotated.shape[1])
+        for places in self._places.to(rotated.device).split(self._chunk):
+            values = torch.index_select(rotated, 0, places, out=buffer[: len(places)])
+            yield values, self._labels[places]
+
     def _cross_entropy(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The mean loss and its gradients, in chunks so that N x C logits are never held."""
         loss = weight.new_zeros((), dtype=torch.float64)
         weight_gradient, bias_gradient = torch.zeros_like(weight), torch.zeros_like(bias)
-        for values, labels in zip(
-            self._rotated.split(self._chunk), self._labels.split(self._chunk), strict=True
-        ):
-            # Near-certain predictions lose their whole loss to rounding in float32.
-            log_probabilities = F.linear(values, weight, bias).log_softmax(1, torch.float64)
-            loss -= log_probabilities.gather(1, labels[:, None]).sum()
-            residual = log_probabilities.exp_()
-            residual[torch.arange(len(labels), device=labels.device), labels] -= 1
-            weight_gradient.addmm_(residual.T.float(), values)
-            bias_gradient += residual.sum(dim=0)
-        count = len(self._labels)
+        for values, labels in self._entries():
+            values, own = values.to(self._device), labels[None]
+            logits = torch.addmm(bias[:, None], weight, values.T)
+            shortfall = logits.sub_(logits.amax(dim=0)).gather(0, own).double()
+            odds = logits.clamp_(min=_LOWEST_LOGIT).exp_().scatter_(0, own, 0)
+            # The rivals are summed apart, or near-certain predictions lose their loss to rounding.
+            rivals = odds.sum(dim=0, keepdim=True)
+            total = rivals + shortfall.exp()
+            loss += (total.log() - shortfall).sum()
+            residual = odds.scatter_(0, own, -rivals).mul_(total.reciprocal().float())
+            weight_gradient.addmm_(residual, values)
+            bias_gradient += residual.sum(dim=1)
+        count = len(self._places)
         return loss / count, weight_gradient / count, bias_gradient / count
-
-
-def choose_penalty(train: Features, monitor: Features, classes: int) -> float:
-    """The penalty of least cross-entropy on `monitor`, which is steadier there than accuracy."""
-    if not len(monitor.labels) or not len(train.labels):
-        return DEFAULT_PENALTY
-    problem = LogisticRegression(train, classes)
-    best_loss, best = math.inf, DEFAULT_PENALTY
-    for penalty in PENALTIES:
-        logits = problem.solve(penalty, ROUGH_TOLERANCE).logits(monitor.values)
-        loss = float(F.cross_entropy(logits, monitor.labels))
-        if loss > best_loss:
-            break
-        best_loss, best = loss, penalty
-    return best

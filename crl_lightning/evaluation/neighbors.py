@@ -1,63 +1,92 @@
-"""Scores that need no fitting: nearest neighbours, and class means of a few examples."""
+"""The nearest neighbours' vote. The search is exact, though most of it may run in bf16."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from crl_lightning.evaluation.features import Features
+from crl_lightning.losses.precision import has_fast_bf16
 
 KNN_NEIGHBORS, KNN_TEMPERATURE = 20, 0.07
-_CHUNK_ELEMENTS = 2**24
+_QUERIES, _BLOCK = 512, 2**14
+_SHORTLIST = 2.5  # times the neighbours wanted
+_FEWEST_PAIRS = 2**24  # that repay a shortlist
+_ROUNDING = 2**-8  # of one number to bf16
+_GATHERED = 2**20
 
 
-def knn_hits(train: Features, test: Features, k: int = KNN_NEIGHBORS) -> Tensor:
+def knn_hits(
+    train: Features, test: Features, k: int = KNN_NEIGHBORS, device: torch.device | None = None
+) -> Tensor:
     """1 for each test image that the k most cosine-similar get right, and otherwise 0.
 
     Each votes with the weight exp(similarity / T).
     """
-    bank = F.normalize(train.values)
-    classes = int(train.labels.max()) + 1
-    chunk = max(1, _CHUNK_ELEMENTS // len(bank))
-    # One buffer: a new one for each chunk fragments the heap, by a gigabyte on CIFAR-10.
-    buffer = bank.new_empty(min(chunk, len(test.labels)), len(bank))
-    hits = []
-    for queries, labels in zip(test.values.split(chunk), test.labels.split(chunk), strict=True):
-        similarities = torch.mm(F.normalize(queries), bank.T, out=buffer[: len(queries)])
-        similarity, nearest = similarities.topk(min(k, len(bank)))
-        votes = similarity.new_zeros(len(queries), classes)
-        votes.scatter_add_(1, train.labels[nearest], ((similarity - 1) / KNN_TEMPERATURE).exp())
-        hits.append(votes.argmax(dim=1) == labels)
-    return torch.cat(hits).cpu().double()
-
-
-def few_shot_hits(train: Features, test: Features, shots: int, draws: int, seed: int = 0) -> Tensor:
-    """How often the nearest mean of `shots` examples a class is right, for each test image.
-
-    Features are centred on the training mean and normalised; nearness is cosine. A class with
-    fewer examples gives all that it has.
-    """
-    centre = train.values.mean(dim=0)
-    queries = F.normalize(test.values - centre)
-    classes, index, counts = train.labels.cpu().unique(return_inverse=True, return_counts=True)
-    place_in_class = torch.arange(len(index)) - (counts.cumsum(0) - counts).repeat_interleave(
-        counts
+    similarities, places = nearest(train, test, k, device or train.values.device)
+    weights, hits = ((similarities - 1) / KNN_TEMPERATURE).exp(), []
+    parts, classes = (
+        (weights, train.labels.cpu()[places], test.labels.cpu()),
+        train.labels.max() + 1,
     )
-    generator = torch.Generator().manual_seed(seed)
-    device = queries.device
-    correct = torch.zeros_like(test.labels)
-    for _ in range(draws):
-        shuffled = torch.randperm(len(index), generator=generator)
-        chosen = shuffled[index[shuffled].argsort(stable=True)][place_in_class < shots]
-        support = F.normalize(train.values[chosen.to(device)] - centre)
-        means = support.new_zeros(len(classes), support.shape[1])
-        means = F.normalize(means.index_add_(0, index[chosen].to(device), support))
-        chunks = queries.split(max(1, _CHUNK_ELEMENTS // len(classes)))
-        nearest = torch.cat([(chunk @ means.T).argmax(dim=1) for chunk in chunks])
-        correct += classes.to(device)[nearest] == test.labels
-    return correct.cpu().double() / draws
+    for weight, voted, labels in zip(*(part.split(_QUERIES) for part in parts), strict=True):
+        votes = weight.new_zeros(len(labels), int(classes)).scatter_add_(1, voted, weight)
+        hits.append(votes.argmax(dim=1) == labels)
+    return torch.cat(hits).double()
 
 
-def neighbor_hits(train: Features, test: Features, draws: int, seed: int = 0) -> dict[str, Tensor]:
-    """Each test image's kNN, 1-shot and 5-shot result, under the metrics' names."""
-    few_shot = {f"fewshot/{n}": few_shot_hits(train, test, n, draws, seed) for n in (1, 5)}
-    return {"knn/top1": knn_hits(train, test), **few_shot}
+def nearest(train: Features, test: Features, k: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Each test entry's k largest cosine similarities and their places in `train`, on the CPU."""
+    k, pairs = min(k, len(train.rows)), len(train.rows) * len(test.rows)
+    wanted = round(_SHORTLIST * k)
+    if pairs < _FEWEST_PAIRS or wanted > len(train.rows) or not has_fast_bf16(device.type):
+        return _search(train, test, k, device, torch.float32)[:2]
+    rough, places, error = _search(train, test, wanted, device, torch.bfloat16)
+    similarities, order = _similarities(train, test, places, device).topk(k)
+    places = places.gather(1, order)
+    # Where rounding could have kept a nearer entry off the shortlist, search again.
+    if (unsure := similarities[:, -1] < rough[:, -1] + error).any():
+        again = _search(train, test.select(unsure), k, device, torch.float32)
+        similarities[unsure], places[unsure] = again[:2]
+    return similarities, places
+
+
+def _search(
+    train: Features, test: Features, k: int, device: torch.device, dtype: torch.dtype
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The same with products in `dtype`, and a limit on each test entry's rounding error.
+
+    Features often share most of their length, so a centre is taken out before they are rounded.
+    """
+    some = train.values[:: 1 + len(train.rows) // _QUERIES]
+    centre = F.normalize(some.to(device)).mean(dim=0)
+    best = torch.full((len(test.rows), k), -torch.inf, device=device)
+    places, (longest, largest_bias) = torch.zeros_like(best, dtype=torch.long), best.new_zeros(2)
+    offsets, lengths = best.new_empty(2, len(best))
+    # One buffer: a new one for each chunk fragments the heap, by a gigabyte on CIFAR-10.
+    buffer = best.new_empty(min(_QUERIES, len(best)) * min(_BLOCK, len(train.rows)), dtype=dtype)
+    for number, block in enumerate(train.chunks(_BLOCK, device)):
+        bank = F.normalize(block.values).sub_(centre)
+        longest = longest.maximum(bank.norm(dim=1).max())
+        bias, bank = (bank @ centre).to(dtype), bank.to(dtype)
+        largest_bias = largest_bias.maximum(bias.abs().max())
+        for index, part in enumerate(test.chunks(_QUERIES, device)):
+            own, queries = slice(index * _QUERIES, (index + 1) * _QUERIES), F.normalize(part.values)
+            offsets[own], lengths[own] = queries @ centre, (queries - centre).norm(dim=1)
+            room = buffer[: len(queries) * len(bank)].view(len(queries), -1)
+            scores = torch.addmm(bias, (queries - centre).to(dtype), bank.T, out=room)
+            found, where = scores.topk(min(k, len(bank)), sorted=False)
+            best[own], order = torch.cat([best[own], found.float()], dim=1).topk(k)
+            places[own] = torch.cat([places[own], where + number * _BLOCK], dim=1).gather(1, order)
+    error = _ROUNDING * (2 * lengths * longest + largest_bias + best[:, -1].abs())
+    return (best + offsets[:, None]).cpu(), places.cpu(), error.cpu()
+
+
+def _similarities(train: Features, test: Features, places: Tensor, device: torch.device) -> Tensor:
+    """Those of each test entry with its own `places`, in float32."""
+    size, parts = max(1, _GATHERED // (places.shape[1] * train.values.shape[1])), []
+    for part, own in zip(test.chunks(size, device), places.split(size), strict=True):
+        rows = train.values.index_select(0, own.flatten().to(train.values.device)).to(device)
+        rows = rows.unflatten(0, own.shape)
+        products = (F.normalize(part.values)[:, None] @ rows.mT)[:, 0]
+        parts.append(products / rows.norm(dim=2).clamp(min=1e-12))
+    return torch.cat(parts).cpu()

@@ -319,5 +319,5 @@ def verdict_alone(check: Check) -> Verdict:
         return _unmonitored(check, "add labels, several for each class")
     accuracy = float(check.accuracy.mean())
     evidence = f"{_describe_health(check)}, and monitoring accuracy is {accuracy:.1%}"
-    next_step = "diagnose an untrained encoder's embeddings too, and compare with crl report"
+    next_step = "measure another encoder too, and compare with crl report"
     return Verdict(0, NO_BASELINE, evidence, next_step, scores={"verdict/accuracy": accuracy})

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
 
 import numpy as np
+import pytorch_lightning as pl
 import torch
 from torch import Tensor, nn
 
@@ -15,12 +16,20 @@ from crl_lightning.data.labeled import LabeledBatch, scoring_loader
 from crl_lightning.data.positives import Positives, distinct_rows
 from crl_lightning.data.record import Role
 from crl_lightning.distributed import copy_from_rank_zero
-from crl_lightning.evaluation.accuracy import probe_correct, probe_scores
+from crl_lightning.evaluation.accuracy import Answers
 from crl_lightning.evaluation.bounds import Sample, Setting, bound_scores
-from crl_lightning.evaluation.features import Features, collect, encode, encode_positives
-from crl_lightning.evaluation.linear import DEFAULT_PENALTY, ROUGH_TOLERANCE, LogisticRegression
-from crl_lightning.evaluation.neighbors import neighbor_hits
+from crl_lightning.evaluation.features import (
+    Extraction,
+    Features,
+    collect,
+    encode,
+    encode_positives,
+)
+from crl_lightning.evaluation.linear import ROUGH_TOLERANCE, LogisticRegression
+from crl_lightning.evaluation.means import ClassMeans
+from crl_lightning.evaluation.probing import DEFAULT_PENALTY
 from crl_lightning.evaluation.representation import Contrast, Representation, embed_features
+from crl_lightning.evaluation.suite import neighbor_hits
 from crl_lightning.networks import Encoder
 from crl_lightning.theory.health import Shape, dimension_spread, feature_shape, positive_scores
 
@@ -36,6 +45,21 @@ class Device(NamedTuple):
     device: torch.device
     precision: Callable[[], AbstractContextManager[Any]]
     workers: int | None
+
+    @classmethod
+    def of(cls, trainer: pl.Trainer, workers: int | None) -> "Device":
+        """That of `trainer`."""
+        return cls(trainer.strategy.root_device, trainer.precision_plugin.forward_context, workers)
+
+    def extract(self, encoder: Encoder, catalog: Catalog, rows: np.ndarray) -> Features:
+        """The features of `rows`, over all ranks. Each must call this."""
+        kind, extraction = self.device.type, Extraction(encoder, len(rows))
+        with self.precision():
+            for batch in scoring_loader(
+                catalog, rows, encoder.image_size, kind, None, self.workers
+            ):
+                extraction.add(batch)
+        return extraction.features
 
 
 @dataclass
@@ -67,12 +91,12 @@ class Check:
         scored = torch.from_numpy(corpus.roles[features.rows.numpy()] != Role.TRAIN)
         dense = features._replace(labels=features.labels.unique(return_inverse=True)[1])
         fit, held_out = (dense.select(mask).to(device) for mask in (~scored, scored))
-        problem = LogisticRegression(fit, int(dense.labels.max()) + 1)
-        head = problem.solve(DEFAULT_PENALTY, ROUGH_TOLERANCE)
-        hits = neighbor_hits(fit, held_out, _DRAWS)
-        self.scores |= probe_scores(head, held_out)
+        classes = int(dense.labels.max()) + 1
+        head = LogisticRegression(fit, classes).solve(DEFAULT_PENALTY, ROUGH_TOLERANCE)
+        hits = {f"probe/{k}": found[None] for k, found in Answers.of(head, held_out).top().items()}
+        hits |= neighbor_hits(ClassMeans(fit, classes), held_out, _DRAWS)
+        hits = {name: found.double().mean(dim=0) for name, found in hits.items()}
         self.scores |= {name: float(each.mean()) for name, each in hits.items()}
-        hits["probe/top1"] = probe_correct(head, held_out).double()
         self.accuracy = torch.stack([hits[name] for name in _JUDGED]).mean(dim=0)
         self.units = torch.from_numpy(corpus.units(features.rows[scored].numpy()))
         self.catalog, self.features = corpus.labeled, features

@@ -51,13 +51,13 @@ def load_member(path: Path, file: np.lib.npyio.NpzFile, name: str, cure: str) ->
 
 
 def map_member(
-    path: Path, file: np.lib.npyio.NpzFile, name: str, cure: str
+    path: Path, file: np.lib.npyio.NpzFile, name: str, cure: str, most: float | None = None
 ) -> np.ndarray | cache.Mapped:
-    """The same, left on disk if it is large. If it is compressed, it is unpacked to the cache."""
+    """The same, left on disk if it has over `most` bytes: in the cache, if it is compressed."""
     archive = file.zip
     assert archive is not None
     member = archive.getinfo(name if name in archive.namelist() else f"{name}.npy")
-    if member.file_size <= _LOADED_BYTES:
+    if member.file_size <= (most or _LOADED_BYTES):
         return load_member(path, file, name, cure)
     with reading(path, cure, name):
         if member.compress_type != zipfile.ZIP_STORED:

@@ -1,0 +1,105 @@
+"""Augmented images with their labels, for fine-tuning and for a probe trained by SGD."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from crl_lightning.augment import ViewsConfig
+from crl_lightning.augment.randomness import uniform
+from crl_lightning.data.corpus import Corpus
+from crl_lightning.data.labeled import LabeledBatch, LabeledDataModule
+from crl_lightning.data.pretraining import HostViews, PretrainDataModule
+from crl_lightning.data.record import Role, SplitRecord
+from crl_lightning.data.samplers import Sampler, ShuffledSampler, place_in_class
+from crl_lightning.data.sources import Source
+from crl_lightning.errors import require
+
+COLORS_KEPT: dict[str, Any] = {"jitter": 0.0, "grayscale": 0.0, "blur": 0.0}
+_OWN_STREAM = 2**32  # no seed of a split reaches it
+
+
+class LabeledViews(NamedTuple):
+    """One view of each image, [1, N, 3, S, S], and the `labels` [N]."""
+
+    views: Tensor | HostViews
+    labels: Tensor
+
+
+def check_fraction(fraction: float) -> None:
+    """Refuse what is no share of the labels."""
+    require(0 < fraction <= 1, f"label_fraction is {fraction}; use a share above 0 and up to 1.")
+
+
+def with_labels(corpus: Corpus, fraction: float = 1.0, seed: int = 0) -> Corpus:
+    """`corpus`, to train on that share of each class's labels, and on one at least.
+
+    The choice goes by content, and a smaller share is part of a larger. Monitoring rows count
+    towards the whole, but are never trained on.
+    """
+    check_fraction(fraction)
+    catalog, rows = corpus.labeled, corpus.rows(Role.TRAIN)
+    labels = catalog.labels[rows]
+    missing = [catalog.classes[i] for i in np.setdiff1d(range(len(catalog.classes)), labels)]
+    require(
+        not missing,
+        f"{catalog.name}: every image of class {', '.join(map(repr, missing[:5]))} is held out "
+        "or monitored on. Add training images.",
+    )
+    whole = np.bincount(catalog.labels[corpus.rows(Role.TRAIN, Role.MONITOR)])
+    keys = uniform(torch.from_numpy(catalog.hashes[rows]) + _OWN_STREAM + seed, 1)[:, 0].numpy()
+    chosen = place_in_class(labels, keys) < (fraction * whole).round().clip(min=1)[labels]
+    return replace(corpus, data=catalog, pretrain_rows=rows[chosen], groups=None)
+
+
+class SupervisedDataModule(PretrainDataModule):
+    """`LabeledViews` of the training split for `fit`, and the reported split for `test`.
+
+    Args:
+        data: A source with labels, or a `Corpus` that is already split.
+        label_fraction: The share of each class's labels to train on.
+        views: The augmentations; by default a crop and a flip.
+        options: The other keywords of `UnlabeledDataModule`.
+    """
+
+    def __init__(
+        self,
+        data: Source | Corpus,
+        *,
+        image_size: int,
+        label_fraction: float = 1.0,
+        views: ViewsConfig | None = None,
+        **options: Any,
+    ) -> None:
+        self.plain = LabeledDataModule(data, image_size=image_size, workers=options.get("workers"))
+        self.classes, self.label_fraction = self.plain.classes, label_fraction
+        super().__init__(
+            with_labels(self.plain.corpus, label_fraction, options.get("seed", 0)),
+            image_size=image_size,
+            views=views or ViewsConfig(**COLORS_KEPT),
+            **options,
+        )
+        self._labels = torch.from_numpy(self.corpus.labeled.labels)
+
+    def build_sampler(self) -> Sampler:
+        return ShuffledSampler(self.corpus.pretrain_rows)
+
+    def inherit(self, record: SplitRecord) -> None:
+        """Keep the split of the pretraining that `record` describes, unless one was given."""
+        self.plain.inherit(record)
+        self.corpus = with_labels(self.plain.corpus, self.label_fraction, self.seed)
+        self.sampler = self.build_sampler()
+
+    def test_dataloader(self) -> DataLoader[LabeledBatch]:
+        self.plain.trainer = self.trainer
+        return self.plain.test_dataloader()
+
+    def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        if isinstance(batch, LabeledBatch):
+            return batch
+        self._labels = self._labels.to(batch.rows.device)
+        views = super().on_after_batch_transfer(batch, dataloader_idx)
+        return LabeledViews(views, self._labels[batch.rows])

@@ -1,0 +1,42 @@
+"""Classifiers from class means, of features centred on the training mean and normalised."""
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from crl_lightning.data.samplers import place_in_class
+from crl_lightning.evaluation.accuracy import hits_of
+from crl_lightning.evaluation.features import Features
+from crl_lightning.evaluation.linear import LinearHead, chunk_rows
+
+
+class ClassMeans:
+    """A class with no example is never chosen."""
+
+    def __init__(self, train: Features, classes: int, device: torch.device | None = None) -> None:
+        self.train, self.classes, self.device = train, classes, device or train.values.device
+        self.centre = train.values.mean(dim=0).to(self.device)
+
+    def head(self, examples: Features | None = None, by_cosine: bool = False) -> LinearHead:
+        """Scores a class by the dot product with the mean of its `examples`; by default, all."""
+        examples, width = examples or self.train, len(self.centre)
+        sums = self.centre.new_zeros(self.classes, width)
+        for part in examples.chunks(chunk_rows(self.device, width), self.device):
+            sums.index_add_(0, part.labels, F.normalize(part.values - self.centre))
+        counts = torch.bincount(examples.labels, minlength=self.classes).to(self.device)
+        means = F.normalize(sums) if by_cosine else sums / counts.clamp(min=1)[:, None]
+        return LinearHead(means, (-means @ self.centre).where(counts > 0, -torch.inf))
+
+    def draws(self, shots: int, count: int, seed: int = 0) -> Iterator[Features]:
+        """`count` sets of `shots` examples a class. A class with fewer gives all that it has."""
+        labels, generator = self.train.labels.cpu().numpy(), torch.Generator().manual_seed(seed)
+        for _ in range(count):
+            order = torch.randperm(len(labels), generator=generator).numpy()
+            yield self.train.select(torch.from_numpy(order[place_in_class(labels[order]) < shots]))
+
+    def few_shot_hits(self, test: Features, shots: int, count: int, seed: int = 0) -> Tensor:
+        """Where the nearest mean by cosine is right, in each draw: bool [count, N]."""
+        heads = (self.head(examples, by_cosine=True) for examples in self.draws(shots, count, seed))
+        return torch.stack([hits_of(head, test) for head in heads])

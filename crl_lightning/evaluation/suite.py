@@ -1,0 +1,72 @@
+"""Every score of frozen features, under its metric name."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from crl_lightning.data import Corpus
+from crl_lightning.evaluation.accuracy import Answers, classifier_scores, hits_of, with_interval
+from crl_lightning.evaluation.bounds import Sample, Setting
+from crl_lightning.evaluation.certificates import CertificateConfig, certificate_scores, withheld
+from crl_lightning.evaluation.features import Features
+from crl_lightning.evaluation.linear import LinearHead
+from crl_lightning.evaluation.means import ClassMeans
+from crl_lightning.evaluation.neighbors import knn_hits
+from crl_lightning.evaluation.probing import Fitted, label_curve
+
+FEW_SHOT_DRAWS = 100
+
+
+def neighbor_hits(
+    means: ClassMeans, test: Features, draws: int, seed: int = 0
+) -> dict[str, Tensor]:
+    """The kNN, 1-shot and 5-shot results, each [draws, N]."""
+    few_shot = {f"fewshot/{n}": means.few_shot_hits(test, n, draws, seed) for n in (1, 5)}
+    return {"knn/top1": knn_hits(means.train, test, device=means.device)[None], **few_shot}
+
+
+class Reported:
+    """Scores classifiers on the `features` of the reported split."""
+
+    def __init__(self, corpus: Corpus, features: Features) -> None:
+        self.corpus, self.features, self.classes = corpus, features, len(corpus.labeled.classes)
+        self.units = torch.from_numpy(corpus.units(features.rows.numpy()))
+        self.facts = {
+            "data/reported": len(features.rows),
+            "data/reported_seen": corpus.reported_but_seen(),
+        }
+
+    def classifier(self, prefix: str, head: LinearHead) -> dict[str, float]:
+        """The accuracies of `head`."""
+        answers, labels = Answers.of(head, self.features), self.features.labels
+        return classifier_scores(prefix, answers, labels, self.units, self.classes)
+
+    def certificates(
+        self,
+        head: LinearHead,
+        outside: str | None,
+        config: CertificateConfig,
+        means: tuple[Sample, Sample, Setting] | None = None,
+    ) -> dict[str, Any]:
+        """Those of `head` and of any `means`, or the reason for which there are none."""
+        return withheld(self.corpus, outside, config, means and means[2]) or certificate_scores(
+            self.corpus, self.features, hits_of(head, self.features), outside, config, means
+        )
+
+    def frozen(self, probe: Fitted, seed: int, with_curve: bool) -> dict[str, float]:
+        """Those of the probe and of what needs no fitting; `with_curve`, of fewer labels too."""
+        device, test = probe.head.weight.device, self.features
+        means = ClassMeans(probe.train, self.classes, device)
+        scores = self.classifier("probe", probe.head) | {"probe/penalty": probe.penalty}
+        scores |= self.classifier("mean", means.head())
+        hits = neighbor_hits(means, test, FEW_SHOT_DRAWS, seed)
+        if with_curve:
+            curve = label_curve(probe.train, test, self.classes, seed, device)
+            hits |= {f"labels/{each}": found for each, found in curve.items()}
+            scores["labels/all"] = len(probe.train.rows) / self.classes
+        for name, found in hits.items():
+            scores |= with_interval(name, found, self.units)
+            if len(found) > 1:
+                scores[f"{name}_sd"] = float((found.sum(dim=1).double() / len(self.units)).std())
+        return scores

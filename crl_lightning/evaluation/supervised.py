@@ -1,0 +1,122 @@
+"""The answer to "is it working?" for a classifier that is being trained."""
+
+from typing import Protocol, cast, runtime_checkable
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from crl_lightning.data import Corpus
+from crl_lightning.data.labeled import scoring_loader
+from crl_lightning.data.record import Role
+from crl_lightning.distributed import copy_from_rank_zero
+from crl_lightning.evaluation.accuracy import Answers, hits_of
+from crl_lightning.evaluation.features import collect, encode
+from crl_lightning.evaluation.linear import LinearHead
+from crl_lightning.evaluation.probing import fit_probe
+from crl_lightning.evaluation.verdict import (
+    COLLAPSED,
+    LEARNING,
+    PLATEAUED,
+    TOO_EARLY,
+    WORTHWHILE,
+    Gain,
+    Verdict,
+    paired_gain,
+)
+from crl_lightning.evaluation.watch import Device
+from crl_lightning.networks import Encoder
+
+BEHIND = "behind a linear probe"
+EXAM_IMAGES = 2000
+
+
+@runtime_checkable
+class Classifying(Protocol):
+    """All that callbacks know of a classifier. Its scores go under `name`."""
+
+    name: str
+    encoder: Encoder
+    warmup_steps: int
+
+    def linear_head(self) -> LinearHead:
+        """The layer from the encoder's features to the logits."""
+
+
+def exam_rows(corpus: Corpus) -> np.ndarray:
+    """A fixed sample of the monitoring split."""
+    rows = corpus.rows(Role.MONITOR, Role.VALIDATION)
+    return np.sort(rows[np.argsort(corpus.labeled.hashes[rows], kind="stable")[:EXAM_IMAGES]])
+
+
+class Exam:
+    """This rank's share of `exam_rows`, decoded. Every rank must make one and call it.
+
+    `frozen` says, for each labelled row, whether a linear probe of the start is right.
+    """
+
+    def __init__(
+        self, corpus: Corpus, image_size: int, device: Device, frozen: Tensor | None
+    ) -> None:
+        self.corpus, self.device, self.frozen = corpus, device, frozen
+        self.rows, kind = exam_rows(corpus), device.device.type
+        loader = scoring_loader(corpus.labeled, self.rows, image_size, kind, workers=device.workers)
+        self._batches = list(loader)
+
+    def probe_start(self, encoder: Encoder) -> LinearHead:
+        """Fit a linear probe on the labels that training gets, and set `frozen` from it."""
+        corpus, device = self.corpus, self.device
+        features = device.extract(
+            encoder, corpus.labeled, np.union1d(corpus.pretrain_rows, self.rows)
+        )
+        head = fit_probe(corpus, features, device.device, refitted=[Role.TRAIN]).head
+        copy_from_rank_zero(head)
+        self.frozen = torch.zeros(len(corpus.labeled), dtype=torch.bool)
+        self.frozen[features.rows] = hits_of(head, features)
+        return head
+
+    def sit(
+        self, module: Classifying, step: int, finished: bool
+    ) -> tuple[dict[str, float], Verdict]:
+        """The module's accuracies, and the verdict on them."""
+        if not self._batches:
+            evidence = "the classes have too few examples or groups to monitor on"
+            return {}, Verdict(step, TOO_EARLY, evidence, "add some to each")
+        copy_from_rank_zero(cast(nn.Module, module).buffers())  # as DDP's forward does
+        with self.device.precision():
+            features = collect([encode(module.encoder, batch) for batch in self._batches])
+        answers, labels = Answers.of(module.linear_head(), features), features.labels
+        rival, before = "for the commonest class", labels == labels.mode().values
+        if self.frozen is not None:
+            rival, before = "for a linear probe of the start", self.frozen[features.rows]
+        units = torch.from_numpy(self.corpus.units(features.rows.numpy()))
+        gain = paired_gain(before.double(), (answers.rivals == 0).double(), units)
+        evidence = f"monitoring accuracy is {gain.after:.1%} against {gain.before:.1%} {rival}"
+        one_answer = len(answers.choices.unique()) == 1 < len(labels.unique())
+        if one_answer and step > module.warmup_steps:
+            cure = "change --optimizer.lr, or train for longer"
+            verdict = Verdict(step, COLLAPSED, "every image gets the same class", cure, bad=True)
+        else:
+            verdict = Verdict(step, *_judged(gain, f"{evidence} ({gain})", finished))
+        scores = {"verdict/gain": gain.change, "verdict/noise": gain.margin}
+        return answers.shares(module.name), verdict._replace(scores=scores)
+
+
+def _judged(gain: Gain, evidence: str, finished: bool) -> tuple[str, str, str, bool]:
+    if gain.rose:
+        return (
+            LEARNING,
+            evidence,
+            "use it, or train for longer" if finished else "let it run",
+            False,
+        )
+    if not finished:  # until the rate has fallen, a good run may well be behind
+        return TOO_EARLY, evidence, "let it run", False
+    cure = "train for longer or change --optimizer.lr, or use crl probe"
+    if gain.fell:
+        return BEHIND, evidence, cure, True
+    if gain.saturated:
+        return TOO_EARLY, evidence, "no gain is left to measure, so either will do", False
+    if gain.under(WORTHWHILE):
+        return PLATEAUED, evidence, cure, False
+    return TOO_EARLY, evidence, "train for longer, or monitor on more labelled images", False
