@@ -1,9 +1,9 @@
 """LARS, SGD and AdamW, with a linear warm-up and cosine decay."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal, cast
+from typing import Any, Literal, Self, cast
 
 import torch
 from torch import nn
@@ -57,7 +57,7 @@ class OptimizerConfig:
             value = getattr(self, name)
             require(0 <= value < 1, f"optimizer.{name} is {value}; use at least 0 and below 1.")
 
-    def completed(self, slower: float = 1) -> "OptimizerConfig":
+    def completed(self, slower: float = 1) -> Self:
         """This config with the open settings filled in, and an open rate so many times `slower`."""
         defaults = _DEFAULTS[self.name] | {"lr": _DEFAULTS[self.name]["lr"] / slower}
         return replace(self, **{k: v for k, v in defaults.items() if getattr(self, k) is None})
@@ -111,19 +111,30 @@ class LARS(Optimizer):
 
 
 def build_optimizer(
-    module: nn.Module, config: OptimizerConfig, batch_size: int, fused: bool = True
+    module: nn.Module,
+    config: OptimizerConfig,
+    batch_size: int,
+    fused: bool = True,
+    scales: Mapping[nn.Parameter, float] | None = None,
 ) -> Optimizer:
-    """An optimiser for `module`, with 1-D parameters exempt from decay and from LARS's scaling."""
+    """An optimiser for `module`, with 1-D parameters exempt from decay and from LARS's scaling.
+
+    The parameters in `scales` get that share of the rate. The first group has the whole rate.
+    """
     trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
     exempt = {parameter for parameter in trainable if parameter.ndim <= 1}
     for layer in module.modules():
         exempt.update(getattr(layer, "undecayed", ()))
     decay = float(cast(float, config.completed().weight_decay))
-    groups: list[dict[str, Any]] = [
-        {"params": [p for p in trainable if p not in exempt], "weight_decay": decay},
-        {"params": [p for p in trainable if p in exempt], "weight_decay": 0.0, "adaptive": False},
-    ]
-    rate, momentum = config.peak_rate(batch_size), float(config.momentum)
+    rate, momentum, scales = config.peak_rate(batch_size), float(config.momentum), scales or {}
+    groups: list[dict[str, Any]] = []
+    for scale in sorted({1.0, *scales.values()}, reverse=True):
+        own = [parameter for parameter in trainable if scales.get(parameter, 1.0) == scale]
+        weights, others = [p for p in own if p not in exempt], [p for p in own if p in exempt]
+        groups += [
+            {"params": weights, "lr": scale * rate, "weight_decay": decay},
+            {"params": others, "lr": scale * rate, "weight_decay": 0.0, "adaptive": False},
+        ]
     if config.name == "lars":
         return LARS(groups, rate, momentum, trust=float(config.trust))
     if config.name == "sgd":

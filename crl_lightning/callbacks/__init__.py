@@ -1,6 +1,7 @@
-"""Callbacks. They work under any Trainer, and know a method only as a `Representation`."""
+"""Callbacks. They work under any Trainer, and know a module only through a protocol."""
 
 from crl_lightning.callbacks.checkpoint import AtomicCheckpointIO, LastCheckpoint
+from crl_lightning.callbacks.classifier_monitor import ClassifierMonitor
 from crl_lightning.callbacks.gradient_cache import GradientCache
 from crl_lightning.callbacks.monitor import Monitor
 from crl_lightning.callbacks.plateau import StopOnPlateau
@@ -11,6 +12,7 @@ from crl_lightning.callbacks.training_log import TrainingLog
 
 __all__ = [
     "AtomicCheckpointIO",
+    "ClassifierMonitor",
     "GradientCache",
     "LastCheckpoint",
     "Monitor",

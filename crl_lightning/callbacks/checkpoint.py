@@ -12,7 +12,7 @@ from pytorch_lightning.plugins.io import TorchCheckpointIO
 
 from crl_lightning.callbacks.common import optimizer_tensors
 from crl_lightning.callbacks.history import History
-from crl_lightning.callbacks.monitor import Monitor
+from crl_lightning.callbacks.judging import Judging
 from crl_lightning.distributed import max_over_ranks
 from crl_lightning.errors import Diverged
 from crl_lightning.files import atomic_write
@@ -59,7 +59,7 @@ class LastCheckpoint(pl.Callback):
         extra: Mapping[str, Any] | None = None,
         every_seconds: float | None = None,
         milestones: int | None = None,
-        monitor: Monitor | None = None,
+        monitor: Judging | None = None,
     ) -> None:
         self.path, self.extra, self.every_seconds = Path(path), extra or {}, every_seconds
         self.history, self.milestones, self.monitor = History(self.path), milestones, monitor

@@ -2,17 +2,14 @@
 
 import logging
 import math
-import os
 from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
 from typing import Any, cast
 
 import pytorch_lightning as pl
 import torch
 
 from crl_lightning.callbacks.common import optimizer_tensors, pretraining_data
-from crl_lightning.data.parallel import local_ranks
+from crl_lightning.data.parallel import host_memory, local_ranks
 from crl_lightning.distributed import gather_objects
 from crl_lightning.networks import Encoder
 from crl_lightning.networks.encoder import batch_norms
@@ -86,7 +83,7 @@ def _room(trainer: pl.Trainer) -> float:
     device = trainer.strategy.root_device
     weights = sum(p.nbytes for p in trainer.lightning_module.parameters() if p.requires_grad)
     if device.type != "cuda":
-        return _USABLE["cpu"] * _host_memory() / local_ranks() - _COPIES_OF_WEIGHTS * weights
+        return _USABLE["cpu"] * host_memory() / local_ranks() - _COPIES_OF_WEIGHTS * weights
     free, total = torch.cuda.mem_get_info(device)
     allowed = total * torch.cuda.get_per_process_memory_fraction(device)
     available = min(free + torch.cuda.memory_reserved(device), allowed)
@@ -94,11 +91,3 @@ def _room(trainer: pl.Trainer) -> float:
     moments = sum(tensor.nbytes for tensor in optimizer_tensors(trainer))
     taken = torch.cuda.memory_allocated(device) - moments + _COPIES_OF_WEIGHTS * weights
     return _USABLE["cuda"] * (available - taken)
-
-
-def _host_memory() -> float:
-    limits = [math.inf]
-    with suppress(AttributeError, OSError, ValueError):
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))  # a container's limit
-    return min(limits)

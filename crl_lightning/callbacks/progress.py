@@ -7,13 +7,14 @@ from typing import Any
 import pytorch_lightning as pl
 from rich import progress
 
-from crl_lightning.callbacks.monitor import Monitor
+from crl_lightning.callbacks.judging import Judging
 from crl_lightning.console import Console
 
 _SHOWN = {
     "train/loss": "loss {:.3f}",
     "train/images_per_s": "{:,.0f} images/s",
     "monitor/knn/top1": "kNN {:.1%}",
+    "monitor/finetune/top1": "accuracy {:.1%}",
 }
 _SECONDS_PER_LINE = 30
 
@@ -24,7 +25,7 @@ class Progress(pl.Callback):
     With a `monitor`, it also prints the verdicts between the first step and the last.
     """
 
-    def __init__(self, monitor: Monitor | None = None) -> None:
+    def __init__(self, monitor: Judging | None = None) -> None:
         self.monitor = monitor
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:

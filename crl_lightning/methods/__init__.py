@@ -3,11 +3,12 @@
 from crl_lightning.errors import require
 from crl_lightning.imports import import_class
 from crl_lightning.methods.base import Method
+from crl_lightning.methods.fine_tune import FineTune
 from crl_lightning.methods.latent_class import LatentClass
 from crl_lightning.methods.linear_probe import LinearProbe
 from crl_lightning.methods.simclr import SimCLR
 
-__all__ = ["METHODS", "LatentClass", "LinearProbe", "Method", "SimCLR", "method_class"]
+__all__ = ["METHODS", "FineTune", "LatentClass", "LinearProbe", "Method", "SimCLR", "method_class"]
 
 METHODS: dict[str, type[Method]] = {"simclr": SimCLR, "latent_class": LatentClass}
 

@@ -11,7 +11,7 @@ from crl_lightning.callbacks import (
     Progress,
     TrainingLog,
 )
-from crl_lightning.callbacks.monitor import check_interval
+from crl_lightning.callbacks.judging import check_interval
 from crl_lightning.data import UnlabeledDataModule, load_corpus
 from crl_lightning.data.labeled import scoring_loader
 from crl_lightning.data.record import Role

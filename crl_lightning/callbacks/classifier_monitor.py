@@ -1,0 +1,71 @@
+"""A classifier's accuracy on the monitoring split as it trains, and a verdict."""
+
+from typing import Any
+
+import pytorch_lightning as pl
+from torch import Tensor
+
+from crl_lightning.callbacks.common import pretraining_data
+from crl_lightning.callbacks.judging import Judging, Listener, check_interval
+from crl_lightning.errors import UserError
+from crl_lightning.evaluation.linear import LinearHead
+from crl_lightning.evaluation.supervised import Classifying, Exam
+from crl_lightning.evaluation.watch import Device
+
+
+class ClassifierMonitor(Judging):
+    """Logs `monitor/finetune/top1`, or a probe's, at intervals and at the end.
+
+    Args:
+        every_n_steps: The interval; by default from `check_interval`.
+        listener: Called on rank 0 with each verdict.
+        compare: Whether verdicts compare with a linear probe of the encoder as it starts, which is
+            kept as `frozen_head`. Otherwise they compare with guessing the commonest class.
+    """
+
+    def __init__(
+        self,
+        every_n_steps: int | None = None,
+        listener: Listener | None = None,
+        compare: bool = False,
+    ) -> None:
+        super().__init__(every_n_steps, listener)
+        self.compare = compare
+        self.frozen_head: LinearHead | None = None
+        self._frozen_hits: Tensor | None = None
+        self._exam: Exam | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        head = self.frozen_head and self.frozen_head._asdict()
+        return super().state_dict() | {"frozen_head": head, "frozen_hits": self._frozen_hits}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        head, self._frozen_hits = state_dict["frozen_head"], state_dict["frozen_hits"]
+        self.frozen_head = head and LinearHead(**head)
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        data = pretraining_data(trainer, self)
+        device = Device.of(trainer, data.workers)
+        self._exam = exam = Exam(data.corpus, data.image_size, device, self._frozen_hits)
+        self.interval = self.every_n_steps or check_interval(
+            len(exam.rows), 0, data.image_size, data.views_per_step
+        )
+        if self.compare and trainer.global_step == 0:
+            self.frozen_head = exam.probe_start(_classifier(pl_module).encoder)
+            self._frozen_hits = exam.frozen
+
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        super().on_train_end(trainer, pl_module)
+        self._exam = None
+
+    def look(self, trainer: pl.Trainer, pl_module: pl.LightningModule, finished: bool) -> None:
+        step = trainer.global_step
+        if self._exam is not None and not (self.verdict and self.verdict.step == step):
+            self.publish(trainer, *self._exam.sit(_classifier(pl_module), step, finished))
+
+
+def _classifier(module: pl.LightningModule) -> Classifying:
+    if not isinstance(module, Classifying):
+        raise UserError("ClassifierMonitor needs a FineTune or a LinearProbe.")
+    return module

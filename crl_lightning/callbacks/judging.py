@@ -1,0 +1,92 @@
+"""What the callbacks that give verdicts share: when they check, and whom they tell."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import pytorch_lightning as pl
+
+from crl_lightning.callbacks.common import log_metrics, log_verdict
+from crl_lightning.errors import Diverged
+from crl_lightning.evaluation.verdict import Verdict
+from crl_lightning.evaluation.watch import Check
+
+Listener = Callable[[Verdict, Check | None], None]
+TRAINING_PER_CHECK = 20
+_FEWEST_STEPS = 50  # with very large batches, a check's fixed costs outweigh its images
+_SCORING_PIXELS = 32**2
+_FORWARD_SHARE = 0.5
+
+
+def check_interval(encoded: int, scored: int, image_size: int, views_per_step: int) -> int:
+    """Steps that are at least `TRAINING_PER_CHECK` times the work of a check.
+
+    Encoding an image is counted as half of training on one view, and scoring it as training on a
+    view of 32 pixels.
+    """
+    work = _FORWARD_SHARE * encoded + scored * _SCORING_PIXELS / image_size**2
+    return max(_FEWEST_STEPS, math.ceil(TRAINING_PER_CHECK * work / views_per_step))
+
+
+class Judging(pl.Callback):
+    """A subclass sets `interval` when training starts, and defines `look`."""
+
+    def __init__(self, every_n_steps: int | None, listener: Listener | None) -> None:
+        self.every_n_steps, self.listener, self.interval = every_n_steps, listener, 1
+        self.healthy_step: int | None = None  # of the latest check that found nothing wrong
+        self.latest: dict[str, float] = {}
+        self.verdict: Verdict | None = None
+
+    def look(self, trainer: pl.Trainer, pl_module: pl.LightningModule, finished: bool) -> None:
+        """Check the module, unless that has been done at this step."""
+        raise NotImplementedError
+
+    def state_dict(self) -> dict[str, Any]:
+        verdict = self.verdict and self.verdict._asdict()
+        return {"latest": self.latest, "verdict": verdict, "healthy_step": self.healthy_step}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.latest, self.healthy_step = state_dict["latest"], state_dict.get("healthy_step")
+        if state_dict.get("verdict"):
+            self.verdict = Verdict(**state_dict["verdict"])
+
+    def on_train_batch_end(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any
+    ) -> None:
+        remaining = trainer.estimated_stepping_batches - trainer.global_step
+        if remaining == 0 or (
+            trainer.global_step % self.interval == 0 and remaining >= self.interval
+        ):
+            self.look(trainer, pl_module, finished=remaining == 0)
+
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self.look(trainer, pl_module, finished=True)  # in case training was stopped early
+
+    def on_exception(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException
+    ) -> None:
+        if isinstance(exception, Diverged):
+            self._announce(trainer, Verdict.of_divergence(exception, trainer.global_step), None)
+
+    def publish(
+        self,
+        trainer: pl.Trainer,
+        scores: Mapping[str, float],
+        verdict: Verdict,
+        check: Check | None = None,
+    ) -> None:
+        """Log `scores` under `monitor/`, and make rank 0's verdict everybody's."""
+        # Rounding could part the ranks at a threshold, and they must all stop or all go on.
+        verdict = trainer.strategy.broadcast(verdict)
+        self.latest = {f"monitor/{k}": v for k, v in {**scores, **verdict.scores}.items()}
+        log_metrics(trainer, self.latest)
+        self._announce(trainer, verdict, check)
+
+    def _announce(self, trainer: pl.Trainer, verdict: Verdict, check: Check | None) -> None:
+        if trainer.is_global_zero:
+            log_verdict(trainer.loggers, verdict, self.verdict)
+            if self.listener is not None:
+                self.listener(verdict, check)
+        self.verdict = verdict
+        if not verdict.bad:
+            self.healthy_step = verdict.step

@@ -1,0 +1,129 @@
+"""What every module that trains shares: an encoder, an optimiser and synchronised BatchNorm."""
+
+import logging
+import math
+from typing import Any
+
+import pytorch_lightning as pl
+from pytorch_lightning.utilities.types import OptimizerLRSchedulerConfig
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from crl_lightning.data import PretrainDataModule
+from crl_lightning.data.record import SplitRecord
+from crl_lightning.errors import require
+from crl_lightning.files import plain
+from crl_lightning.networks import Encoder
+from crl_lightning.networks.encoder import batch_norms
+from crl_lightning.optim import (
+    REFERENCE_BATCH_SIZE,
+    OptimizerConfig,
+    build_optimizer,
+    warmup_cosine,
+    warmup_length,
+)
+
+log = logging.getLogger(__name__)
+
+
+class Trainable(pl.LightningModule):
+    """The rate follows the global batch, and its schedule spans the Trainer's steps."""
+
+    warmup_steps: int = 0
+
+    def __init__(
+        self,
+        encoder: Encoder,
+        optimizer: OptimizerConfig | dict[str, Any] | None = None,
+        sync_batchnorm: bool = True,
+    ) -> None:
+        super().__init__()
+        require(isinstance(encoder, Encoder), "Wrap the module first: Encoder(module, image_size).")
+        self.encoder = encoder
+        self.optimizer_config = (
+            optimizer
+            if isinstance(optimizer, OptimizerConfig)
+            else OptimizerConfig(**optimizer or {})
+        )
+        self.sync_batchnorm = sync_batchnorm
+
+    def setup(self, stage: str) -> None:
+        if stage == "fit" and self.sync_batchnorm and self.trainer.world_size > 1:
+            self._synchronize_batchnorm(self.trainer.strategy.root_device.type)
+
+    def note_training(self, record: SplitRecord) -> None:
+        """Have the encoder remember what it is trained on, so that a probe keeps the split."""
+        earlier = self.encoder.split
+        self.encoder.split = record if earlier is None else record.after(earlier)
+
+    def logged(self, loss: Tensor) -> Tensor:
+        """`loss`, after logging it. The workflows turn that off, and use `TrainingLog`."""
+        if self.trainer.log_every_n_steps:  # type: ignore[attr-defined]
+            self.log("train/loss", loss, prog_bar=True, sync_dist=True)
+        return loss
+
+    def rate_scales(self) -> dict[nn.Parameter, float]:
+        """The parameters that get only a share of the rate."""
+        return {}
+
+    @property
+    def pretraining_data(self) -> PretrainDataModule | None:
+        """The DataModule being fitted, unless the user brought a loader of their own."""
+        data = getattr(self.trainer, "datamodule", None)
+        return data if isinstance(data, PretrainDataModule) else None
+
+    def _synchronize_batchnorm(self, accelerator: str) -> None:
+        # Statistics taken on one rank alone leak which views belong together.
+        if accelerator == "cuda":
+            # torch's own conversion would drop the activation inside timm's BatchNorm layers.
+            from timm.layers import convert_sync_batchnorm
+
+            for name, child in self.named_children():
+                setattr(self, name, convert_sync_batchnorm(child))
+        elif self.trainer.is_global_zero and any(layer.training for layer in batch_norms(self)):
+            log.warning(
+                "BatchNorm is not synchronised on CPU: each process normalises its own share of "
+                "the batch, so the result differs from one process's."
+            )
+
+    def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
+        config, data = self.optimizer_config, self.pretraining_data
+        require(
+            data is not None or config.lr_scaling == "none",
+            "The rate follows the global batch, which only this package's DataModules report. "
+            'With your own loader, pass OptimizerConfig(lr=..., lr_scaling="none").',
+        )
+        batch_size = REFERENCE_BATCH_SIZE if data is None else data.batch_size
+        steps = self.trainer.estimated_stepping_batches
+        require(
+            0 <= steps < math.inf, "The cosine schedule needs an end. Set max_epochs or max_steps."
+        )
+        batch_size *= self.trainer.accumulate_grad_batches
+        # A fused step would undo fp16's scaling only after the gradient was measured and clipped.
+        scaled = getattr(self.trainer.precision_plugin, "scaler", None) is not None
+        optimizer = build_optimizer(self, config, batch_size, not scaled, self.rate_scales())
+        scheduler = warmup_cosine(optimizer, int(steps), float(config.warmup))
+        self.warmup_steps = warmup_length(int(steps), float(config.warmup))
+        return {
+            "optimizer": optimizer,
+            "lr_scheduler": {"scheduler": scheduler, "interval": "step"},
+        }
+
+    def configure_gradient_clipping(self, optimizer: Optimizer, *args: Any, **options: Any) -> None:
+        super().configure_gradient_clipping(optimizer, *args, **options)
+        if (limit := self.optimizer_config.clip_norm) is not None:
+            nn.utils.clip_grad_norm_(self.parameters(), limit)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        # Resumed from an epoch's last batch, Lightning does not count the next epoch as begun. A
+        # later checkpoint then looks like an epoch's end, and a batch would be trained on twice.
+        loop = checkpoint.get("loops", {}).get("fit_loop")
+        batches = loop and loop["epoch_loop.batch_progress"]["total"]
+        if batches and batches["completed"] < batches["processed"]:
+            for epochs in loop["epoch_progress"].values():
+                epochs["ready"] = epochs["started"] = epochs["processed"] + 1
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        # One Path or NumPy number would stop the file loading with weights_only=True.
+        checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = plain(self.hparams)
+        checkpoint["warmup_steps"] = self.warmup_steps

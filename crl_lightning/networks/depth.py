@@ -1,0 +1,39 @@
+"""A network's layers in order, for rates that fall towards the input."""
+
+from collections.abc import Iterator
+
+from torch import nn
+
+_STACKS = (nn.Sequential, nn.ModuleList)
+
+
+def layers_of(network: nn.Module) -> list[list[nn.Parameter]]:
+    """Its parameters by layer, from the input on, in the order in which they were declared.
+
+    A layer is an entry of a `Sequential` or a `ModuleList`, such as a residual or a transformer
+    block. What comes before the first is one layer too, and a lone norm joins the layer before it.
+    """
+    layers: list[list[nn.Parameter]] = [[]]
+    seen: set[nn.Parameter] = set()
+    stacked = any(isinstance(module, _STACKS) for module in network.modules())
+    for parameters, is_entry in _parts(network, not stacked):
+        new = [parameter for parameter in parameters if parameter not in seen]
+        seen.update(new)
+        if is_entry and any(parameter.ndim > 1 for parameter in new):
+            layers.append([])
+        layers[-1] += new
+    return [layer for layer in layers if layer]
+
+
+def _parts(module: nn.Module, is_stack: bool = False) -> Iterator[tuple[list[nn.Parameter], bool]]:
+    yield list(module.parameters(recurse=False)), False
+    for child in module.children():
+        # A stage is an entry that holds its own stack of like blocks.
+        if (is_stack or isinstance(module, _STACKS)) and not _is_stage(child):
+            yield list(child.parameters()), True
+        else:
+            yield from _parts(child)
+
+
+def _is_stage(module: nn.Module) -> bool:
+    return isinstance(module, _STACKS) or isinstance(getattr(module, "blocks", None), _STACKS)

@@ -1,0 +1,83 @@
+"""Somebody's file of weights, loaded so that none is missing and none is dropped unnoticed."""
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from crl_lightning.errors import UserError, require
+
+_CLASSIFIERS = ("fc", "classifier", "head", "heads", "AuxLogits", "aux1", "aux2")
+_CURE = "Check --encoder, --stem, --image_size and --encoder_args."
+
+
+def load_weights(backbone: nn.Module, path: Path) -> list[str]:
+    """Load the one part of the file that has all of `backbone`'s names, under any prefix.
+
+    Returns the names that were left out: its classifier's, and those of other parts.
+    """
+    state, own = dict(_tensors(_read(path))), backbone.state_dict()
+    needed = [name for name in own if not name.endswith("num_batches_tracked")]
+    require(needed, f"The encoder has no weights to load from {path}. {_CURE}")
+    prefixes = {key.removesuffix(name) for key in state for name in needed if key.endswith(name)}
+    lacking = {p: [name for name in needed if p + name not in state] for p in sorted(prefixes)}
+    missing = min(lacking.values(), key=len, default=needed)
+    require(not missing, f"{path} does not fit the encoder: it lacks {_some(missing)}. {_CURE}")
+    whole = [prefix for prefix, names in lacking.items() if not names]
+    require(len(whole) == 1, f"{path} holds several such networks: {_some(whole)}. Keep one.")
+    found = {key.removeprefix(whole[0]): state[key] for key in state if key.startswith(whole[0])}
+    extra = [name for name in found if name not in own and name.split(".")[0] not in _CLASSIFIERS]
+    require(not extra, f"{path} does not fit the encoder, which has no {_some(extra)}. {_CURE}")
+    for name in needed:
+        require(
+            found[name].shape == own[name].shape,
+            f"{path} does not fit the encoder: {name} is {list(found[name].shape)}, "
+            f"not {list(own[name].shape)}. {_CURE}",
+        )
+        require(found[name].float().isfinite().all(), f"{path}: {name} holds NaN or infinity.")
+    backbone.load_state_dict({name: found.get(name, value) for name, value in own.items()})
+    used = {whole[0] + name for name in own}
+    return [key for key in state if key not in used]
+
+
+def weights_digest(module: nn.Module) -> str:
+    """A hash of a module's kinds of layer and its numbers."""
+    digest = hashlib.sha256(str([type(layer).__name__ for layer in module.modules()]).encode())
+    for tensor in (*module.parameters(), *module.buffers()):
+        digest.update(tensor.detach().double().numpy().tobytes())
+    return digest.hexdigest()
+
+
+def describe_names(names: Sequence[str]) -> str:
+    """So many tensors, by the modules that they are in."""
+    modules = list(dict.fromkeys(name.rpartition(".")[0] or name for name in names))
+    return f"{len(names):,} tensor(s), of {_some(modules)}"
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + f" and {len(names) - 3:,} more" * (len(names) > 3)
+
+
+def _read(path: Path) -> Any:
+    require(path.is_file(), f"{path} is not a file. Give --weights a .safetensors or .pt file.")
+    try:
+        if path.suffix.lower() == ".safetensors":
+            return safetensors.torch.load_file(path)
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged archive or pickle can fail in any way
+        raise UserError(
+            f"{path} is damaged, or holds Python objects, which could run code when read. "
+            "Use a whole copy of a plain state dict."
+        ) from error
+
+
+def _tensors(content: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
+    if isinstance(content, Tensor):
+        yield name[1:], content
+    elif isinstance(content, Mapping):
+        for key, value in content.items():
+            yield from _tensors(value, f"{name}.{key}")
