@@ -102,6 +102,24 @@ def comparison_chart(title: str, unit: str, runs: Sequence[Series | None]) -> st
     return _over_steps(axes, unit)
 
 
+def labels_chart(values: Mapping[str, Any], counts: Sequence[int]) -> str:
+    """The probe's accuracy against the labels a class, with its interval as a band."""
+    axes = _axes("Linear probe against the number of labels", (5.5, 3.3), left=0.13)
+    labels = [*counts, values["labels/all"]]
+    for prefix, label, color in (("", "now", COLORS[0]), ("untrained/", "untrained", _GREY)):
+        whole = "solved/top1" if f"{prefix}solved/top1" in values else "probe/top1"
+        names = [prefix + name for name in (*(f"labels/{count}" for count in counts), whole)]
+        if names[0] in values:
+            middle, low, high = ([values[n + end] for n in names] for end in ("", "_low", "_high"))
+            axes.plot(labels, middle, marker=".", color=color, label=label)
+            axes.fill_between(labels, low, high, color=color, alpha=0.2, linewidth=0)
+    axes.set(xscale="log", xlabel="labels a class", ylabel="accuracy")
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    axes.xaxis.set_minor_formatter("")
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    return _svg(axes)
+
+
 def ladder_chart(values: Mapping[str, Any], prefix: str, word: str) -> str:
     """The rungs as bars, against chance."""
     title = f"At the {word} temperature, {values[f'{prefix}temperature']:g}"

@@ -7,10 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from crl_lightning.evaluation.accuracy import Answers
+from crl_lightning.evaluation.linear import LinearHead
+from crl_lightning.evaluation.suite import Reported
 from crl_lightning.evaluation.verdict import Verdict
 from crl_lightning.evaluation.watch import Check
 from crl_lightning.files import write_text
 from crl_lightning.reporting.gallery import Gallery
+from crl_lightning.reporting.mistakes import record_mistakes
 
 FINDINGS = "findings.json"
 
@@ -36,6 +40,7 @@ class Findings:
     ) -> None:
         self.folder, self._gallery = folder, Gallery(names)
         self._found = {**(read_findings(folder) if resume_step else {}), **facts}
+        self._found.pop("mistakes", None)
         earlier = self._found.get("verdicts", [])
         self._found["verdicts"] = [v for v in earlier if v["step"] <= (resume_step or 0)]
 
@@ -47,6 +52,12 @@ class Findings:
     def note_untrained(self, check: Check) -> None:
         """Keep the untrained encoder's spectrum, to draw beside later ones."""
         self._found["untrained"] = _shape(check)
+
+    def note_answers(self, reported: Reported, head: LinearHead) -> None:
+        """Record where `head` goes wrong on the reported split."""
+        answers = Answers.of(head, reported.features)
+        self._found["mistakes"] = record_mistakes(self.folder, reported, answers, self._gallery)
+        write_text(self.folder / FINDINGS, json.dumps(self._found))
 
     def add(self, verdict: Verdict, check: Check | None = None) -> None:
         """Record `verdict`, in place of any at its step, and the pictures of `check`."""

@@ -59,10 +59,11 @@ class Gallery:
         similarity[range(len(queries)), queries] = torch.inf  # each query heads its own row
         nearest = similarity.topk(min(1 + NEIGHBORS, len(features.rows))).indices
         return [
-            [self._card(catalog, row) for row in rows] for rows in features.rows[nearest].tolist()
+            [self.card(catalog, row) for row in rows] for rows in features.rows[nearest].tolist()
         ]
 
-    def _card(self, catalog: Catalog, row: int) -> dict[str, Any]:
+    def card(self, catalog: Catalog, row: int) -> dict[str, Any]:
+        """An image's label, name and thumbnail."""
         images, label = catalog.images, catalog.labels[row]
         name = images.name(row) if self._names is None else str(self._names[row])
         card = {"label": "" if label == UNLABELED else catalog.classes[label], "name": name}

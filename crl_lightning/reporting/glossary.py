@@ -12,8 +12,21 @@ SCORES = {
     "fewshot/1": "1-shot",
     "fewshot/5": "5-shot",
 }
+CLASSIFIER = {
+    "top1": "top-1",
+    "top5": "top-5",
+    "balanced": "balanced",
+    "avg_2": "among 2 classes",
+    "avg_5": "among 5 classes",
+}
+FROZEN_SCORES = {
+    **{f"probe/{name}": f"linear probe, {title}" for name, title in CLASSIFIER.items()},
+    "solved/top1": "solved probe, top-1",
+    **{f"mean/{name}": f"class means, {CLASSIFIER[name]}" for name in ("top1", "avg_2", "avg_5")},
+    **SCORES,
+}
 CERTIFICATES = {
-    "top1_error": "the probe's top-1 error",
+    "top1_error": "the fitted classifier's top-1 error",
     "err_binary": "the mean classifier's error on pairs of classes",
     "L_mu": "the mean classifier's loss on pairs of classes",
 }
@@ -37,8 +50,13 @@ LADDER = {
 }
 COMPARED = {
     "verdict/accuracy": "Monitoring accuracy",
-    "verdict/gain": "Its gain over the untrained encoder",
+    "monitor/finetune/top1": "Monitoring accuracy, fine-tuned",
+    "verdict/gain": "Its gain over the start",
     **{name: f"Held out: {title}" for name, title in SCORES.items()},
+    "probe/balanced": "Held out: linear probe, balanced",
+    "finetune/top1": "Held out: fine-tuned, top-1",
+    "frozen/top1": "Held out: linear probe before fine-tuning",
+    "scratch/top1": "Held out: from scratch",
     "untrained/probe/top1": "Held out: linear probe, untrained",
     "certificate/top1_error": "Certified top-1 error, at most",
     "bound/best/lemma_bound": "Bound on pairs of classes, best temperature",
@@ -47,7 +65,9 @@ COMPARED = {
     "health/retrieval": "Positives found",
     "train/images_per_s": "Images a second",
 }
-_SHARES = re.compile(r"err_.*|avg_.*|tau.*|top1_error.*|retrieval|dead_dimensions|accuracy|gain")
+_SHARES = re.compile(
+    r"top[15]|balanced|err_.*|avg_.*|tau.*|top1_error.*|retrieval|dead_dimensions|accuracy|gain"
+)
 
 
 class Table(NamedTuple):
@@ -139,11 +159,12 @@ CURVES = {
         Curves(
             "Accuracy on the monitoring split",
             "accuracy",
-            _lines("", SCORES, "probe/top1", "knn/top1", "fewshot/5", "fewshot/1"),
+            _lines("", SCORES, "probe/top1", "knn/top1", "fewshot/5", "fewshot/1")
+            | {"monitor/finetune/top1": "fine-tuned"},
             span=(0, 1),
         ),
         Curves(
-            "Gain over the untrained encoder",
+            "Gain over the start",
             "accuracy",
             _lines("verdict/", {"gain": "gain"}),
             "monitor/verdict/noise",

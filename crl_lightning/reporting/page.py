@@ -11,11 +11,13 @@ from crl_lightning.evaluation.advice import advise
 from crl_lightning.files import atomic_write
 from crl_lightning.reporting import charts, glossary
 from crl_lightning.reporting.record import Record
+from crl_lightning.reporting.scoreboard import interval, label_counts, scoreboard
 
 REPORT = "report.html"
 _MARK = '<meta name="generator" content="crl_lightning">'
 _COMPARED = {
     "monitor/probe/top1": ("Linear probe on the monitoring split", "accuracy"),
+    "monitor/finetune/top1": ("Fine-tuned, on the monitoring split", "accuracy"),
     "monitor/knn/top1": ("kNN on the monitoring split", "accuracy"),
     "train/loss": ("Training loss", "loss"),
     "monitor/bound/best/lemma_bound": ("Binary bound, best temperature", "loss"),
@@ -48,6 +50,7 @@ def write_page(template: str, out: Path, **values: Any) -> None:
         lstrip_blocks=True,
     )
     environment.globals.update(glossary=glossary, colors=charts.COLORS, show=glossary.show)
+    environment.globals.update(interval=interval, label_counts=label_counts)
     page = environment.get_template(template).render(mark=_MARK, **values)
     out.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(out) as file:
@@ -83,6 +86,8 @@ def _run(record: Record, name: str) -> dict[str, Any]:
         "name": name,
         "verdict": record.verdict,
         "used_labels": values.get("used_labels") or record.findings.get("used_labels"),
+        "board": scoreboard(values),
+        "label_curve": label_counts(values) and charts.labels_chart(values, label_counts(values)),
         "advice": advise(values),
         "charts": curves | {"Ladders": ladders, "Shape": _shape_charts(record.findings)},
         "latest": latest,

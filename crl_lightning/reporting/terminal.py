@@ -11,10 +11,10 @@ from crl_lightning.evaluation.advice import advise
 from crl_lightning.reporting.glossary import (
     CERTIFICATES,
     PRETRAINED_START,
-    SCORES,
     certificate_caveats,
     show,
 )
+from crl_lightning.reporting.scoreboard import label_counts, scoreboard
 
 
 def _console() -> Console:
@@ -35,7 +35,7 @@ def print_facts(facts: Mapping[str, Any]) -> None:
 
 def print_results(summary: Mapping[str, Any]) -> None:
     """Print trained beside untrained, the bounds, the certificates and, last, the verdict."""
-    if "probe/top1" in summary:
+    if "data/reported" in summary:
         _print_scores(summary)
     elif "step" in summary:
         say("No scores: the data has no usable labels. Give --labeled, or run crl probe later.")
@@ -52,7 +52,7 @@ def print_results(summary: Mapping[str, Any]) -> None:
             say(f"  {CERTIFICATES[name]} is at most {_bound(summary, f'certificate/{name}')}")
         for caveat in certificate_caveats(summary):
             say(f"  {caveat}")
-    elif "certificate/withheld" in summary and {"probe/top1", "bound/tau"} & summary.keys():
+    elif "certificate/withheld" in summary and {"data/reported", "bound/tau"} & summary.keys():
         say(f"No certificates. {summary['certificate/withheld']}")
     for line in advise(summary)[:1]:
         say(line)
@@ -80,17 +80,19 @@ def _print_bounds(summary: Mapping[str, Any]) -> None:
 
 
 def _print_scores(summary: Mapping[str, Any]) -> None:
-    mark = " (used labels)" if summary["used_labels"] else ""
-    table = Table(box=box.SIMPLE_HEAD)
-    table.add_column(f"{summary['data/reported']:,} held-out images")
-    for heading in (f"trained{mark}", "untrained", "change"):
-        table.add_column(heading, justify="right")
-    for name, title in SCORES.items():
-        trained, untrained = summary[name], summary[f"untrained/{name}"]
-        table.add_row(
-            title, f"{trained:.1%}", f"{untrained:.1%}", f"{100 * (trained - untrained):+.1f}"
-        )
+    board = scoreboard(summary)
+    assert board is not None
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    mark = "\n(used labels)" * summary["used_labels"]
+    table.add_column(f"{summary['data/reported']:,} held-out examples{mark}", no_wrap=True)
+    for heading in board.headings:
+        table.add_column(heading, justify="right", no_wrap=True)
+    for row in board.rows:
+        table.add_row(*row)
     _console().print(table)
+    if counts := label_counts(summary):
+        points = (f"{count:,}: {summary[f'labels/{count}']:.1%}" for count in counts)
+        say(f"Linear probe by labels a class, {'; '.join(points)}")
     if summary.get("untrained/pretrained"):
         say(PRETRAINED_START)
     if summary["data/reported_seen"]:

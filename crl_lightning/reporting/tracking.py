@@ -20,7 +20,7 @@ _ONLINE = ("online", "shared")
 _LIMITS = {"init_timeout": 30, "finish_timeout": 30}  # seconds; W&B's own finish waits for ever
 _SECTIONS = ("method", "optimizer", "views", "trainer", "monitor")
 _SAFE_TEXT = {"name", "encoder", "stem", "loss", "rho", "preset"}
-_SAFE_TEXT |= {"lr_scaling", "precision", "accelerator"}
+_SAFE_TEXT |= {"lr_scaling", "precision", "accelerator", "protocol"}
 _PRIVATE: dict[str, Any] = {
     "console": "off",
     "disable_code": True,

@@ -50,7 +50,8 @@ def logged(photos, tmp_path_factory):
     """Made before any server's account is in the environment, where the client would keep it."""
     settings = {"encoder": "small_cnn", "image_size": 8, "max_steps": 2, **QUICK}
     folder = crl_lightning.pretrain(data=photos, out=tmp_path_factory.mktemp("run"), **settings)
-    return {name for row in read_metrics(folder) for name in row}
+    tuned = crl_lightning.finetune(folder, out=folder.path / "tuned", max_steps=2, **QUICK)
+    return {name for run in (folder, tuned) for row in read_metrics(run) for name in row}
 
 
 def test_the_published_workspace_shows_only_metrics_that_a_run_logs(logged, server):

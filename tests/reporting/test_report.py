@@ -38,8 +38,9 @@ def run(data, tmp_path_factory):
 def test_a_runs_report_has_its_parts_in_order_and_the_summarys_numbers(run, visit, width):
     page, summary = visit(run.path / "report.html", width), run.summary
     assert page.locator("section > *").first.inner_text() == summary["verdict/text"]
-    assert page.locator("h2").all_inner_texts()[:6] == [
+    assert page.locator("h2").all_inner_texts()[:7] == [
         "Scores",
+        "Mistakes",
         "The ladder of bounds",
         "Spectrum and health",
         "Map",
@@ -51,10 +52,10 @@ def test_a_runs_report_has_its_parts_in_order_and_the_summarys_numbers(run, visi
     def cells(text):
         return page.locator("tr", has_text=text).first.locator("td").all_inner_texts()[1:]
 
-    assert cells("1-shot")[:2] == [
-        f"{summary[n]:.1%}" for n in ("fewshot/1", "untrained/fewshot/1")
-    ]
-    assert cells("probe's top-1")[1] == f"{summary['certificate/top1_error']:.1%}"
+    interval = "-".join(f"{100 * summary[f'fewshot/1_{end}']:.1f}" for end in ("low", "high"))
+    now, before = (f"{summary[n]:.1%}" for n in ("fewshot/1", "untrained/fewshot/1"))
+    assert cells("1-shot")[:3] == [now, interval, before]
+    assert cells("classifier's top-1")[1] == f"{summary['certificate/top1_error']:.1%}"
     assert cells("lemma_bound")[1].startswith(f"{summary['bound/best/lemma_bound']:.3f}")
     assert cells("Arora")[0].startswith("vacuous")
     assert page.locator(".bounds img").count() == 3
@@ -101,6 +102,34 @@ def test_a_run_in_progress_has_a_report_and_can_be_compared(run, data, visit, tm
     ]
     assert "not comparable" in page.locator(".comparison").inner_text()
     assert page.locator(".comparison img").count() == 6
+
+
+@pytest.mark.parametrize("classes", [3, 25])
+def test_the_confusion_matrix_and_the_worst_mistakes(visit, tmp_path, classes):
+    labels = np.arange(20 * classes) % classes
+    values = np.eye(classes)[labels] + np.random.default_rng(0).normal(
+        0, 0.01, (len(labels), classes)
+    )
+    names, test = (
+        np.array([f"<b>{n:02}" for n in range(classes)]),
+        np.arange(len(labels)) < 4 * classes,
+    )
+    labels[[classes - 1, 2 * classes - 1]] = 0  # two of the last class, filed under the first
+    arrays = {"labels": names[labels], "split": np.where(test, "test", "train")}
+    np.savez(
+        tmp_path / "e.npz", embeddings=values, paths=np.arange(len(labels)).astype(str), **arrays
+    )
+    run = crl.probe(embeddings=tmp_path / "e.npz", out=tmp_path / "a", **QUICK)
+    page, shown = visit(run.path / "report.html", 400), min(classes, 20)
+    first = page.locator(".confusion tr").nth(1).locator("td").all_inner_texts()
+    assert first[:2] == ["1 <b>00", "66.7%"]
+    assert first[3:] == ["4", *[""] * (shown - 2), "2", *[""] * (classes > shown)]
+    assert page.locator(".confusion .label").last.inner_text() == names[-1]
+    assert set(page.locator(".worst .name").all_inner_texts()) == {
+        f"{n * classes - 1}" for n in (1, 2)
+    }
+    assert page.locator("b").count() == 0
+    assert page.get_by_alt_text("number of labels").count() == 1
 
 
 def test_the_report_of_a_file_names_its_rows_and_draws_the_ladder(visit, tmp_path):

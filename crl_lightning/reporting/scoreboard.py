@@ -1,0 +1,59 @@
+"""The table of final accuracies, for the terminal and the report alike."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from crl_lightning.reporting.glossary import CLASSIFIER, FROZEN_SCORES
+
+_TUNED = {"finetune/": "fine-tuned", "frozen/": "linear probe", "scratch/": "from scratch"}
+
+
+class Scoreboard(NamedTuple):
+    """Each row has a title, and then a cell for each heading."""
+
+    headings: list[str]
+    rows: list[list[str]]
+
+
+def interval(values: Mapping[str, Any], name: str) -> str:
+    """That of a score, if it has one."""
+    low, high = values.get(f"{name}_low"), values.get(f"{name}_high")
+    return "" if low is None or high is None else f"{100 * low:.1f}-{100 * high:.1f}"
+
+
+def scoreboard(values: Mapping[str, Any]) -> Scoreboard | None:
+    """The scores that `values` has, if any."""
+    titles, columns = FROZEN_SCORES, {"": "trained", "untrained/": "untrained"}
+    if "finetune/top1" in values:
+        titles, columns = CLASSIFIER, _TUNED
+    elif "knn/top1" not in values:
+        columns = {"monitor/": "accuracy"}
+    elif "untrained/knn/top1" not in values:
+        columns = {"": "accuracy"}
+    first, *others = columns
+    names = [name for name in titles if first + name in values]
+    if not names:
+        return None
+    others = [prefix for prefix in others if any(prefix + name in values for name in names)]
+    table = {
+        columns[first]: [f"{values[first + name]:.1%}" for name in names],
+        "95% interval": [interval(values, first + name) for name in names],
+    }
+    for prefix in others:
+        table[columns[prefix]] = [_share(values.get(prefix + name)) for name in names]
+    if others == ["untrained/"]:
+        pairs = [(values[name], values.get(f"untrained/{name}")) for name in names]
+        table["change"] = ["" if old is None else f"{100 * (new - old):+.1f}" for new, old in pairs]
+    table = {heading: cells for heading, cells in table.items() if any(cells)}
+    rows = zip((titles[name] for name in names), *table.values(), strict=True)
+    return Scoreboard(list(table), [list(row) for row in rows])
+
+
+def _share(value: float | None) -> str:
+    return "" if value is None else f"{value:.1%}"
+
+
+def label_counts(values: Mapping[str, Any]) -> list[int]:
+    """The numbers of labels a class for which `values` has an accuracy."""
+    counts = (name.removeprefix("labels/") for name in values if name.startswith("labels/"))
+    return sorted(int(count) for count in counts if count.isdigit())
