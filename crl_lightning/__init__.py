@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from crl_lightning.workflows.config import DiagnoseConfig as DiagnoseConfig
     from crl_lightning.workflows.config import DoctorConfig as DoctorConfig
     from crl_lightning.workflows.config import EmbedConfig as EmbedConfig
+    from crl_lightning.workflows.config import FinetuneConfig as FinetuneConfig
     from crl_lightning.workflows.config import PredictConfig as PredictConfig
     from crl_lightning.workflows.config import PretrainConfig as PretrainConfig
     from crl_lightning.workflows.config import ProbeConfig as ProbeConfig
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from crl_lightning.workflows.embed import embed as embed
     from crl_lightning.workflows.export import export as export
     from crl_lightning.workflows.export import load as load
+    from crl_lightning.workflows.finetune import finetune as finetune
     from crl_lightning.workflows.inspect import inspect as inspect
     from crl_lightning.workflows.predict import predict as predict
     from crl_lightning.workflows.pretrain import pretrain as pretrain
@@ -24,13 +26,14 @@ if TYPE_CHECKING:
     from crl_lightning.workflows.run import Run as Run
     from crl_lightning.workflows.workspace import workspace as workspace
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 _HOMES = {
     "UserError": "errors",
     "DiagnoseConfig": "workflows.config",
     "DoctorConfig": "workflows.config",
     "EmbedConfig": "workflows.config",
+    "FinetuneConfig": "workflows.config",
     "PredictConfig": "workflows.config",
     "PretrainConfig": "workflows.config",
     "ProbeConfig": "workflows.config",
@@ -38,6 +41,7 @@ _HOMES = {
     "doctor": "workflows.doctor",
     "embed": "workflows.embed",
     "export": "workflows.export",
+    "finetune": "workflows.finetune",
     "inspect": "workflows.inspect",
     "load": "workflows.export",
     "predict": "workflows.predict",

@@ -48,6 +48,7 @@ def brisk(monkeypatch):
     monkeypatch.setitem(bounds.bound_scores.__kwdefaults__, "tuples", 100)
     monkeypatch.setattr(watch, "_MOST_TUPLES", 100)
     monkeypatch.setattr(charts, "curves_chart", lambda *_: None)
+    monkeypatch.setattr(charts, "_FEWEST_FOR_TSNE", float("inf"))
 
 
 @pytest.fixture

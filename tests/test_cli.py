@@ -51,7 +51,7 @@ def test_the_main_job_leaves_its_files_and_prints_trained_beside_untrained(job):
         "train/images_per_s",
     } <= summary.keys()
     assert "62 of 70 images" in results[0].stdout
-    assert len(re.findall(r"1-shot +\d+\.\d% +\d+\.\d%", results[0].stdout)) == 1
+    assert len(re.findall(r"1-shot +\d+\.\d% +[\d.]+-[\d.]+ +\d+\.\d%", results[0].stdout)) == 1
     notices = [line.split()[0] for line in results[0].stderr.splitlines()]
     assert notices == ["Skipping", "BatchNorm", "step"]
     assert results[1].stderr == ""
@@ -136,7 +136,7 @@ def test_flags_override_a_file_wherever_they_stand(photos, tmp_path):
         ("--data {photos} --out job.yaml/a", "Not a directory"),
         ("--labeled {photos}", "Give --data"),
         ("--config cifar10_cpu", "Give --data"),
-        ("--config cifar11", "The recipes are cifar10_cpu"),
+        ("--config cifar11", "The recipes are cifar100_latent"),
         ("--config job.yaml", "'epocs' is not accepted"),
         ("--config empty.yaml", "must hold settings"),
         ("--config broken.yaml", "not valid YAML"),
@@ -153,7 +153,7 @@ def test_flags_override_a_file_wherever_they_stand(photos, tmp_path):
         ("--trainer.num_nodes 2", "need a launcher"),
         ("--trainer.accelerator cuda --devices 99", "99 GPU"),
         ("train", "Unknown command"),
-        ("probe --data one", "No run was given"),
+        ("probe --data one", "Give either the --out folder of an earlier run, or --encoder"),
         ("probe empty --data one", "last.ckpt does not exist"),
         ("embed empty --out a.npz", "Give --data"),
         ("embed empty --data one --out one/only/000.png", "ends in .npz"),

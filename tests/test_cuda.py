@@ -132,3 +132,25 @@ def test_a_stopped_run_with_dropout_resumes_on_the_gpu(photos, tmp_path, monkeyp
     states = [run.checkpoint["state_dict"] for run in (straight, resumed)]
     torch.testing.assert_close(*states, rtol=1e-3, atol=1e-4)
     assert 0 < read_metrics(resumed)[-3]["train/grad_norm"] < 100
+
+
+def test_the_scores_of_frozen_features_equal_the_cpus(tmp_path):
+    rng = np.random.default_rng(0)
+    labels = rng.integers(20, size=12_000)
+    values = rng.normal(size=(20, 64))[labels] + rng.normal(1, 3, (12_000, 64))
+    np.savez(tmp_path / "e.npz", embeddings=values, labels=labels)
+    cpu, gpu = (
+        crl.probe(
+            embeddings=tmp_path / "e.npz", out=tmp_path / kind, trainer={"accelerator": kind}, **OFF
+        ).summary
+        for kind in ("cpu", "cuda")
+    )
+    for name in ("probe/top1", "knn/top1", "mean/avg_5", "fewshot/5", "labels/10"):
+        assert gpu[name] == pytest.approx(cpu[name], abs=3e-3)
+
+
+@pytest.mark.parametrize("command", ["finetune", "probe"])
+def test_training_on_labels_on_one_gpu(photos, tmp_path, command):
+    settings = {"scratch": True} if command == "finetune" else {"protocol": "sgd"}
+    settings |= {"encoder": "small_cnn", "data": photos, "max_steps": 60, "devices": 1, **OFF}
+    assert getattr(crl, command)(out=tmp_path, **settings).summary[f"{command}/top1"] > 0.8

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from crl_lightning.augment import ViewsConfig
 from crl_lightning.callbacks.gradient_cache import SMALLEST_CHUNK
 from crl_lightning.data.samplers import Rho
+from crl_lightning.data.supervised import check_fraction
 from crl_lightning.errors import require
 from crl_lightning.evaluation.certificates import CertificateConfig
 from crl_lightning.losses import LossName
@@ -25,6 +26,15 @@ def _at_least(config: object, prefix: str = "", **minimums: int) -> None:
         require(
             value is None or value >= minimum, f"{prefix}{name} is {value}; use {minimum} or more."
         )
+
+
+def _check_size_and_seeds(config: "PretrainConfig | SupervisedConfig") -> None:
+    _at_least(config, image_size=4, seed=0, split_seed=0)
+    require(max(config.seed, config.split_seed) < 2**32, "A seed must be below 2**32.")
+    require(
+        (config.image_size or 0) <= MAX_IMAGE_SIZE,
+        f"image_size is {config.image_size}; use {MAX_IMAGE_SIZE} or less.",
+    )
 
 
 @dataclass
@@ -150,14 +160,8 @@ class PretrainConfig:
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
 
     def __post_init__(self) -> None:
-        _at_least(
-            self, image_size=4, batch_size=2, epochs=0, max_steps=0, devices=1, seed=0, split_seed=0
-        )
-        require(max(self.seed, self.split_seed) < 2**32, "A seed must be below 2**32.")
-        require(
-            (self.image_size or 0) <= MAX_IMAGE_SIZE,
-            f"image_size is {self.image_size}; use {MAX_IMAGE_SIZE} or less.",
-        )
+        _at_least(self, batch_size=2, epochs=0, max_steps=0, devices=1)
+        _check_size_and_seeds(self)
 
 
 @dataclass
@@ -184,25 +188,125 @@ class FromRunConfig:
 
 
 @dataclass
-class ProbeConfig(FromRunConfig):
-    """Score a run's frozen encoder on labelled images, by default the run's own.
+class SupervisedConfig(FromRunConfig):
+    """Settings of the commands that fit a classifier.
 
     Args:
-        penalty: The probe's L2 penalty; by default chosen on the monitoring split.
-        seed: Decides the few-shot examples.
+        data: Labelled images; by default those that the run was scored on.
+        batch_size: In training, images a step over all devices; by default 256, or less for small
+            data. For a solved probe, images a forward pass on each device.
+        encoder: In place of a run: a torchvision model, timm:NAME, small_cnn or a class path. A tag
+            adds weights, as in timm:resnet18.a1_in1k.
+        weights: A state dict for that encoder, as a .safetensors, .pt or .pth file.
+        encoder_args: Arguments for the encoder's constructor.
+        stem: A ResNet's first layers; by default small if it is untrained, up to 64 pixels.
+        image_size: The side of the images; by default the run's or the pretrained encoder's.
+        epochs: Passes over the labels; by default 30 to fine-tune and 90 for a probe by SGD.
+        max_steps: Stop after this many steps, if that comes first.
+        check_every_n_steps: Steps between scorings of the monitoring split while training.
+        seed: Decides the labels that are drawn, the order, the views and any random weights.
         split_seed: Decides the held-out images, where neither the data nor the run does.
     """
 
-    penalty: float | None = None
+    encoder: str | None = None
+    weights: str | None = None
+    encoder_args: dict[str, Any] = field(default_factory=dict)
+    stem: Stem | None = None
+    image_size: int | None = None
+    epochs: int | None = None
+    max_steps: int | None = None
+    check_every_n_steps: int | None = None
     seed: int = 0
     split_seed: int = 0
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    views: ViewsConfig = field(default_factory=ViewsConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     certificate: CertificateConfig = field(default_factory=CertificateConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _at_least(self, seed=0, split_seed=0)
+        _at_least(self, epochs=1, max_steps=1, check_every_n_steps=1)
+        _check_size_and_seeds(self)
+
+
+@dataclass
+class ProbeOptimizerConfig(OptimizerConfig):
+    """The optimiser of a probe by SGD, and its schedule."""
+
+    name: Literal["adamw", "sgd", "lars"] = "sgd"
+    weight_decay: float | None = 0.0
+
+
+@dataclass
+class ProbeConfig(SupervisedConfig):
+    """Score the frozen features of a run, of an encoder, or in a file of embeddings.
+
+    Args:
+        embeddings: In place of a run, an .npz file with the arrays embeddings and labels.
+        penalty: The probe's L2 penalty; by default chosen on the monitoring split.
+        folds: Chooses the penalty by cross-validation over so many folds instead.
+        protocol: solved fits the probe to convergence on features that are extracted once. sgd
+            trains it on augmented images, as papers do, with epochs, optimizer and views.
+        label_curve: Whether to fit probes on 1, 2, 5, 10... labels a class too.
+    """
+
+    embeddings: str | None = None
+    penalty: float | None = None
+    folds: int | None = None
+    protocol: Literal["solved", "sgd"] = "solved"
+    label_curve: bool = True
+    optimizer: ProbeOptimizerConfig = field(default_factory=ProbeOptimizerConfig)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _at_least(self, folds=2)
         require(self.penalty is None or self.penalty > 0, "penalty must be a positive number.")
+        require(not (self.penalty and self.folds), "folds choose the penalty. Give one or neither.")
+
+    def check_parts(self) -> None:
+        """Refuse the settings that would have no effect."""
+        usual, shape = ProbeConfig(), ("weights", "encoder_args", "stem", "image_size")
+
+        def refuse(reason: str, *names: str) -> None:
+            for name in names:
+                require(getattr(self, name) == getattr(usual, name), f"--{name} {reason}.")
+
+        require(not str(self.run).endswith(".npz"), f"Give a file as --embeddings {self.run}.")
+        if self.embeddings:
+            require(not self.run, "Give either a run's folder or --embeddings.")
+            refuse("does not go with --embeddings", "data", "encoder", "protocol", *shape)
+        elif self.run:
+            refuse("goes with --encoder. A run brings its own", *shape)
+        if self.protocol == "solved":
+            refuse("goes with --protocol sgd", "epochs", "max_steps", "optimizer", "views")
+
+
+@dataclass
+class FinetuneConfig(SupervisedConfig):
+    """Train the whole network on labels, and score it beside a linear probe of its start.
+
+    Args:
+        label_fraction: The share of each class's labels to train on.
+        layer_decay: Each layer's rate over that of the next; by default 0.75, and 1 from random
+            weights. The optimiser's rate is the head's.
+        label_smoothing: The share of each target that is spread over all classes.
+        freeze_batchnorm: Whether the encoder's BatchNorm keeps its statistics; by default as in
+            the run, and if the weights are published ones.
+        scratch: Whether to train from random weights too, on the same labels for the same steps.
+        reinitialize: Whether to do only that.
+    """
+
+    label_fraction: float = 1.0
+    layer_decay: float | None = None
+    label_smoothing: float = 0.0
+    freeze_batchnorm: bool | None = None
+    scratch: bool = False
+    reinitialize: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_fraction(self.label_fraction)
 
 
 @dataclass
@@ -212,7 +316,7 @@ class EmbedConfig(FromRunConfig):
 
 @dataclass
 class PredictConfig(FromRunConfig):
-    """Write a probe's likeliest classes for every readable image to a CSV file.
+    """Write a classifier's likeliest classes for every readable image to a CSV file.
 
     Args:
         top: How many classes to give for each image.

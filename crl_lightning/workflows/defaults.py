@@ -6,7 +6,7 @@ from typing import cast
 
 from crl_lightning.augment.pipeline import UserPipeline
 from crl_lightning.data import Corpus
-from crl_lightning.data.catalog import source_name
+from crl_lightning.data.catalog import Catalog, source_name
 from crl_lightning.data.pretraining import default_batch_size
 from crl_lightning.files import plain
 from crl_lightning.networks import default_stem
@@ -29,12 +29,13 @@ def complete(
     device, images = hardware.accelerator, len(corpus.pretrain_rows)
     encoder = config.encoder or _ENCODER[device]
     size = (
-        config.image_size or (pipeline and pipeline.output_size()) or _size(corpus, encoder, device)
+        config.image_size
+        or (pipeline and pipeline.output_size())
+        or usual_size(corpus.data, encoder, device)
     )
     epochs = config.epochs
     if epochs is None and config.max_steps is None:
-        affordable = math.ceil(_CPU_EXAMPLES / max(1, images)) if device == "cpu" else _EPOCHS
-        epochs = min(_EPOCHS, affordable)
+        epochs = affordable_epochs(_EPOCHS, images, device)
     views = config.views.for_size(size)
     frozen = is_pretrained(encoder) if config.freeze_batchnorm is None else config.freeze_batchnorm
     return replace(
@@ -61,8 +62,13 @@ def complete_optimizer(config: PretrainConfig, encoder: Encoder) -> OptimizerCon
     return config.optimizer.completed(slower=1 if usual else 4)
 
 
-def _size(corpus: Corpus, encoder: str, device: str) -> int:
+def affordable_epochs(epochs: int, images: int, device: str) -> int:
+    """`epochs`, or fewer if they would take a CPU too long."""
+    return min(epochs, math.ceil(_CPU_EXAMPLES / max(1, images))) if device == "cpu" else epochs
+
+
+def usual_size(catalog: Catalog, encoder: str, device: str) -> int:
     """The size that the encoder was made for, and else the images' own, within limits."""
-    size = min(max(corpus.data.images.typical_side(), _SMALLEST_SIZE), _LARGEST_SIZE[device])
+    size = min(max(catalog.images.typical_side(), _SMALLEST_SIZE), _LARGEST_SIZE[device])
     model = library_model(encoder)
     return size if model is None else model.own_size() or max(size, model.smallest_size())

@@ -66,7 +66,7 @@ def export(
         run: A run's folder or checkpoint.
         out: The file. Its description goes beside it, with .json added to the name.
         format: By default from the file's suffix: .safetensors, .pt, .pth or .onnx.
-        head: Whether to include a probe's classifier.
+        head: Whether to include the classifier of a probe or a fine-tuning.
         encoder: The module, if the run's cannot be rebuilt from its class path.
     """
     source, path = Run(run), Path(out).expanduser()

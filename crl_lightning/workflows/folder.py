@@ -15,6 +15,7 @@ from crl_lightning.errors import UserError, require
 from crl_lightning.files import delete_partial_files, plain, write_text
 from crl_lightning.reporting.findings import FINDINGS
 from crl_lightning.reporting.metrics_csv import read_rows
+from crl_lightning.reporting.mistakes import CONFUSION, PER_CLASS
 from crl_lightning.reporting.page import REPORT, is_report
 from crl_lightning.reporting.record import CONFIG, METRICS, SUMMARY
 from crl_lightning.workflows.hardware import global_rank, launcher_environment
@@ -94,12 +95,12 @@ def _never_got_going(folder: Path) -> bool:
     return all(row["step"] in ("0", "1") for row in rows)
 
 
-def settings_of_a_false_start(out: str) -> dict[str, Any] | None:
-    """Those of a pretraining in `out` that ended before its first save, if there is one."""
+def settings_of_a_false_start(out: str, mark: str) -> dict[str, Any] | None:
+    """Those of a run in `out` that ended before its first save, if they have the setting `mark`."""
     folder = Path(out).expanduser()
     begun = (folder / CONFIG).exists() and _never_got_going(folder)
     settings = read_settings(folder / CONFIG) if begun else {}
-    return settings if "method" in settings else None
+    return settings if mark in settings else None
 
 
 def _refuse_other_run(folder: Path, settings: Mapping[str, Any], resuming: bool) -> None:
@@ -113,7 +114,7 @@ def _refuse_other_run(folder: Path, settings: Mapping[str, Any], resuming: bool)
     if (folder / CONFIG).exists():
         refuse_other_settings(folder, read_settings(folder / CONFIG), settings)
     else:
-        for name in (CHECKPOINT, SUMMARY, METRICS, FINDINGS):
+        for name in (CHECKPOINT, SUMMARY, METRICS, FINDINGS, PER_CLASS, CONFUSION):
             require(
                 not (folder / name).exists(),
                 f"{folder} already has a {name}. Choose another --out.",

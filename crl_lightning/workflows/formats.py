@@ -3,7 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-FORMAT_VERSION = 3
+from crl_lightning.files import plain
+from crl_lightning.workflows.config import ProbeConfig
+
+FORMAT_VERSION = 4
 _ADDED: dict[str, dict[str, Any]] = {
     "views": {"preset": "natural", "quarter_turns": False},
     "monitor": {"stop_on_plateau": False},
@@ -14,12 +17,17 @@ def upgrade(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """A checkpoint of any format so far, as one of `FORMAT_VERSION`."""
     if checkpoint["format_version"] == 1:  # it knew images by their bytes alone
         checkpoint["split"]["pictures"] = checkpoint["split"]["hashes"]
+    if checkpoint["format_version"] <= 3 and checkpoint["command"] == "probe":
+        state = checkpoint["state_dict"]
+        checkpoint["classifier"] = {name: state[f"head.{name}"] for name in ("weight", "bias")}
     return checkpoint | {"format_version": FORMAT_VERSION}
 
 
 def upgrade_settings(settings: Mapping[str, Any]) -> Mapping[str, Any]:
     """A run's settings, with those added since at the values that it was trained with."""
-    if not isinstance(settings.get("views"), Mapping):
+    if "penalty" in settings:
+        return plain(ProbeConfig()) | dict(settings)
+    if "method" not in settings or not isinstance(settings.get("views"), Mapping):
         return settings
     sections = {name: added | (settings.get(name) or {}) for name, added in _ADDED.items()}
     return {"freeze_batchnorm": False, **settings, **sections}

@@ -27,6 +27,7 @@ from pytorch_lightning.utilities.warnings import PossibleUserWarning
 from crl_lightning.callbacks import AtomicCheckpointIO
 from crl_lightning.data.parallel import local_ranks
 from crl_lightning.errors import UserError, require
+from crl_lightning.losses.precision import has_fast_bf16
 from crl_lightning.workflows.config import Precision, TrainerConfig
 
 # Views on each rank that repay compiling. A CPU pays 12 s and saves 9 microseconds a view.
@@ -165,13 +166,6 @@ class Hardware:
 def _disconnect() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
-
-
-def has_fast_bf16(accelerator: str) -> bool:
-    """Whether bf16 runs natively. Emulated, it is slower than fp32."""
-    if accelerator == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported()
 
 
 def can_compile(accelerator: str) -> bool:

@@ -14,7 +14,9 @@ from crl_lightning.workflows.formats import upgrade_settings
 Settings = dict[str, Any]
 _MACHINE = ("accelerator", "num_nodes", "workers", "cache", "progress")  # of `trainer`
 _NULL_IS_A_VALUE = ("method", "encoder_args")  # elsewhere it leaves a setting open
-_INCIDENTAL = ("out", "devices", "trainer", "monitor", "certificate", "wandb", "checkpoint")
+_INCIDENTAL = {"out", "devices", "trainer", "monitor", "certificate", "wandb", "checkpoint"}
+_INCIDENTAL |= {"check_every_n_steps"}
+_PLACES = ("data", "labeled", "run", "weights")
 _ENCODER = ("encoder", "stem", "image_size", "freeze_batchnorm")
 _HANDED_DOWN = ("data", "labeled", *_ENCODER, "encoder_args", "batch_size", "split_seed")
 
@@ -29,7 +31,7 @@ def resumed(stored: Mapping[str, Any], given: Settings) -> list[Settings]:
         for name, value in stated.items()
         if isinstance(value, Mapping) and name not in _NULL_IS_A_VALUE
     }
-    if _changes(given, own, "method"):  # its options would not even parse
+    if "method" in own and _changes(given, own, "method"):  # its options would not even parse
         del own["method"]
     return [own, stated]
 
@@ -49,19 +51,29 @@ def started_from(stored: Mapping[str, Any], given: Settings) -> list[Settings]:
             name: value for name, value in given.items() if name not in ("epochs", "max_steps")
         }
     own |= {n: earlier[n] for n in ("method", "optimizer") if not _changes(given, earlier, n)}
-    # Views that were left to the preset and the size follow those again.
-    views = earlier["views"]
-    usual = plain(ViewsConfig(preset=views["preset"]).for_size(earlier["image_size"]))
-    own["views"] = {k: v for k, v in views.items() if k == "preset" or v != usual[k]}
-    if isinstance(given.get("views"), Mapping) and "preset" in given["views"]:
-        own["views"].pop("albumentations", None)
+    own["views"] = views_after(earlier, given)
     kept = ("data", *_ENCODER)
     return [own, {k: v for k, v in given.items() if v is not None or k not in kept}]
 
 
-def changed_from_defaults(settings: Settings) -> Settings:
-    """The part of a whole `PretrainConfig` that its author wrote."""
-    defaults, changed = plain(PretrainConfig()), {}
+def views_after(pretraining: Mapping[str, Any], given: Settings) -> Settings:
+    """A pretraining's views. Those that were left to the preset and the size follow them again."""
+    views, size = upgrade_settings(pretraining)["views"], pretraining["image_size"]
+    usual = plain(ViewsConfig(preset=views["preset"]).for_size(size))
+    own = {k: v for k, v in views.items() if k == "preset" or v != usual[k]}
+    if isinstance(given.get("views"), Mapping) and "preset" in given["views"]:
+        own.pop("albumentations", None)
+    return own
+
+
+def trains(settings: Mapping[str, Any]) -> bool:
+    """Whether these are the settings of a run that takes steps, and so can resume."""
+    return "method" in settings or "layer_decay" in settings or settings.get("protocol") == "sgd"
+
+
+def changed_from_defaults(settings: Settings, schema: type = PretrainConfig) -> Settings:
+    """The part of a whole config object that its author wrote."""
+    defaults, changed = plain(schema()), {}
     for name, value in settings.items():
         usual = defaults[name]
         if value != usual and isinstance(value, Mapping) and name not in _NULL_IS_A_VALUE:
@@ -92,11 +104,11 @@ def refuse_other_settings(
 
 def _identity(settings: Mapping[str, Any]) -> Settings:
     identity = flat_settings({k: v for k, v in settings.items() if k not in _INCIDENTAL})
-    if "method" in settings:  # a pretraining, whose data may move: the fingerprint knows it
+    if trains(settings):  # its inputs may move: the fingerprint knows them
         every = flat_settings(settings)
         fixed = ["trainer.precision", "monitor.stop_on_plateau"]
         fixed += ["monitor.every_n_steps"] * bool(every.get("monitor.stop_on_plateau"))
-        identity |= {name: every.get(name) for name in fixed} | {"data": None, "labeled": None}
+        identity |= {name: every.get(name) for name in fixed} | dict.fromkeys(_PLACES)
     return identity
 
 

@@ -47,9 +47,9 @@ class Output:
     finished: bool = False  # whether there is nothing left to do
 
     @contextmanager
-    def recording(self) -> Iterator[tuple[list[Logger], Findings]]:
+    def recording(self, names: np.ndarray | None = None) -> Iterator[tuple[list[Logger], Findings]]:
         """The findings and, on rank 0 alone, `metrics.csv` and W&B. A divergence gets a report."""
-        findings = Findings(self.folder, self.facts, self.resume_step)
+        findings = Findings(self.folder, self.facts, self.resume_step, names)
         if global_rank():
             yield [], findings
             return

@@ -1,7 +1,5 @@
 """`crl predict`."""
 
-import csv
-import io
 import os
 import re
 from collections.abc import Iterator
@@ -18,6 +16,7 @@ from crl_lightning.errors import UserError
 from crl_lightning.evaluation.features import Features
 from crl_lightning.files import atomic_write
 from crl_lightning.reporting import terminal
+from crl_lightning.reporting.spreadsheet import as_text, csv_bytes
 from crl_lightning.workflows.config import PredictConfig
 from crl_lightning.workflows.inference import (
     Inference,
@@ -31,7 +30,6 @@ from crl_lightning.workflows.run import Classifier
 from crl_lightning.workflows.settings import command_settings, detach_datasets, source_run
 
 _HEADER = re.compile(rb"path,class,probability(,class_\d+,probability_\d+)*\r?\n")
-_FORMULA = re.compile(r"\s*[=@]|[\t\r]|\s*[+-](?![\d.]*$)")
 
 
 def predict(
@@ -44,7 +42,7 @@ def predict(
     """Write the likeliest classes of every readable image, in input order, to a CSV file.
 
     Args:
-        run: A probe's folder or checkpoint, or the `Run` that `probe` returned.
+        run: The folder or checkpoint of a probe or a fine-tuning, or the `Run` that it returned.
         config: A YAML file or a `PredictConfig`.
         encoder: The module, if the run's cannot be rebuilt from its class path.
         settings: Fields of `PredictConfig` that override `config`; `data` and `out` are required.
@@ -56,7 +54,8 @@ def predict(
         out = output_file(chosen.out, ".csv", _holds_predictions, "predictions")
         if (classifier := source.classifier) is None:
             raise UserError(
-                f"{source.path} has no classifier. Fit one with crl probe, and give its --out."
+                f"{source.path} has no classifier. Fit one with crl probe or crl finetune, and "
+                "give its --out."
             )
         catalog = open_catalog(datasets.get("data", cast(str, chosen.data)))
         if out.exists() and os.path.exists(catalog.name) and out.samefile(catalog.name):
@@ -71,23 +70,13 @@ def _holds_predictions(path: Path) -> bool:
         return bool(_HEADER.fullmatch(file.readline(2**20)))
 
 
-def _as_text(cell: str) -> str:
-    """A spreadsheet would run a name that looks like a formula."""
-    return "'" + cell if _FORMULA.match(cell) else cell
-
-
 @contextmanager
 def _writing(out: Path, catalog: Catalog, classifier: Classifier, top: int) -> Iterator[Sink]:
     out.parent.mkdir(parents=True, exist_ok=True)
-    images, classes = catalog.images, [_as_text(name) for name in classifier.classes]
+    images, classes = catalog.images, [as_text(name) for name in classifier.classes]
     top, written = min(top, len(classes)), 0
     endings = ["", *(f"_{place}" for place in range(2, top + 1))]
     with atomic_write(out) as file:
-
-        def write(rows: list[list[str]]) -> None:
-            text = io.StringIO()
-            csv.writer(text).writerows(rows)
-            file.write(text.getvalue().encode(errors="surrogateescape"))
 
         def sink(features: Features) -> None:
             nonlocal written
@@ -98,11 +87,12 @@ def _writing(out: Path, catalog: Catalog, classifier: Classifier, top: int) -> I
                 *(t.tolist() for t in (features.rows, choices, chances)), strict=True
             ):
                 cells = [(classes[index], f"{p:.6g}") for index, p in zip(*best, strict=True)]
-                name = _as_text(images.path(row) or images.name(row))
+                name = as_text(images.path(row) or images.name(row))
                 lines.append([name, *(cell for pair in cells for cell in pair)])
-            write(lines)
+            file.write(csv_bytes(lines))
             written += len(lines)
 
-        write([["path", *(name + end for end in endings for name in ("class", "probability"))]])
+        header = ["path", *(name + end for end in endings for name in ("class", "probability"))]
+        file.write(csv_bytes([header]))
         yield sink
     terminal.say(f"Saved {written:,} predictions to {out}{skipped_note(catalog, written)}")

@@ -70,10 +70,13 @@ class Request:
             settings = merge(*inheritance.resumed(stored, settings))
         elif start is not None:
             parent = Run(start)
-            settings = merge(*inheritance.started_from(parent.pretraining["config"], settings))
+            spec, before = parent.checkpoint["encoder"], parent.pretraining["config"]
+            before = before | {name: spec[name] for name in ("image_size", "stem")}
+            settings = merge(*inheritance.started_from(before, settings))
+            require(settings["data"], "There are no images to pretrain on. Give --data.")
         else:
             unnamed = resuming and isinstance(out, str) and settings.get("data") is None
-            if unnamed and (begun := settings_of_a_false_start(str(out))):
+            if unnamed and (begun := settings_of_a_false_start(str(out), "method")):
                 again = merge(*inheritance.resumed(begun, written))
                 return cls.read(again, overrides | sources | {"data": begun["data"]}, resuming)
             settings = _for_a_new_run(settings, config is None, backbone)
@@ -115,8 +118,7 @@ class Request:
     def ancestry(self) -> dict[str, Any] | None:
         """What the run keeps of the one it started from, so that it resumes without that one."""
         if self.parent is not None:
-            split = self.parent.checkpoint["split"]
-            return {"split": split, "outside": self.parent.outside, "origin": self.parent.origin}
+            return self.parent.as_parent
         return self.earlier.checkpoint.get("ancestry") if self.earlier else None
 
     @property
@@ -155,10 +157,8 @@ class Request:
         if self.earlier and (self.backbone is None or chosen.init_from):
             return self.earlier.start(self.backbone), self.earlier.checkpoint["encoder"]
         if self.parent is not None:
-            spec = self.parent.checkpoint["encoder"]
-            name, args = spec["name"], spec["args"] | args
-            encoder = self.parent.continued(self.backbone, size, chosen.stem, args)
-        elif self.backbone is not None:
+            return self.parent.continued(self.backbone, size, chosen.stem, args)
+        if self.backbone is not None:
             encoder = Encoder(copy.deepcopy(self.backbone), size).train()
         else:
             encoder = build_encoder(name, size, chosen.stem, args)

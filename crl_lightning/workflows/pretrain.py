@@ -1,15 +1,14 @@
 """`crl pretrain`."""
 
-import hashlib
 import os
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
 
 from crl_lightning.imports import OBJECT
 from crl_lightning.methods import Method
+from crl_lightning.networks.weights import weights_digest
 from crl_lightning.workflows.config import PretrainConfig
 from crl_lightning.workflows.defaults import complete_optimizer
 from crl_lightning.workflows.folder import choose_folder, locked
@@ -57,20 +56,23 @@ def pretrain(config: PretrainConfig | str | os.PathLike[str] | None = None, **se
         )
         indescribable = spec["name"].startswith(OBJECT) and not chosen.init_from
         stored: dict[str, Any] = {"encoder": spec, "ancestry": request.ancestry}
-        stored["fingerprint"] = _fingerprint(encoder) if indescribable else ""
+        stored["fingerprint"] = weights_digest(encoder) if indescribable else ""
         request.parent = None  # which frees its checkpoint
         data.check_ranks(hardware.ranks)
         with claim("pretrain", chosen, corpus, request.earlier, **stored) as output:
             if not output.finished:
                 job = Pretraining(chosen, hardware, method, data, output)
-                announce(job.facts() | ({"start": origin} if origin else {}))
+                facts = job.facts(chosen.method["name"], chosen.encoder)
+                announce(facts | ({"start": origin} if origin else {}))
                 launch(job, hardware)
             return conclude(output.folder, output.finished)
 
 
 def _take_head(method: Method, parent: Run) -> str:
     """Load the parent's weights outside the encoder, if they fit, and say what was taken."""
-    weights = parent.pretraining["state_dict"] | method.encoder.state_dict(prefix="encoder.")
+    weights = (parent.pretraining["state_dict"] or {}) | method.encoder.state_dict(
+        prefix="encoder."
+    )
     shapes = [
         {k: getattr(v, "shape", None) for k, v in w.items()} for w in (weights, method.state_dict())
     ]
@@ -78,10 +80,3 @@ def _take_head(method: Method, parent: Run) -> str:
         method.load_state_dict(weights)
     taken = "encoder and head" if fits else "encoder, with a new head,"
     return f"the {taken} of {os.fspath(parent)} at step {parent.stage.step:,}"
-
-
-def _fingerprint(module: nn.Module) -> str:
-    digest = hashlib.sha256(str([type(layer).__name__ for layer in module.modules()]).encode())
-    for tensor in (*module.parameters(), *module.buffers()):
-        digest.update(tensor.detach().double().numpy().tobytes())
-    return digest.hexdigest()

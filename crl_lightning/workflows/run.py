@@ -48,6 +48,7 @@ class Stage(NamedTuple):
     warmup_steps: int
     finished: bool
     warm: bool = False  # whether it started from trained weights
+    has_baseline: bool = True  # whether its first weights are known
 
 
 class Damaged(UserError):
@@ -117,6 +118,10 @@ class Run:
     def checkpoint(self) -> dict[str, Any]:
         """The checkpoint, loaded without running any code from it."""
         path = self.checkpoint_path
+        require(
+            path.exists() or not self._finished or path.name != CHECKPOINT,
+            f"{self.path} holds results, but no {CHECKPOINT} with an encoder. Give a run.",
+        )
         require(path.exists(), f"{path} does not exist. Give the --out folder of an earlier run.")
         with path.open("rb") as file:
             self._version = _version(os.fstat(file.fileno()))
@@ -169,12 +174,17 @@ class Run:
     @property
     def pretraining(self) -> dict[str, Any]:
         """The pretraining behind this run: its config, stage, and weights outside the encoder."""
+        if self.checkpoint["command"] == "finetune":  # it goes on from its start, with no head
+            before, step = self.checkpoint["pretraining"], self.checkpoint["global_step"]
+            warm = bool(self._stage(before).step or self._stage(before).warm)
+            stage = Stage(step, self.checkpoint["warmup_steps"], self._finished, warm)
+            return before | {"stage": stage._asdict(), "state_dict": None}
         if "pretraining" in self.checkpoint:
             return self.checkpoint["pretraining"]
         state = self.checkpoint["state_dict"]
         head = {key: value for key, value in state.items() if not key.startswith(_ENCODER_PREFIX)}
         steps = self.checkpoint["global_step"], self.checkpoint.get("warmup_steps", 0)
-        stage = Stage(*steps, finished=(self.path / SUMMARY).exists())
+        stage = Stage(*steps, finished=self._finished)
         ancestry = self.checkpoint.get("ancestry")
         return {
             "config": self.checkpoint["config"],
@@ -186,9 +196,22 @@ class Run:
     @property
     def stage(self) -> Stage:
         """How far the pretraining had come."""
-        stored = self.pretraining.get("stage")
+        return self._stage(self.pretraining)
+
+    @staticmethod
+    def _stage(pretraining: Mapping[str, Any]) -> Stage:
+        stored = pretraining.get("stage")
         stage = Stage(**stored) if stored else Stage(1, 0, True)  # a probe that did not record it
-        return stage._replace(warm=starts_warm(self.pretraining["config"]))
+        return stage._replace(warm=stage.warm or starts_warm(pretraining["config"]))
+
+    @property
+    def _finished(self) -> bool:
+        return (self.path / SUMMARY).exists()
+
+    @property
+    def as_parent(self) -> dict[str, Any]:
+        """What a run that starts from this one keeps of it, so that it resumes without."""
+        return {"split": self.checkpoint["split"], "outside": self.outside, "origin": self.origin}
 
     @property
     def outside(self) -> str | None:
@@ -203,10 +226,9 @@ class Run:
 
     @property
     def classifier(self) -> Classifier | None:
-        """That of a probe. A pretraining keeps none."""
-        if self.checkpoint["command"] != "probe":
+        """That of a probe or a fine-tuning. A pretraining keeps none."""
+        if (state := self.checkpoint.get("classifier")) is None:
             return None
-        state = {name: self.checkpoint["state_dict"][f"head.{name}"] for name in ("weight", "bias")}
         classes, width = state["weight"].shape
         head = nn.Linear(width, classes, device="meta")
         head.load_state_dict(state, assign=True)
@@ -241,12 +263,19 @@ class Run:
         return encoder
 
     def continued(
-        self, backbone: nn.Module | None, size: int, stem: Stem | None, args: Mapping[str, Any]
-    ) -> Encoder:
-        """The trained weights in an encoder that is ready to train, with these settings."""
+        self,
+        backbone: nn.Module | None,
+        size: int | None,
+        stem: Stem | None,
+        args: Mapping[str, Any],
+    ) -> tuple[Encoder, dict[str, Any]]:
+        """The trained encoder, ready to train with these settings, and a new run's entry."""
         self.start(backbone)  # which checks that the class is still the same
-        cure = "Keep its image_size, stem and encoder_args."
-        return self._loaded(self._built(backbone, size, stem, args), self._trained_weights(), cure)
+        spec, cure = self.checkpoint["encoder"], "Keep its image_size, stem and encoder_args."
+        stem, args = stem or spec["stem"], {**spec["args"], **args}
+        built = self._built(backbone, size or spec["image_size"], stem, args)
+        encoder = self._loaded(built, self._trained_weights(), cure)
+        return encoder, describe_encoder(encoder, spec["name"], stem, args)
 
     def _trained_weights(self) -> dict[str, Any]:
         return {

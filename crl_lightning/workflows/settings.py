@@ -174,9 +174,11 @@ def restore_method(source: Run, encoder: Encoder) -> tuple[Method, PretrainConfi
     """The method that trained `source`'s `encoder`, in eval mode, and its settings."""
     stored = source.pretraining
     config = parse_settings(PretrainConfig, stored["config"])
+    if stored["state_dict"] is None:  # no head was trained with these weights
+        config.method = {"name": DEFAULT_METHOD, "output_dim": None}
     method = build_method(config, encoder)
     try:
-        method.load_state_dict(stored["state_dict"] | encoder.state_dict(prefix="encoder."))
+        method.load_state_dict((stored["state_dict"] or {}) | encoder.state_dict(prefix="encoder."))
     except RuntimeError as error:
         raise UserError(
             f"The weights of {source.path} do not fit {config.method['name']}: "

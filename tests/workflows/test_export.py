@@ -57,8 +57,9 @@ def with_encoder(probed, path, name, size, stem=None, args=None):
     encoder = build_encoder(name, size, stem, args)
     spec = describe_encoder(encoder, name, stem, args or {})
     encoder(torch.rand(4, 3, size, size))
-    state = nn.ModuleDict({"encoder": encoder, "head": nn.Linear(encoder.width, 3)}).state_dict()
-    torch.save(probed[0].checkpoint | {"encoder": spec, "state_dict": state}, path)
+    head, state = nn.Linear(encoder.width, 3).state_dict(), encoder.state_dict(prefix="encoder.")
+    entries = {"encoder": spec, "state_dict": state, "classifier": head}
+    torch.save(probed[0].checkpoint | entries, path)
     return crl.Run(path)
 
 

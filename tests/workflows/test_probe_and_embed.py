@@ -23,8 +23,8 @@ def test_a_probe_reuses_the_runs_split_and_serves_as_a_run_itself(run, tmp_path)
     again = crl.probe(probed.checkpoint_path, out=tmp_path / "b", **FP32)
     rerun = crl.probe(config=probed.path / "config.yaml", out=tmp_path / "c")
     for name, value in probed.summary.items():
-        if name != "step":
-            assert run.summary[name] == again.summary[name] == rerun.summary[name] == value, name
+        assert again.summary[name] == rerun.summary[name] == value, name
+        assert name == "step" or "labels/" in name or run.summary[name] == value, name
     assert same_weights(again.encoder().state_dict(), run.encoder().state_dict())
     assert same_weights(again.pretraining["state_dict"], run.pretraining["state_dict"])
     assert again.pretraining["config"] == run.checkpoint["config"]
@@ -86,7 +86,7 @@ def test_used_labels_is_inherited_by_a_probe_on_other_data(photos, tmp_path, cap
     run = crl.pretrain(data=photos, method="latent_class", out=tmp_path / "a", max_steps=1, **QUICK)
     other = write_classes(tmp_path / "other", {"x": 5, "y": 5}, seed=1)
     assert crl.probe(run, data=other, out=tmp_path / "b", **QUICK).summary["used_labels"] is True
-    assert capsys.readouterr().out.count("trained (used labels)") == 2
+    assert capsys.readouterr().out.count("(used labels)") == 2
 
 
 def test_a_checkpoint_that_is_not_whole_or_not_ours_is_refused(run, tmp_path):

@@ -1,6 +1,7 @@
 """Runs that earlier releases stored must open in every command.
 
-`first_run` is of format 1, with no verdicts, findings or report. `stopped_run` is of format 2.
+`first_run` is of format 1, with no verdicts, findings or report. `stopped_run` is of format 2, and
+`probe_run` of format 3.
 """
 
 import shutil
@@ -43,7 +44,7 @@ def test_it_resumes_and_gains_a_verdict(stored):
 def test_its_split_is_kept_by_a_run_in_todays_format(stored, tmp_path):
     assert torch.load(stored.checkpoint_path, weights_only=True)["format_version"] == 1
     probed = crl.probe(stored, out=tmp_path / "probe", **QUICK | CPU)
-    assert torch.load(probed.checkpoint_path, weights_only=True)["format_version"] == 3
+    assert torch.load(probed.checkpoint_path, weights_only=True)["format_version"] == 4
     np.testing.assert_array_equal(probed.split.hashes, stored.split.hashes)
     np.testing.assert_array_equal(probed.split.roles, stored.split.roles)
     with pytest.raises(crl.UserError, match=r"views\.preset is natural, not grey"):
@@ -79,3 +80,14 @@ def test_it_can_start_a_new_run(stored, tmp_path):
     run = crl.pretrain(init_from=stored, epochs=0, out=tmp_path / "new", **QUICK)
     assert same_weights(run.checkpoint["state_dict"], stored.checkpoint["state_dict"])
     np.testing.assert_array_equal(run.split.roles, stored.split.roles)
+
+
+def test_a_probe_of_format_3_keeps_its_classifier_and_its_scores(tmp_path, capsys):
+    run = crl.Run(shutil.copytree(ROOT / "tests" / "fixtures" / "probe_run", tmp_path / "run"))
+    saved = torch.load(run.checkpoint_path, weights_only=True)
+    assert saved["format_version"] == 3
+    assert torch.equal(run.classifier.head.weight, saved["state_dict"]["head.weight"])
+    assert f"{run.summary['probe/top1']:.1%}" in crl.report(run).read_text("utf-8")
+    again = crl.probe(run, out=tmp_path / "again", **QUICK | CPU).summary
+    for name in ("probe/top1", "knn/top1", "fewshot/5"):
+        assert again[name] == pytest.approx(run.summary[name], abs=0.01)

@@ -1,0 +1,167 @@
+"""Training as each rank runs it, for any command: the Trainer, its callbacks and its resume."""
+
+import logging
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import pytorch_lightning as pl
+from pytorch_lightning.loggers import Logger
+
+from crl_lightning.callbacks import (
+    GradientCache,
+    LastCheckpoint,
+    Progress,
+    SaveOnSignal,
+    SeedEachStep,
+    TrainingLog,
+)
+from crl_lightning.callbacks.judging import Judging
+from crl_lightning.data import PretrainDataModule
+from crl_lightning.distributed import gather_objects
+from crl_lightning.errors import require
+from crl_lightning.methods.trainable import Trainable
+from crl_lightning.networks.encoder import batch_norms
+from crl_lightning.networks.timm_models import PREFIX as TIMM
+from crl_lightning.signals import Stopped
+from crl_lightning.workflows.config import PretrainConfig, SupervisedConfig
+from crl_lightning.workflows.hardware import COMPILE_AFTER_VIEWS, Hardware, can_compile, global_rank
+from crl_lightning.workflows.output import Output, announce, write_config
+from crl_lightning.workflows.run import CHECKPOINT, outside_part
+from crl_lightning.workflows.scoring import describe_labels
+
+log = logging.getLogger(__name__)
+
+C = TypeVar("C", bound=PretrainConfig | SupervisedConfig)
+M = TypeVar("M", bound=Trainable)
+
+
+@dataclass
+class Fitting(Generic[C, M]):
+    """A subclass is called on each rank, and calls `fit`."""
+
+    config: C
+    hardware: Hardware
+    module: M
+    data: PretrainDataModule
+    output: Output
+    within: Path | None = field(default=None, kw_only=True)  # the run that this is a part of
+
+    def __post_init__(self) -> None:
+        config, data = self.config, self.data
+        by_epochs = None if config.epochs is None else config.epochs * data.steps_per_epoch
+        self.steps = min(limit for limit in (by_epochs, config.max_steps) if limit is not None)
+        views = self.steps * data.views_per_step
+        data.keep(self.steps - (self.output.resume_step or 0), self.hardware.devices)
+        accelerator, asked = self.hardware.accelerator, config.trainer.compile
+        wanted = (
+            views / self.hardware.ranks >= COMPILE_AFTER_VIEWS[accelerator]
+            if asked is None
+            else asked
+        )
+        self.compiled = wanted and can_compile(accelerator)
+        if asked and not self.compiled:
+            log.warning(
+                "torch.compile does not work here (is there a C++ compiler?); going on without."
+            )
+
+    @property
+    def outside(self) -> str | None:
+        """The part whose history is unknown, if any."""
+        return outside_part(self.output.stored.get("pretraining", self.output.stored))
+
+    def facts(self, what: str, name: str | None = None) -> dict[str, str]:
+        """What to print at the start. `what` is trained, on the encoder of that `name`."""
+        config, data, start = self.config, self.data, self.output.resume_step
+        spec = self.output.stored["encoder"]
+        stem = f" with the {spec['stem']} stem" if spec["stem"] else ""
+        norms = batch_norms(self.module.encoder)
+        frozen = ", BatchNorm frozen" * bool(norms and not norms[0].training)
+        length = f"{self.steps:,} steps of {data.batch_size}"
+        epochs = round(self.steps / data.steps_per_epoch, 1)
+        rate = f"{config.optimizer.name} at {config.optimizer.peak_rate(data.batch_size):.3g}"
+        return {
+            "data": f"{len(data.sampler.rows):,} of {len(data.corpus.data):,} images "
+            f"in {config.data}",
+            "labels": describe_labels(data.corpus),
+            "model": f"{what}, {name or spec['name']}{stem}, {data.image_size} px{frozen}",
+            "views": config.views.describe(),
+            "training": f"{length} ({epochs:g} epochs), {rate}"
+            + (f", resuming from step {start:,}" if start else ""),
+            "hardware": f"{self.hardware}, {'compiled' if self.compiled else 'not compiled'}, "
+            f"{data.worker_count(self.hardware.accelerator, self.hardware.ranks)} workers, "
+            f"images {data.feed.store.place}",
+        }
+
+    def fit(
+        self, loggers: list[Logger], monitor: Judging, watching: list[pl.Callback]
+    ) -> tuple[int, dict[str, Any]]:
+        """Train up to the last step. Returns that, and the summary's values of the training."""
+        config, output = self.config, self.output
+        if self.compiled:
+            self.data.compile()
+            # On a CPU, compiling does not speed up the built-in encoders.
+            if self.hardware.accelerator == "cuda" or config.trainer.compile:
+                self.module.encoder.compile()
+        training = TrainingLog(config.trainer.log_every_n_steps)
+        checkpoint = LastCheckpoint(
+            output.folder / CHECKPOINT,
+            output.stored,
+            config.checkpoint.every_seconds,
+            config.checkpoint.milestones,
+            monitor,
+        )
+        callbacks: list[pl.Callback] = [SeedEachStep(config.seed), training]
+        if any(weight.requires_grad for weight in self.module.encoder.parameters()):
+            callbacks += [GradientCache(config.trainer.chunk_size, self._note_chunks)]
+        callbacks += [*watching, checkpoint, SaveOnSignal(checkpoint)]
+        callbacks += [Progress(monitor)] * config.trainer.progress
+        try:
+            step = self._train(callbacks, loggers, checkpoint)
+        finally:
+            if monitor.verdict and monitor.verdict.bad and (path := checkpoint.last_healthy()):
+                self.name_healthy(str(path))
+        return step, training.summary() | monitor.latest | {"train/saving_s": checkpoint.seconds}
+
+    def name_healthy(self, path: str) -> None:
+        """Called if training ends on a bad verdict, with the last checkpoint before a good one."""
+
+    def _train(
+        self, callbacks: list[pl.Callback], loggers: list[Logger], checkpoint: LastCheckpoint
+    ) -> int:
+        resuming, stored = self.output.resume_step is not None, self.output.stored
+        seen = gather_objects((resuming, stored["fingerprint"]))
+        require(
+            len({resumes for resumes, _ in seen}) == 1,
+            f"Not every node can read {checkpoint.path}. Give an --out that they share.",
+        )
+        require(len(set(seen)) == 1, "The nodes hold different data. Give each the same files.")
+        trainer = self.hardware.trainer(
+            # Some of timm's models keep layers that serve only their classifier.
+            unused_parameters=bool(self.outside) or stored["encoder"]["name"].startswith(TIMM),
+            max_steps=self.steps,
+            max_epochs=-1,
+            callbacks=callbacks,
+            logger=loggers,
+        )
+        path = checkpoint.path if self.output.resume_step else None
+        try:
+            trainer.fit(self.module, datamodule=self.data, ckpt_path=path, weights_only=True)
+        except Stopped as stop:
+            if stop.step is not None:
+                saved = f"and saved at step {stop.step:,} of {self.steps:,}"
+                announce(
+                    {"stopped": f"{saved}; resume with --out {self.within or self.output.folder}"}
+                )
+            raise
+        if not self.steps:
+            checkpoint.save(trainer)
+        return trainer.global_step
+
+    def _note_chunks(self, size: int, views: int) -> None:
+        settings = self.output.stored["config"]
+        settings["trainer"]["chunk_size"] = size
+        announce({"chunks": f"{math.ceil(views / size)} of up to {size:,} views, on each process"})
+        if global_rank() == 0:
+            write_config(self.output.folder, settings)

@@ -1,0 +1,102 @@
+"""An encoder that no run of ours has trained, in the form of a run."""
+
+import copy
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from crl_lightning.data.record import SplitRecord
+from crl_lightning.errors import require
+from crl_lightning.files import plain
+from crl_lightning.imports import OBJECT
+from crl_lightning.networks import Encoder, Stem, build_encoder, default_stem
+from crl_lightning.networks.backbones import is_class_path, is_pretrained, library_model
+from crl_lightning.networks.weights import describe_names, load_weights, weights_digest
+from crl_lightning.workflows.config import PretrainConfig, SupervisedConfig
+from crl_lightning.workflows.formats import upgrade_settings
+from crl_lightning.workflows.output import announce
+from crl_lightning.workflows.run import Run, Stage, describe_encoder
+
+
+def run_of_encoder(config: SupervisedConfig, backbone: nn.Module | None, usual_size: int) -> Run:
+    """That of `config.encoder`, whose size and stem `config` then holds."""
+    name, weights = str(config.encoder), config.weights
+    if weights is not None:
+        require(not is_pretrained(name), f"{name} brings its own weights. Leave out its tag.")
+        model = library_model(name)
+        require(
+            config.image_size or (model and model.own_size()),
+            "Give --image_size, the size that these weights were trained at.",
+        )
+    config.image_size = size = config.image_size or usual_size
+    usual = default_stem(name, size)
+    config.stem = config.stem or ("standard" if usual and weights else usual)
+    encoder = _built(name, size, config.stem, config.encoder_args, backbone, config.seed)
+    if weights is not None and (left := load_weights(encoder.backbone, Path(weights))):
+        announce({"left out": f"{describe_names(left)}, which the encoder does not use"})
+    warm = bool(weights) or is_pretrained(name) or is_class_path(name)
+    outside = "the file of weights" if weights else None
+    return _as_run(encoder, name, config.stem, config.encoder_args, warm, outside)
+
+
+def reinitialized(source: Run, config: SupervisedConfig) -> Run:
+    """The network of `source` with random weights. It keeps the split."""
+    spec = source.checkpoint["encoder"]
+    require(
+        not spec["name"].startswith(OBJECT),
+        "Random weights need the encoder built again, so give it by name or by class path.",
+    )
+    size, stem = config.image_size or spec["image_size"], config.stem or spec["stem"]
+    args = spec["args"] | config.encoder_args
+    encoder = _built(spec["name"], size, stem or "standard", args, None, config.seed)
+    run = _as_run(encoder, spec["name"], stem, args, warm=False, outside=None)
+    run.checkpoint["split"] = source.checkpoint["split"]
+    run.pretraining["config"]["views"] = upgrade_settings(source.pretraining["config"])["views"]
+    return run
+
+
+def _built(
+    name: str,
+    size: int,
+    stem: Stem | None,
+    args: Mapping[str, Any],
+    backbone: nn.Module | None,
+    seed: int,
+) -> Encoder:
+    torch.manual_seed(seed)
+    if backbone is not None:
+        return Encoder(copy.deepcopy(backbone), size)
+    return build_encoder(name, size, stem, args)
+
+
+def _as_run(
+    encoder: Encoder,
+    name: str,
+    stem: Stem | None,
+    args: dict[str, Any],
+    warm: bool,
+    outside: str | None,
+) -> Run:
+    config = PretrainConfig(
+        encoder=name, encoder_args=args, stem=stem, image_size=encoder.image_size
+    )
+    config.freeze_batchnorm = is_pretrained(name) or outside is not None
+    config.views, run = config.views.for_size(encoder.image_size), Run(name)
+    run.checkpoint = {
+        "run_id": weights_digest(encoder),
+        "global_step": 0,
+        "command": "probe",
+        "encoder": describe_encoder(encoder, name, stem, args),
+        "state_dict": encoder.state_dict(prefix="encoder."),
+        "split": SplitRecord.empty().state_dict(),
+        "pretraining": {
+            "config": plain(config),
+            "stage": Stage(0, 0, True, warm, has_baseline=False)._asdict(),
+            "state_dict": None,
+            "ancestry": {"outside": outside},
+        },
+    }
+    return run

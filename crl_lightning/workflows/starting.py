@@ -1,0 +1,180 @@
+"""From a user's settings to the encoder and the labels of a probe or a fine-tuning."""
+
+import math
+import os
+from dataclasses import dataclass, fields, replace
+from typing import Any, Generic, TypeVar, cast
+
+from torch import nn
+
+from crl_lightning.augment.pipeline import UserPipeline
+from crl_lightning.data import Corpus, SupervisedDataModule, load_corpus
+from crl_lightning.data.catalog import Catalog, open_catalog
+from crl_lightning.data.pretraining import default_batch_size
+from crl_lightning.data.record import SplitRecord
+from crl_lightning.data.sources import Source
+from crl_lightning.data.supervised import COLORS_KEPT, with_labels
+from crl_lightning.errors import require
+from crl_lightning.files import plain
+from crl_lightning.imports import OBJECT, class_path
+from crl_lightning.networks.backbones import library_model
+from crl_lightning.workflows import inheritance
+from crl_lightning.workflows.config import Precision, SupervisedConfig
+from crl_lightning.workflows.defaults import affordable_epochs, usual_size
+from crl_lightning.workflows.folder import settings_of_a_false_start
+from crl_lightning.workflows.foreign import reinitialized, run_of_encoder
+from crl_lightning.workflows.hardware import Hardware
+from crl_lightning.workflows.recovery import newest_whole
+from crl_lightning.workflows.run import OBJECT_CURE, Run
+from crl_lightning.workflows.settings import (
+    Settings,
+    detach_datasets,
+    merge,
+    parse_settings,
+    read_settings,
+    source_run,
+)
+
+C = TypeVar("C", bound=SupervisedConfig)
+_FEWEST_STEPS = 200
+
+
+@dataclass
+class Start(Generic[C]):
+    """The checked `config`, the settings that were `given`, and what those cannot hold.
+
+    `earlier` is this run as it was last saved, if it is one that trains. It needs no other run,
+    so `source` is then opened only where it is named again, to see that it is still the same.
+    """
+
+    config: C
+    given: Settings
+    data: Source | Catalog | None
+    backbone: nn.Module | None
+    earlier: Run | None
+    source: Run | None = None
+
+    @classmethod
+    def read(
+        cls, schema: type[C], run: Any, config: Any, encoder: Any, overrides: Settings
+    ) -> "Start[C]":
+        """Check a command's arguments."""
+        data, written = detach_datasets(overrides).get("data"), read_settings(config)
+        if isinstance(config, schema):  # its defaults must not override a run's settings
+            written = inheritance.changed_from_defaults(written, schema)
+        backbone = encoder if isinstance(encoder, nn.Module) else None
+        named = {"run": run, "encoder": None if backbone is not None else encoder}
+        given = merge(written, plain(overrides | {k: v for k, v in named.items() if v is not None}))
+        for name in ("weights", "embeddings"):
+            if isinstance(given.get(name), str):
+                given[name] = os.path.abspath(os.path.expanduser(given[name]))
+        out, settings = given.get("out"), given
+        earlier = newest_whole(out) if out and isinstance(out, str) else None
+        if earlier is not None:
+            stored = earlier.checkpoint
+            same = f"{stored['command'].title()}Config" == schema.__name__
+            require(same, f"{earlier.path} holds a different run. Choose another --out.")
+            if inheritance.trains(stored["config"]):
+                settings = merge(*inheritance.resumed(stored["config"], given))
+            else:
+                earlier = None
+        elif isinstance(out, str) and not given.keys() & {"run", "encoder", "embeddings"}:
+            begun = settings_of_a_false_start(out, fields(schema)[-1].name)
+            given = settings = merge(*inheritance.resumed(begun, given)) if begun else given
+        if backbone is not None and not settings.get("run"):
+            settings = settings | {"encoder": OBJECT + class_path(type(backbone))}
+        return cls(_parse(schema, settings), given, data, backbone, earlier)
+
+    @property
+    def base(self) -> Run:
+        """The run that has the encoder."""
+        return cast(Run, self.source or self.earlier)
+
+    def open(self, hardware: Hardware, reinitialize: bool = False) -> Corpus:
+        """Find the encoder, and read and split the data."""
+        config, given = self.config, self.given
+        require(
+            bool(config.run) != bool(config.encoder) and not (config.run and config.weights),
+            "Give either the --out folder of an earlier run, or --encoder and any --weights.",
+        )
+        require(
+            self.backbone is not None or not str(config.encoder).startswith(OBJECT) or self.earlier,
+            f"This run's encoder was a Python object. {OBJECT_CURE}",
+        )
+        place = given.get("run") or given.get("weights")
+        again = os.path.exists(Run(place).checkpoint_path) if place else self.backbone is not None
+        wanted = self.earlier is None or (again and bool(place or config.encoder))
+        if config.run and wanted:
+            self.source = source_run(config)
+            config.data = config.data or self.source.labeled_data
+            self.source.encoders(self.backbone)  # its mistakes should not wait for a long scan
+        elif wanted:
+            library_model(str(config.encoder))
+        require(config.data is not None, "There are no labelled images. Give --data.")
+        self.data = catalog = open_catalog(
+            cast(str, config.data) if self.data is None else self.data
+        )
+        if config.encoder and wanted:
+            size = config.image_size or usual_size(catalog, config.encoder, hardware.accelerator)
+            self.source = run_of_encoder(config, self.backbone, size)
+        if reinitialize and self.source:
+            self.source = reinitialized(self.source, config)
+        config.data, inherited = catalog.name, SplitRecord.from_state_dict(self.ancestry["split"])
+        return load_corpus(catalog, catalog, split_seed=config.split_seed, inherited=inherited)
+
+    @property
+    def ancestry(self) -> dict[str, Any]:
+        """What the run keeps of the one it started from."""
+        return self.source.as_parent if self.source else self.base.checkpoint["ancestry"]
+
+    def stored(self, encoder: dict[str, Any]) -> dict[str, Any]:
+        """The entries of this run's checkpoints. A source that has trained on is another input."""
+        source, ancestry = self.source, self.ancestry
+        return {
+            "encoder": encoder,
+            "pretraining": source.pretraining if source else self.base.checkpoint["pretraining"],
+            "ancestry": ancestry,
+            "fingerprint": f"/{ancestry['origin']}",
+        }
+
+    def datamodule(
+        self, corpus: Corpus, size: int, hardware: Hardware, epochs: int, fraction: float = 1.0
+    ) -> SupervisedDataModule:
+        """The training data. `config` then has its batch, length, views and precision filled in.
+
+        Unless the user says, training takes so many `epochs`, within limits.
+        """
+        config, images = self.config, len(with_labels(corpus, fraction).pretrain_rows)
+        config.batch_size = config.batch_size or default_batch_size(images, hardware.ranks)
+        if config.epochs is None and config.max_steps is None:
+            enough = math.ceil(_FEWEST_STEPS / max(1, images // config.batch_size))
+            config.epochs = max(affordable_epochs(epochs, images, hardware.accelerator), enough)
+        config.trainer = replace(config.trainer, precision=cast(Precision, hardware.precision))
+        if self.earlier is None:
+            own = inheritance.views_after(self.base.pretraining["config"], self.given) | COLORS_KEPT
+            config.views = _parse(type(config), merge({"views": own}, self.given)).views
+        views = config.views.for_size(size)
+        pipeline = views.albumentations and plain(UserPipeline(views.albumentations).as_dict())
+        config.views = replace(views, albumentations=pipeline)
+        data = SupervisedDataModule(
+            corpus,
+            image_size=size,
+            label_fraction=fraction,
+            views=views,
+            batch_size=config.batch_size,
+            seed=config.seed,
+            workers=config.trainer.workers,
+            preload=config.trainer.cache,
+        )
+        data.check_ranks(hardware.ranks)
+        return data
+
+
+def _parse(schema: type[C], settings: Settings) -> C:
+    """`parse_settings`, past which a pipeline travels as it is."""
+    views = settings.get("views")
+    if not isinstance(views, dict):
+        return parse_settings(schema, settings)
+    config = parse_settings(schema, settings | {"views": views | {"albumentations": None}})
+    config.views.albumentations = views.get("albumentations")
+    return config
