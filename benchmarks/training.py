@@ -65,8 +65,9 @@ def bare_model(job: Job, device: str) -> float:
     import torch
 
     from crl_lightning.losses import nt_xent
+    from crl_lightning.losses.precision import has_fast_bf16
     from crl_lightning.networks import build_encoder, projection_head
-    from crl_lightning.workflows.hardware import has_fast_bf16, reusing_memory
+    from crl_lightning.workflows.hardware import reusing_memory
 
     encoder, size, batch, warmup, _ = job
     backbone = build_encoder(encoder, size).backbone
