@@ -1,10 +1,13 @@
 """What the benchmarks share. Every contestant runs in a process of its own."""
 
+import csv
 import itertools
 import json
 import os
+import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -47,6 +50,20 @@ def summary(folder: Path) -> dict[str, Any]:
     return json.loads((folder / "summary.json").read_text())
 
 
+def logged_rate(warmup: int, *flags: Any) -> float:
+    """A pretraining's rate after `warmup` steps, with input, views, logging, checks and saving."""
+    with tempfile.TemporaryDirectory() as out:
+        crl(*flags, "--out", out, "--devices", 1)
+        with open(f"{out}/metrics.csv") as file:
+            rows = [row for row in csv.DictReader(file) if row["train/images_per_s"]]
+    windows = [
+        (int(row["step"]) - int(previous["step"]), float(row["train/images_per_s"]))
+        for previous, row in itertools.pairwise(rows)
+        if int(previous["step"]) >= warmup
+    ]
+    return sum(steps for steps, _ in windows) / sum(steps / rate for steps, rate in windows)
+
+
 def per_second(step: Callable[[], int], warmup: int, seconds: float) -> float:
     """The items a second of `step`, which finishes its work and returns how many it handled."""
     for _ in range(warmup):
@@ -71,3 +88,12 @@ def print_table(header: list[str], rows: list[list[Any]]) -> None:
     for row in (header, ["---"] * len(header), *rows):
         print("|", " | ".join(map(str, row)), "|", flush=True)
     print()
+
+
+def print_rates(title: str, rates: dict[str, list[float]]) -> None:
+    """The medians of `take_turns`, each beside that of "crl"."""
+    ours, rows = statistics.median(rates["crl"]), []
+    for name, values in rates.items():
+        rate, span = statistics.median(values), f"{min(values):,.0f} to {max(values):,.0f}"
+        rows.append([name, f"{rate:,.0f}", span, f"{ours / rate:.2f}x"])
+    print_table([title, "images/s", "range", "crl's ratio"], rows)

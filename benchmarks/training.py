@@ -6,14 +6,11 @@ python benchmarks/training.py FLOWERS_FOLDER --job photos
 
 import argparse
 import contextlib
-import csv
 import itertools
-import statistics
-import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from common import crl, per_second, print_table, take_turns
+from common import logged_rate, per_second, print_rates, take_turns
 
 
 class Job(NamedTuple):
@@ -40,24 +37,14 @@ SECONDS = 30
 
 
 def through_the_cli(data: Path, job: Job, device: str) -> float:
-    """The logged rate after the warm-up. It includes input, views, logging, checks and saving."""
     encoder, size, batch, warmup, steps = job
     split = (data / "test").exists()
     sources = ["--data", data / "train", "--labeled", data / "test"] if split else ["--data", data]
-    with tempfile.TemporaryDirectory() as out:
-        crl(
-            *(*sources, "--out", out, "--devices", 1),
-            *("--encoder", encoder, "--image_size", size, "--batch_size", batch),
-            *("--max_steps", steps if device == "cpu" else 2000),
-        )
-        with open(f"{out}/metrics.csv") as file:
-            rows = [row for row in csv.DictReader(file) if row["train/images_per_s"]]
-    windows = [
-        (int(row["step"]) - int(previous["step"]), float(row["train/images_per_s"]))
-        for previous, row in itertools.pairwise(rows)
-        if int(previous["step"]) >= warmup
-    ]
-    return sum(steps for steps, _ in windows) / sum(steps / rate for steps, rate in windows)
+    return logged_rate(
+        warmup,
+        *(*sources, "--encoder", encoder, "--image_size", size, "--batch_size", batch),
+        *("--max_steps", steps if device == "cpu" else 2000),
+    )
 
 
 def bare_model(job: Job, device: str) -> float:
@@ -164,20 +151,7 @@ def main() -> None:
 
     for title in [arguments.job] if arguments.job else ["small_cnn", "resnet18"]:
         rates = take_turns(CONTESTANTS, arguments.rounds, __file__, arguments.data, "--job", title)
-        ours, rows = statistics.median(rates["crl"]), []
-        for name, values in rates.items():
-            rate = statistics.median(values)
-            rows.append(
-                [
-                    name,
-                    f"{rate:,.0f}",
-                    f"{min(values):,.0f} to {max(values):,.0f}",
-                    f"{ours / rate:.2f}x",
-                ]
-            )
-        print_table(
-            [f"{title}, batch {JOBS[title].batch}", "images/s", "range", "crl's ratio"], rows
-        )
+        print_rates(f"{title}, batch {JOBS[title].batch}", rates)
 
 
 if __name__ == "__main__":

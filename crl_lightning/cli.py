@@ -37,6 +37,7 @@ HELP = "\n".join(
         "  crl probe runs/a --data labeled/ --out runs/a-probe",
         "  crl probe --encoder timm:resnet18.a1_in1k --data labeled/",
         "  crl finetune runs/a --data labeled/ --out runs/a-tuned",
+        "  crl finetune runs/a --data labeled/ --unlabeled photos/ --out runs/a-joint",
         "  crl embed runs/a --data photos/ --out photos.npz",
         "  crl export runs/a --out encoder.safetensors",
         "  crl diagnose --embeddings any.npz --temperature 0.5 --out bounds",
@@ -114,7 +115,9 @@ def _parse(command: str, arguments: list[str]) -> dict[str, Any]:
         known, others = early.parse_known_args(arguments)
         given = {name: value for name, value in vars(known).items() if value is not None}
         given = settings.merge(settings.read_settings(given.pop("config", None)), given)
-        has_options = owner == "pretrain" and any(word.startswith("--method.") for word in others)
+        if command == "finetune" and arguments and not arguments[0].startswith("-"):
+            given["run"] = arguments[0]
+        has_options = any(word.startswith("--method.") for word in others)
         method = settings.method_name(given, inherited=has_options)
         about = schema.__doc__.splitlines()[0] if owner == command else _INSPECT
         parser = settings.build_parser(schema, method, prog=f"crl {command}", description=about)

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from PIL import Image
 from torch import nn
 
-from crl_lightning.networks import Encoder
+from crl_lightning.networks import Encoder, build_encoder
 from crl_lightning.workflows.hardware import Hardware
 from crl_lightning.workflows.launch import launch
 
@@ -122,6 +122,13 @@ class TinyNet(nn.Module):
 def tiny_encoder(seed=0, **options):
     torch.manual_seed(seed)
     return Encoder(TinyNet(**options), 8)
+
+
+def tiny_vit(**args):
+    """Sixteen patches of 2 x 2 pixels."""
+    torch.manual_seed(0)
+    shape = {"patch_size": 2, "embed_dim": 16, "depth": 2, "num_heads": 2}
+    return build_encoder("timm:test_vit", 8, args=shape | args)
 
 
 def plain_trainer(**options):

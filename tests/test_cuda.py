@@ -53,6 +53,16 @@ def test_the_main_job_on_one_gpu(photos, tmp_path, method, compiled):
     assert crl.embed(run, data=photos, out=tmp_path / "e.npz", devices=1).exists()
 
 
+@pytest.mark.parametrize("method", ["autoencoder", "masked"])
+@pytest.mark.parametrize("trainer", [{"compile": True}, {"chunk_size": 8}])
+def test_reconstruction_and_regularisation_on_one_gpu(photos, tmp_path, method, trainer):
+    settings = {"max_steps": 30, "devices": 1, "trainer": trainer, **OFF}
+    run = crl.pretrain(data=photos, method=method, out=tmp_path / "a", **settings)
+    assert run.summary["health/explained"] > run.summary["untrained/health/explained"]
+    settings |= {"unlabeled": photos, "regularization.threshold": 10.0}
+    assert crl.finetune(run, out=tmp_path / "b", **settings).summary["regularization/met"]
+
+
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_two_gpus_with_synchronised_batchnorm_train_what_one_does(photos, tmp_path):
     settings = {

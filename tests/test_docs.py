@@ -1,8 +1,10 @@
 import re
 
+import pytest
 import yaml
 
-from crl_lightning import PretrainConfig
+from crl_lightning import PretrainConfig, Run
+from crl_lightning.cli import main
 from crl_lightning.workflows.settings import merge, parse_settings
 from tests.support import ROOT, write_classes
 
@@ -23,6 +25,20 @@ def test_the_python_examples_run(tmp_path, monkeypatch):
     assert names["trainer"].callback_metrics["probe/top1"] > 0.8
     exec(resumable, names)
     assert names["last"].path.exists()
+
+
+def test_the_added_method_works_in_every_command_shown(tmp_path, monkeypatch, brisk):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    write_classes(tmp_path / "photos", {".": 40}, seed=1)
+    write_classes(tmp_path / "labeled", {"a": 15, "b": 15})
+    (tmp_path / "rotation.py").write_text(blocks("docs/extending.md", "python")[0])
+    for line in blocks("docs/extending.md", "sh")[0].splitlines():
+        assert main(line.split()[1:]) == 0
+    summary = Run("runs/r").summary
+    assert {"bound/lemma_bound", "monitor/probe/top1", "verdict"} <= summary.keys()
+    assert Run("runs/r-joint").summary["regularization/held_out"] == pytest.approx(1.39, abs=0.3)
+    assert (tmp_path / "rotation.safetensors").exists()
 
 
 def test_the_theorys_example_runs():

@@ -1,5 +1,6 @@
 """Settings of the views."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -103,7 +104,10 @@ class ViewsConfig:
     def for_size(self, image_size: int) -> "ViewsConfig":
         """Fill in the open settings: SimCLR's for large images, milder ones for small images."""
         small = _SMALL if image_size <= SMALL_IMAGE_SIZE else {}
-        defaults = _NATURAL | small | _PRESETS[self.preset]
+        return self.filled(_NATURAL | small | _PRESETS[self.preset])
+
+    def filled(self, defaults: Mapping[str, Any]) -> "ViewsConfig":
+        """With `defaults` for the settings that are open."""
         return replace(self, **{k: v for k, v in defaults.items() if getattr(self, k) is None})
 
     def describe(self) -> str:

@@ -17,6 +17,11 @@ _NEUTRAL = (1.0, 1.0)
 _CPU_PIXELS = 2**19  # so many at a time stay in the processor's cache between operations
 
 
+def spare_keys(keys: Tensor) -> Tensor:
+    """For each view's key [N], one whose draws have no part in making the view."""
+    return derive_keys(keys, 3)[:, 2]
+
+
 class ViewParameters(NamedTuple):
     """What was drawn for each of N views. `crop` is what `geometry.random_boxes` takes."""
 

@@ -5,16 +5,18 @@ from typing import Any
 import pytorch_lightning as pl
 from torch import Tensor
 
-from crl_lightning.callbacks.common import pretraining_data
+from crl_lightning.callbacks.common import log_metrics, pretraining_data
 from crl_lightning.callbacks.judging import Judging, Listener, check_interval
 from crl_lightning.errors import UserError
 from crl_lightning.evaluation.linear import LinearHead
-from crl_lightning.evaluation.supervised import Classifying, Exam
+from crl_lightning.evaluation.supervised import Classifying, Exam, Restricted
 from crl_lightning.evaluation.watch import Device
 
 
 class ClassifierMonitor(Judging):
     """Logs `monitor/finetune/top1`, or a probe's, at intervals and at the end.
+
+    With functional regularisation, it logs `regularization/...` too.
 
     Args:
         every_n_steps: The interval; by default from `check_interval`.
@@ -54,6 +56,8 @@ class ClassifierMonitor(Judging):
         if self.compare and trainer.global_step == 0:
             self.frozen_head = exam.probe_start(_classifier(pl_module).encoder)
             self._frozen_hits = exam.frozen
+        if isinstance(pl_module, Restricted) and trainer.global_step == 0:
+            log_metrics(trainer, pl_module.standing().scores)
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         super().on_train_end(trainer, pl_module)
@@ -61,8 +65,14 @@ class ClassifierMonitor(Judging):
 
     def look(self, trainer: pl.Trainer, pl_module: pl.LightningModule, finished: bool) -> None:
         step = trainer.global_step
-        if self._exam is not None and not (self.verdict and self.verdict.step == step):
-            self.publish(trainer, *self._exam.sit(_classifier(pl_module), step, finished))
+        if self._exam is None or (self.verdict and self.verdict.step == step):
+            return
+        scores, verdict = self._exam.sit(_classifier(pl_module), step, finished)
+        standing = pl_module.standing() if isinstance(pl_module, Restricted) else None
+        self.publish(trainer, scores, standing.amend(verdict) if standing and finished else verdict)
+        if standing is not None:
+            self.latest |= standing.scores
+            log_metrics(trainer, standing.scores)
 
 
 def _classifier(module: pl.LightningModule) -> Classifying:

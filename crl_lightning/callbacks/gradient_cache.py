@@ -57,6 +57,7 @@ class GradientCache(pl.Callback):
                 each = max(encoder.activation_bytes(), _VIEW_TEMPORARIES * view_bytes) + view_bytes
             if views * each > room:
                 fitting = max(SMALLEST_CHUNK, (room - views * view_bytes * (not on_host)) // each)
+                fitting /= data.passes_per_step
                 size = max(SMALLEST_CHUNK, math.ceil(views / math.ceil(views / fitting)))
         self._at_once = size
         if size < views:

@@ -68,6 +68,7 @@ class TrainingLog(pl.Callback):
         if not math.isfinite(loss):
             raise Diverged("the loss is", trainer.global_step)
         row = {"train/loss": loss, "train/lr": self._rate} | self._speed(trainer)
+        row |= getattr(pl_module, "training_metrics", dict)()
         if math.isfinite(norm := float(self._norm)):  # fp16 skips a step that overflows
             row["train/grad_norm"] = norm
         self.last_loss, self._losses, self._norm = loss, [], None

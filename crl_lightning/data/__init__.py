@@ -7,6 +7,7 @@ from crl_lightning.data.pretraining import (
     PretrainDataModule,
     UnlabeledDataModule,
 )
+from crl_lightning.data.regularized import RegularizedDataModule
 from crl_lightning.data.supervised import SupervisedDataModule
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "LabeledDataModule",
     "LatentClassDataModule",
     "PretrainDataModule",
+    "RegularizedDataModule",
     "SupervisedDataModule",
     "UnlabeledDataModule",
     "load_corpus",

@@ -72,7 +72,9 @@ class PretrainDataModule(pl.LightningDataModule):
     views_per_image: int = 1
     views_at_once: int | None = None  # set by `GradientCache`, as is the next
     views_on_host = False
+    passes_per_step = 1  # of the encoder, whose activations are held together
     seconds_waited = 0.0  # by this rank, for batches
+    latest_keys: Tensor | None = None  # those of the views that were made last
 
     def __init__(
         self,
@@ -115,12 +117,20 @@ class PretrainDataModule(pl.LightningDataModule):
         """What a batch is made of."""
         raise NotImplementedError
 
-    def positives(self) -> Positives:
-        """A fixed sample of what training treats as alike: here, views of one image."""
+    def positives(self) -> Positives | None:
+        """A fixed sample of what training treats as alike, if anything: here, an image's views."""
+        return self._sample(POSITIVES) if self.views_per_step > self.batch_size else None
+
+    def sample_views(self) -> Tensor:
+        """One view each of a fixed batch of training images, on the CPU: [N, 3, S, S]."""
+        sample = self._sample(1)
+        return sample.render(sample[0], torch.device("cpu"))[0]
+
+    def _sample(self, views: int) -> Positives:
         catalog = self.corpus.data
         rows = distinct_rows(catalog, self.sampler.rows, EXAMPLES)
         sources = catalog.hashes[rows]
-        return Positives(catalog, self.feed, rows[None], POSITIVES, sources, self.image_size)
+        return Positives(catalog, self.feed, rows[None], views, sources, self.image_size)
 
     @property
     def steps_per_epoch(self) -> int:
@@ -166,12 +176,12 @@ class PretrainDataModule(pl.LightningDataModule):
         batch_bytes = feed.batch_bytes(images, self.views_per_image)
         return possible_workers(wanted, feed.store.images.items, batch_bytes)
 
-    def check_ranks(self, ranks: int) -> None:
+    def check_ranks(self, ranks: int, flag: str = "--batch_size") -> None:
         """Refuse a batch that the ranks cannot share equally."""
         require(
             self.batch_size % ranks == 0 and self.batch_size >= 2 * ranks,
             f"The batch of {self.batch_size} does not give {ranks} process(es) equal shares of "
-            f"2 or more. Use --batch_size {max(2, self.batch_size // ranks) * ranks}, or, as a "
+            f"2 or more. Use {flag} {max(2, self.batch_size // ranks) * ranks}, or, as a "
             "resumed run must, a number of devices that divides the batch.",
         )
 
@@ -195,13 +205,10 @@ class PretrainDataModule(pl.LightningDataModule):
         self.keep(steps, local_ranks())
 
     def train_dataloader(self) -> DataLoader[ImageBatch]:
-        self.check_ranks(distributed.world_size())
         device = self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
         accelerator, workers = device.type, self.worker_count(device.type, distributed.world_size())
-        if not workers:
-            self.feed.keep_on(device, self.sampler.rows)
         loader: BatchLoader[ImageBatch] = BatchLoader(
-            _Batches(self, distributed.rank(), distributed.world_size()),
+            self.batches(None if workers else device),
             self.corpus.data.images.ledger,
             num_workers=workers,
             sampler=_Positions(self),
@@ -210,6 +217,13 @@ class PretrainDataModule(pl.LightningDataModule):
         )
         loader.on_wait = self._note_wait
         return loader
+
+    def batches(self, keep_on: torch.device | None = None) -> Any:
+        """This rank's batches by (epoch, index). `keep_on` is a device that may hold the images."""
+        self.check_ranks(distributed.world_size())
+        if keep_on is not None:
+            self.feed.keep_on(keep_on, self.sampler.rows)
+        return _Batches(self, distributed.rank(), distributed.world_size())
 
     def _note_wait(self, seconds: float) -> None:
         self.seconds_waited += seconds
@@ -220,7 +234,7 @@ class PretrainDataModule(pl.LightningDataModule):
         return batch if self.views_at_once else move_data_to_device(batch, device)
 
     def on_after_batch_transfer(self, batch: ImageBatch, dataloader_idx: int) -> Any:
-        shape = self.views_per_image * self.sampler.slots, -1
+        shape, self.latest_keys = (self.views_per_image * self.sampler.slots, -1), batch.keys
         if not self.views_at_once:
             return self.feed.on_device(batch).unflatten(0, shape)
         assert self.trainer is not None

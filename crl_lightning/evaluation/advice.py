@@ -12,6 +12,22 @@ def advise(scores: Mapping[str, Any]) -> list[str]:
     bound = {name.removeprefix("bound/"): value for name, value in scores.items()}
     if "k" not in bound:
         return []
+    advice = _on_negatives(bound) if bound.get("contrastive", True) else []
+    if bound["lemma_bound_vacuous"] and not bound["best/lemma_bound_vacuous"]:
+        advice.append(
+            f"The binary bound is vacuous at temperature {bound['temperature']:g} because classes "
+            f"are spread out (Jensen gap {bound['jensen_gap']:.2f}), which is no fault of "
+            f"training; read it at temperature {bound['best/temperature']:g}, or with blocks."
+        )
+    if bound.get("lemma_bound_aug_vacuous") and bound["Delta"] > bound["ell0"]:
+        advice.append(
+            f"A view scores its twin {bound['Delta']:.1f} above its class mean, so a low training "
+            "loss says little about classes; go by the scores."
+        )
+    return advice
+
+
+def _on_negatives(bound: Mapping[str, Any]) -> list[str]:
     k, tau = int(bound["k"]), bound["tau"]
     advice = [
         f"With classes mixed as here, {tau:.1%} of negatives are of the anchor's own class, or "
@@ -28,16 +44,5 @@ def advise(scores: Mapping[str, Any]) -> list[str]:
             f"The rarest class is missing from the negatives {1 - bound['a']:.0%} of the time, "
             f"which loosens the bound over all classes; {wanted:,} negatives would bring that to "
             f"{1 - _RAREST_PRESENT:.0%}."
-        )
-    if bound["lemma_bound_vacuous"] and not bound["best/lemma_bound_vacuous"]:
-        advice.append(
-            f"The binary bound is vacuous at temperature {bound['temperature']:g} because classes "
-            f"are spread out (Jensen gap {bound['jensen_gap']:.2f}), which is no fault of "
-            f"training; read it at temperature {bound['best/temperature']:g}, or with blocks."
-        )
-    if bound.get("lemma_bound_aug_vacuous") and bound["Delta"] > bound["ell0"]:
-        advice.append(
-            f"A view scores its twin {bound['Delta']:.1f} above its class mean, so a low training "
-            "loss says little about classes; go by the scores."
         )
     return advice

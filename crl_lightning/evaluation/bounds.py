@@ -32,6 +32,7 @@ class Setting:
     norm_limit: float | None = None
     mode: Mode = "loo"
     rho: Tensor | None = None
+    contrastive: bool = True  # whether training had these negatives
 
     def weights(self, labels: Tensor) -> list[float] | None:
         """The declared weights of the classes among `labels`."""
@@ -78,6 +79,7 @@ def bound_scores(
         "bound/classes_left_out": classes - used,
         "bound/best/descriptive": int(choose_on is None),
     }
+    scores |= {} if setting.contrastive else {"bound/contrastive": 0}
     values: dict[str, float] = {}
     for prefix, temperature in (("bound", setting.temperature), ("bound/best", best)):
         if not values or temperature != setting.temperature:

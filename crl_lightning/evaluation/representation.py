@@ -9,6 +9,7 @@ from crl_lightning.errors import Diverged
 from crl_lightning.losses import LossName
 from crl_lightning.networks import Encoder, evaluating
 
+DEFAULT_NEGATIVES = 510  # for bounds where no loss says how many: SimCLR's at the default batch
 _CHUNK = 4096
 
 

@@ -1,6 +1,6 @@
 """The answer to "is it working?" for a classifier that is being trained."""
 
-from typing import Protocol, cast, runtime_checkable
+from typing import NamedTuple, Protocol, cast, runtime_checkable
 
 import numpy as np
 import torch
@@ -27,7 +27,7 @@ from crl_lightning.evaluation.verdict import (
 from crl_lightning.evaluation.watch import Device
 from crl_lightning.networks import Encoder
 
-BEHIND = "behind a linear probe"
+BEHIND, UNMET = "behind a linear probe", "threshold unmet"
 EXAM_IMAGES = 2000
 
 
@@ -41,6 +41,41 @@ class Classifying(Protocol):
 
     def linear_head(self) -> LinearHead:
         """The layer from the encoder's features to the logits."""
+
+
+class Standing(NamedTuple):
+    """The regularising loss on `held_out` images, its `weight`, and any `threshold` for it."""
+
+    held_out: float
+    weight: float
+    threshold: float | None
+
+    @property
+    def scores(self) -> dict[str, float]:
+        """Its metrics. The slack is negative while the threshold is unmet."""
+        values = {"held_out": self.held_out, "weight": self.weight}
+        if self.threshold is not None:
+            values["slack"] = self.threshold - self.held_out
+        return {f"regularization/{name}": value for name, value in values.items()}
+
+    def amend(self, verdict: Verdict) -> Verdict:
+        """The last `verdict` of a run, unless the run misses its threshold."""
+        if self.threshold is None or self.held_out <= self.threshold:
+            return verdict
+        evidence = (
+            f"the held-out regularisation loss ends at {self.held_out:.4g}, above "
+            f"{self.threshold:g}, with a weight of {self.weight:.3g}, and {verdict.evidence}"
+        )
+        cure = "train for longer, or raise --regularization.threshold"
+        return verdict._replace(state=UNMET, evidence=evidence, next_step=cure, bad=True)
+
+
+@runtime_checkable
+class Restricted(Protocol):
+    """A classifier whose encoder must also do well on unlabelled images."""
+
+    def standing(self) -> Standing:
+        """How it does now. Every rank must call this."""
 
 
 def exam_rows(corpus: Corpus) -> np.ndarray:

@@ -20,6 +20,7 @@ WORTHWHILE = 0.03  # a gain over the untrained encoder that is shown to be under
 PLATEAU = 0.02  # the same for the gain over the last two thirds of the steps
 EARLY_DIP, EARLY_STEPS = 0.1, 500  # healthy runs can first fall below the untrained encoder
 SOLVED, SOLVING = 0.95, 0.1  # a share of positives found, and a rise in it
+NOTHING, SETBACK = 0.01, 0.1  # a share of the variance explained, and a fall in it
 FLAT_SPREAD, RANK_KEPT = 1e-3, 0.25
 STILL = 1e-4  # the weights' movement, relative to their size
 _IDENTICAL = 1e-6
@@ -168,6 +169,7 @@ class _Case:
         self.labeled = len(check.accuracy) > 0
         self.gain = self._since(self.start) if self.start and self.labeled else None
         self.retrieval = check.scores.get("health/retrieval", 0.0)
+        self.explained = check.scores.get("health/explained")
         self.identical = check.scores.get("health/alignment", 1) < _IDENTICAL
         # A cosine schedule has spent half of its rate by a third of its steps.
         latest = min(self.step // 3, self.step - _SHORTEST_SPAN)
@@ -192,6 +194,8 @@ class _Case:
             return self._say(TOO_EARLY, f"the encoder is {self.baseline}", next_step)
         if verdict := _constant(self.check) or self._lost_rank() or self._stillness():
             return verdict
+        if verdict := self._failed_reconstruction():
+            return verdict
         if not self.labeled:
             verdict = _unmonitored(self.check, "give --labeled a few hundred labelled images")
         elif self.gain is None:
@@ -208,6 +212,7 @@ class _Case:
         rank, before = self.check.scores["health/rankme"], self.start["health/rankme"]
         # A good encoder for few classes has a low rank too, so progress excuses it.
         progress = self.retrieval > self.start.get("health/retrieval", 0) + SOLVING
+        progress |= (self.explained or 0) > max(0, self.start.get("health/explained", 0)) + SOLVING
         if (gain := self.gain) is not None:
             progress = gain.rose or gain.saturated or (progress and not gain.under(WORTHWHILE))
         if progress or rank >= RANK_KEPT * before:
@@ -229,6 +234,26 @@ class _Case:
             return self._say(TOO_EARLY, evidence, "wait for the warm-up to end")
         return self._say(PLATEAUED, evidence, "raise --optimizer.lr", bad=True)
 
+    def _failed_reconstruction(self) -> Verdict | None:
+        if self.explained is None or self.warming_up or self.step < _SHORTEST_SPAN:
+            return None
+        best = max((entry.get("health/explained", 0) for entry in self.earlier), default=0)
+        if best > NOTHING and self.explained < best - SETBACK:
+            evidence = f"{_explained(self.explained)}, down from {best:.0%}"
+            return self._say(DIVERGED, evidence, "lower --optimizer.lr", bad=True)
+        had_time = self.finished or self.step >= EARLY_STEPS
+        if self.explained < NOTHING and had_time and not (self.gain and self.gain.rose):
+            evidence = "the reconstructions are no better than one answer for every image"
+            return self._say(PLATEAUED, evidence, "train for longer or change --optimizer.lr", True)
+        return None
+
+    def _unhelpful(self, state: str, evidence: str, next_step: str) -> Verdict:
+        """Bad accuracy, which is no fault of the optimiser's if the reconstructions are good."""
+        if self.explained is None or self.explained < SOLVING:
+            return self._say(state, evidence, next_step, bad=True)
+        cure = "hide more of the image or add noise, or try a contrastive method"
+        return self._say(SHORTCUT, f"{_explained(self.explained)}, yet {evidence}", cure, True)
+
     def _quality(self, gain: Gain) -> Verdict:
         against = (
             f"monitoring accuracy is {gain.after:.1%} against {gain.before:.1%} {self.baseline} "
@@ -248,11 +273,11 @@ class _Case:
                 f"monitoring accuracy fell from {drop.before:.1%} at step {peak['step']:,} to "
                 f"{drop.after:.1%} ({drop})"
             )
-            return self._say(DIVERGED, evidence, "lower --optimizer.lr or check the views", True)
+            return self._unhelpful(DIVERGED, evidence, "lower --optimizer.lr or check the views")
         if gain.rose:
             return self._trend(gain, recent or None, against)
         if gain.under(WORTHWHILE) and stuck and not gain.saturated:
-            return self._say(PLATEAUED, against, "check --optimizer.lr and the views", bad=True)
+            return self._unhelpful(PLATEAUED, against, "check --optimizer.lr and the views")
         return self._say(TOO_EARLY, against, self._unsure(gain))
 
     def _shortcut(self, gain: Gain, against: str) -> Verdict | None:
@@ -285,11 +310,17 @@ class _Case:
         return self.go_on + ", or monitor on more labelled images" * (gain.margin > WORTHWHILE)
 
 
+def _explained(share: float) -> str:
+    return f"the reconstructions explain {max(0, share):.0%} of the variance"
+
+
 def _describe_health(check: Check) -> str:
     scores = check.scores
     text = f"the features' effective rank is {scores['health/rankme']:.0f}"
     if "health/retrieval" in scores:
         text += f", and {scores['health/retrieval']:.0%} of positives are found"
+    if "health/explained" in scores:
+        text += f", and {_explained(scores['health/explained'])}"
     return text
 
 

@@ -28,7 +28,13 @@ from crl_lightning.evaluation.features import (
 from crl_lightning.evaluation.linear import ROUGH_TOLERANCE, LogisticRegression
 from crl_lightning.evaluation.means import ClassMeans
 from crl_lightning.evaluation.probing import DEFAULT_PENALTY
-from crl_lightning.evaluation.representation import Contrast, Representation, embed_features
+from crl_lightning.evaluation.reconstruction import Pictures, Reconstructing, examine
+from crl_lightning.evaluation.representation import (
+    DEFAULT_NEGATIVES,
+    Contrast,
+    Representation,
+    embed_features,
+)
 from crl_lightning.evaluation.suite import neighbor_hits
 from crl_lightning.networks import Encoder
 from crl_lightning.theory.health import Shape, dimension_spread, feature_shape, positive_scores
@@ -80,6 +86,7 @@ class Check:
     weights: Tensor = field(default_factory=lambda: torch.zeros(0))
     monitored: Features | None = None
     views: Tensor | None = None
+    reconstructions: Pictures | None = None
     has_labels: bool = False  # though perhaps too few to monitor on
 
     def add_health(self, scores: dict[str, float]) -> None:
@@ -120,8 +127,11 @@ def monitored_rows(corpus: Corpus) -> np.ndarray:
 
 
 def method_setting(method: Representation, contrast: Contrast | None) -> Setting:
-    """The setting in which `method` trains."""
-    return Setting(method.temperature, contrast or Contrast(), method.loss, method.norm_limit)
+    """The setting in which `method` trains, or a usual one if it has no negatives."""
+    negatives, trained = contrast or Contrast(DEFAULT_NEGATIVES), contrast is not None
+    return Setting(
+        method.temperature, negatives, method.loss, method.norm_limit, contrastive=trained
+    )
 
 
 class Watch:
@@ -140,7 +150,7 @@ class Watch:
         labeled = monitored_rows(corpus)
         self._plain, self._labeled = load(corpus.data, plain), load(corpus.labeled, labeled)
         self._views = list(positives.loader(accelerator, workers)) if positives else []
-        views = positives.per_example * len(positives.sources) if positives else 0
+        views = positives.per_example * len(positives.sources) if positives else len(plain)
         self.encoded, self.scored = len(plain) + len(labeled) + views, len(labeled)
 
     def check(
@@ -160,6 +170,11 @@ class Watch:
         if method is not None:
             spread = dimension_spread(embed_features(method, plain.values))
             check.add_health({"embedding_spread": float(spread.mean())})
+        if isinstance(method, Reconstructing):
+            hashes = torch.from_numpy(self.corpus.data.hashes)
+            with self.device.precision():
+                scores, check.reconstructions = examine(method, self._plain, hashes)
+            check.add_health(scores)
         if method is not None and (positives := self.positives):
             with self.device.precision():
                 encoded = encode_positives(encoder, positives, self._views)

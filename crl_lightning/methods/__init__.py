@@ -2,15 +2,37 @@
 
 from crl_lightning.errors import require
 from crl_lightning.imports import import_class
+from crl_lightning.methods.autoencoder import Autoencoder
 from crl_lightning.methods.base import Method
 from crl_lightning.methods.fine_tune import FineTune
 from crl_lightning.methods.latent_class import LatentClass
 from crl_lightning.methods.linear_probe import LinearProbe
+from crl_lightning.methods.masked import Masked
+from crl_lightning.methods.reconstructor import Reconstructor
+from crl_lightning.methods.regularized import RegularizationConfig, Regularized
 from crl_lightning.methods.simclr import SimCLR
 
-__all__ = ["METHODS", "FineTune", "LatentClass", "LinearProbe", "Method", "SimCLR", "method_class"]
+__all__ = [
+    "METHODS",
+    "Autoencoder",
+    "FineTune",
+    "LatentClass",
+    "LinearProbe",
+    "Masked",
+    "Method",
+    "Reconstructor",
+    "RegularizationConfig",
+    "Regularized",
+    "SimCLR",
+    "method_class",
+]
 
-METHODS: dict[str, type[Method]] = {"simclr": SimCLR, "latent_class": LatentClass}
+METHODS: dict[str, type[Method]] = {
+    "simclr": SimCLR,
+    "latent_class": LatentClass,
+    "autoencoder": Autoencoder,
+    "masked": Masked,
+}
 
 
 def method_class(name: str) -> type[Method]:

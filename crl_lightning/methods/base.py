@@ -2,8 +2,11 @@
 
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
+from crl_lightning.augment import ViewsConfig
+from crl_lightning.augment.views import spare_keys
 from crl_lightning.data import Corpus, PretrainDataModule, UnlabeledDataModule
 from crl_lightning.data.pretraining import HostViews, tensor_of
 from crl_lightning.errors import require
@@ -21,8 +24,11 @@ class Method(Trainable):
     """
 
     datamodule_class: ClassVar[type[PretrainDataModule]] = UnlabeledDataModule
+    views_per_image: ClassVar[int | None] = None  # by default the DataModule's
+    default_views: ClassVar[dict[str, Any]] = {}  # for the settings that the user leaves open
     loss: LossName = "logistic"
     norm_limit: float | None = None  # the longest that `project` can return, if that is known
+    _keys: Tensor | None = None
 
     def __init__(
         self,
@@ -34,6 +40,18 @@ class Method(Trainable):
         super().__init__(encoder, optimizer, sync_batchnorm)
         require(temperature > 0, f"method.temperature is {temperature}; use a positive number.")
         self.temperature = float(temperature)
+
+    @classmethod
+    def default_network(cls, image_size: int, accelerator: str) -> dict[str, Any]:
+        """The `encoder`, `encoder_args` and `image_size` to use if the user names no encoder."""
+        return {}
+
+    @classmethod
+    def initialize(cls, encoder: Encoder) -> None:
+        """Change the first weights of an encoder that `crl pretrain` has built with random ones."""
+
+    def adapt(self, views: Tensor) -> None:
+        """Called before each fit with a sample of views [N, 3, S, S], the same on every rank."""
 
     def compute_loss(self, views: Tensor) -> Tensor:
         """The mean loss of this rank's views, [slots, N, 3, S, S]."""
@@ -49,15 +67,42 @@ class Method(Trainable):
 
     def datamodule(self, corpus: Corpus, **options: Any) -> PretrainDataModule:
         """A DataModule that gives the batches `compute_loss` expects."""
+        options["views"] = (options.get("views") or ViewsConfig()).filled(self.default_views)
+        if self.views_per_image is not None:
+            options.setdefault("views_per_image", self.views_per_image)
         return self.datamodule_class(corpus, **options)
+
+    def keys_of(self, views: Tensor) -> Tensor:
+        """Within `compute_loss`, an integer for each view, [slots * N], to draw its masks from.
+
+        With this package's DataModules, it is the same for any number of ranks.
+        """
+        if self._keys is None:
+            return torch.randint(2**62, [views.shape[:2].numel()], device=views.device)
+        return spare_keys(self._keys.flatten().to(views.device))
+
+    def loss_of(self, views: Tensor | HostViews, keys: Tensor | None) -> Tensor:
+        """`compute_loss` of views that were made from these `keys`."""
+        self._keys = keys
+        try:
+            return self.compute_loss(tensor_of(views))
+        finally:
+            self._keys = None
+
+    def adapt_to(self, data: PretrainDataModule) -> None:
+        """Call `adapt`, if the method has one."""
+        if type(self).adapt is not Method.adapt:
+            self.adapt(data.sample_views())
 
     def forward(self, images: Tensor) -> Tensor:
         return self.encoder(images)
 
     def training_step(self, views: Tensor | HostViews) -> Tensor:
-        return self.logged(self.compute_loss(tensor_of(views)))
+        data = self.pretraining_data
+        return self.logged(self.loss_of(views, data.latest_keys if data else None))
 
     def setup(self, stage: str) -> None:
         if stage == "fit" and (data := self.pretraining_data) is not None:
             self.note_training(data.corpus.record(pretrained=True))
+            self.adapt_to(data)
         super().setup(stage)

@@ -38,7 +38,7 @@ class FineTune(Classifier):
             0 <= label_smoothing < 1,
             f"label_smoothing is {label_smoothing}; use at least 0 and below 1.",
         )
-        self.save_hyperparameters(ignore="encoder", logger=False)
+        self.save_hyperparameters(ignore=["encoder", "method"], logger=False)
         self.layer_decay, self.label_smoothing = float(layer_decay), float(label_smoothing)
         # A probe leaves it frozen, and Lightning would leave it in eval mode.
         if not any(parameter.requires_grad for parameter in encoder.parameters()):

@@ -66,6 +66,14 @@ class Trainable(pl.LightningModule):
         """The parameters that get only a share of the rate."""
         return {}
 
+    def compile_networks(self) -> None:
+        """Compile, in place, what a training step runs."""
+        self.encoder.compile()
+
+    def training_metrics(self) -> dict[str, float]:
+        """What `TrainingLog` adds to its rows. It must be the same on every rank."""
+        return {}
+
     @property
     def pretraining_data(self) -> PretrainDataModule | None:
         """The DataModule being fitted, unless the user brought a loader of their own."""
@@ -78,8 +86,13 @@ class Trainable(pl.LightningModule):
             # torch's own conversion would drop the activation inside timm's BatchNorm layers.
             from timm.layers import convert_sync_batchnorm
 
-            for name, child in self.named_children():
-                setattr(self, name, convert_sync_batchnorm(child))
+            converted: dict[nn.Module, nn.Module] = {}  # a second conversion would drop it too
+            for owner in [module for module in self.modules() if isinstance(module, Trainable)]:
+                for name, child in owner.named_children():
+                    if not isinstance(child, Trainable):
+                        if child not in converted:
+                            converted[child] = convert_sync_batchnorm(child)
+                        setattr(owner, name, converted[child])
         elif self.trainer.is_global_zero and any(layer.training for layer in batch_norms(self)):
             log.warning(
                 "BatchNorm is not synchronised on CPU: each process normalises its own share of "

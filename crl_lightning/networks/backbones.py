@@ -12,6 +12,7 @@ from crl_lightning.networks import timm_models, torchvision_models
 from crl_lightning.networks.encoder import Encoder
 
 Stem = Literal["small", "standard"]
+LINEAR, _LINEAR_WIDTH = "linear", 128
 _LIBRARIES = (timm_models.PREFIX, torchvision_models.PREFIX)
 _SMALL_CNN = ((48, 4, 2), (96, 3, 2), (96, 3, 1), (192, 3, 2), (512, 1, 1))  # width, kernel, stride
 _WEIGHT_ARGUMENTS = {"weights", "pretrained", "checkpoint_path"}
@@ -29,7 +30,7 @@ def is_pretrained(name: str) -> bool:
 
 def library_model(name: str) -> timm_models.TimmModel | torchvision_models.TorchvisionModel | None:
     """The model of timm or torchvision that `name` means, if it means one."""
-    if name == "small_cnn" or is_class_path(name):
+    if name in ("small_cnn", LINEAR) or is_class_path(name):
         return None
     if name.startswith(timm_models.PREFIX):
         return timm_models.TimmModel(name)
@@ -61,16 +62,34 @@ def small_cnn() -> nn.Sequential:
     return nn.Sequential(*layers, GlobalAveragePool())
 
 
+class LinearMap(nn.Sequential):
+    """Features that are weighted sums of the pixels."""
+
+    def __init__(self, pixels: int, width: int) -> None:
+        layer = nn.Linear(pixels, width, bias=False)
+        nn.init.normal_(layer.weight)
+        super().__init__(nn.Flatten(), layer)
+
+
+def linear_encoder(image_size: int, width: int = _LINEAR_WIDTH) -> Encoder:
+    """Its input is divided by the number of values, so that one rate suits every image size."""
+    require(isinstance(width, int) and width > 0, f"encoder_args.width is {width}; use 1 or more.")
+    pixels = 3 * image_size**2
+    return Encoder(LinearMap(pixels, width), image_size, mean=[0.5] * 3, std=[pixels] * 3)
+
+
 def build_encoder(
     name: str, image_size: int, stem: Stem | None = None, args: Mapping[str, Any] | None = None
 ) -> Encoder:
-    """`small_cnn`, a model of torchvision or timm, or a module's class path, built with `args`."""
+    """`small_cnn`, `linear`, a model of torchvision or timm, or a class path, built with `args`."""
     args, usual = args or {}, default_stem(name, image_size)
     if name == "small_cnn":
         require(not args, f"{name} takes no encoder_args. Leave them out.")
         return Encoder(small_cnn(), image_size, channels_last=True)
     model = library_model(name)
     try:
+        if name == LINEAR:
+            return linear_encoder(image_size, **args)
         if model is None:
             return Encoder(import_class(name, nn.Module)(**args), image_size)
         require(
@@ -109,6 +128,10 @@ def standalone_code(
             "    layers, inputs = [*layers, conv, nn.BatchNorm2d(width), nn.ReLU()], width",
             f"model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(){last})",
         ]
+    if name == LINEAR:
+        layer = f"nn.Linear({3 * image_size**2}, {args.get('width', _LINEAR_WIDTH)}, bias=False)"
+        lines = ["import torch", "from torch import nn"]
+        return None if classes else [*lines, f"model = nn.Sequential(nn.Flatten(), {layer})"]
     if model := library_model(name):
         return model.code(image_size, stem == "small", args, classes)
     module, _, own = name.rpartition(".")

@@ -46,6 +46,18 @@ def evaluating(module: nn.Module) -> Iterator[None]:
             layer.training = training
 
 
+@contextmanager
+def keeping_statistics(module: nn.Module) -> Iterator[None]:
+    """Undo what the passes made meanwhile do to BatchNorm's running statistics."""
+    layers = [layer for layer in batch_norms(module) if layer.training]
+    # Through `data`, since autograd has saved them, though in training it does not read them.
+    statistics = [buffer.data for layer in layers for buffer in layer.buffers()]
+    before = [tensor.clone() for tensor in statistics]
+    yield
+    if statistics:
+        torch._foreach_copy_(statistics, before)
+
+
 class Encoder(nn.Module):
     """Images [N, 3, S, S] in [0, 1] -> features [N, `width`].
 
@@ -85,11 +97,17 @@ class Encoder(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         if self.chunk_size and len(images) > self.chunk_size and torch.is_grad_enabled():
             return in_chunks(self._features, self, images, self.chunk_size)
+        if self.chunk_size and not self.training:
+            return torch.cat([self._features(chunk) for chunk in images.split(self.chunk_size)])
         return self._features(images)
 
-    def _features(self, images: Tensor) -> Tensor:
+    def normalized(self, images: Tensor) -> Tensor:
+        """The backbone's input, on its device."""
         normalized = (images.to(self.mean.device) - self.mean).div_(self.std)
-        return self.backbone(normalized.contiguous(memory_format=self._layout))
+        return normalized.contiguous(memory_format=self._layout)
+
+    def _features(self, images: Tensor) -> Tensor:
+        return self.backbone(self.normalized(images))
 
     def activation_bytes(self) -> float:
         """An estimate of the memory that training needs for each image, in the current autocast."""

@@ -9,6 +9,7 @@ from torch import nn
 
 from crl_lightning.errors import UserError, brief, require
 from crl_lightning.imports import call_code
+from crl_lightning.networks.attention import tune_attention
 from crl_lightning.networks.encoder import Encoder
 
 PREFIX = "timm:"
@@ -94,6 +95,7 @@ class TimmModel:
             f"{self.architecture} cuts images into patches of {patch}, which do not fill "
             f"{image_size} pixels. Use --image_size {max(1, round(image_size / patch)) * patch}.",
         )
+        tune_attention(model)
         facts = timm.data.resolve_model_data_config(model)
         encoder = Encoder(model, image_size, True, facts["mean"], facts["std"])
         tokens: Any = getattr(model, "no_weight_decay", tuple)()

@@ -50,6 +50,10 @@ class Gallery:
         if check.views is not None:
             pixels = to_uint8(check.views[:, :VIEWED]).transpose(0, 1).numpy()
             shown["views"] = [[_encode(view) for view in example] for example in pixels]
+        if (pictures := check.reconstructions) is not None:
+            columns = to_uint8(pictures.images).transpose(0, 1).numpy()
+            shown["reconstructions"] = [[_encode(image) for image in column] for column in columns]
+            shown["caption"] = pictures.caption
         return shown
 
     def _neighbors(self, features: Features, catalog: Catalog) -> list[list[dict[str, Any]]]:

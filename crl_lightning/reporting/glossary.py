@@ -39,6 +39,9 @@ HEALTH = {
     "retrieval": "Share of examples whose nearest candidate is their positive",
     "alignment": "Squared distance between positives; 0 is identical, 2 unrelated",
     "uniformity": "Evenness over the sphere; 0 is collapse, about -4 even",
+    "explained": "Share of the variance that reconstructions explain; 0 is a constant answer",
+    "reconstruction_error": "Their mean squared error",
+    "active": "Share of the sparse code's units that an image turns on",
 }
 LADDER = {
     "L_mu": "Mean classifier's loss",
@@ -63,10 +66,12 @@ COMPARED = {
     "bound/best/CE_bound": "Bound on all classes, best temperature",
     "health/rankme": "Effective rank (RankMe)",
     "health/retrieval": "Positives found",
+    "health/explained": "Variance explained by reconstructions",
     "train/images_per_s": "Images a second",
 }
 _SHARES = re.compile(
     r"top[15]|balanced|err_.*|avg_.*|tau.*|top1_error.*|retrieval|dead_dimensions|accuracy|gain"
+    r"|explained|active"
 )
 
 
@@ -152,7 +157,7 @@ def _lines(prefix: str, titles: dict[str, str], *names: str) -> dict[str, str]:
     return {f"monitor/{prefix}{name}": titles[name] for name in names or titles}
 
 
-_BOUND_PREFIXES = {"bound/": "training", "bound/best/": "best"}
+_BOUND_PREFIXES = {"bound/": "given", "bound/best/": "best"}
 _RUNGS = ("lemma_bound", "L_neq", "L_neq_block2", "L_neq_block10", "L_mu")
 CURVES = {
     "Scores": [
@@ -201,6 +206,22 @@ CURVES = {
             "lower is better",
             _lines("health/", {"alignment": "alignment", "uniformity": "uniformity"}),
         ),
+        Curves(
+            "Reconstructions",
+            "share",
+            _lines("health/", {"explained": "variance explained", "active": "active units"}),
+            span=(0, 1),
+        ),
+    ],
+    "Regularisation": [
+        Curves(
+            "Loss on unlabelled images",
+            "loss",
+            {"regularization/train": "in training", "regularization/held_out": "held out"},
+        ),
+        Curves("Slack", "loss", {"regularization/slack": "slack"}),
+        Curves("Weight", "weight", {"regularization/weight": "weight"}, span=(0, None)),
+        Curves("Loss on labels", "cross-entropy", {"train/supervised_loss": "loss"}),
     ],
     "Speed and schedule": [
         Curves("Images a second", "images/s", {"train/images_per_s": "rate"}, span=(0, None)),
@@ -219,6 +240,17 @@ CURVES = {
 def reference_title(name: str) -> str:
     """What a chart's dashed line is."""
     return "noise" if name.endswith("noise") else "chance"
+
+
+def standing(values: Mapping[str, Any]) -> str:
+    """Where functional regularisation stands, in a sentence."""
+    loss, weight, slack = (
+        values.get(f"regularization/{n}") for n in ("held_out", "weight", "slack")
+    )
+    text = f"The loss on held-out unlabelled images is {loss:.4g}, at a weight of {weight:.3g}"
+    if slack is None:
+        return f"{text}."
+    return f"{text}: the threshold is {'met' if slack >= 0 else 'unmet'}, by {abs(slack):.3g}."
 
 
 def certificate_caveats(values: Mapping[str, Any]) -> list[str]:

@@ -13,8 +13,11 @@ from crl_lightning.reporting.glossary import (
     PRETRAINED_START,
     certificate_caveats,
     show,
+    standing,
 )
 from crl_lightning.reporting.scoreboard import label_counts, scoreboard
+
+_TITLES = {"explained": "Variance explained by reconstructions", "active": "active units"}
 
 
 def _console() -> Console:
@@ -41,6 +44,11 @@ def print_results(summary: Mapping[str, Any]) -> None:
         say("No scores: the data has no usable labels. Give --labeled, or run crl probe later.")
     if skipped := summary.get("data/unreadable"):
         say(f"Unreadable images that were skipped: {skipped:,}")
+    if "regularization/held_out" in summary:
+        say(standing(summary))
+    if "health/explained" in summary:
+        shown = (n for n in ("explained", "active") if f"health/{n}" in summary)
+        say("; ".join(f"{_TITLES[n]}: {show(summary, f'health/{n}')}" for n in shown))
     if "bound/temperature" in summary:
         _print_bounds(summary)
     if left_out := summary.get("bound/classes_left_out"):

@@ -8,19 +8,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from PIL import Image
 from pytorch_lightning.loggers import WandbLogger
 
 from crl_lightning.errors import UserError, brief
+from crl_lightning.evaluation.reconstruction import Pictures
 from crl_lightning.networks.backbones import is_class_path
+from crl_lightning.networks.encoder import to_uint8
 
 log = logging.getLogger(__name__)
 
 STEP, PROJECT = "trainer/global_step", "crl_lightning"
 _ONLINE = ("online", "shared")
 _LIMITS = {"init_timeout": 30, "finish_timeout": 30}  # seconds; W&B's own finish waits for ever
-_SECTIONS = ("method", "optimizer", "views", "trainer", "monitor")
+_SECTIONS: tuple[str, ...] = ("method", "optimizer", "views", "trainer", "monitor")
+_SECTIONS += ("regularization", "unlabeled_views")
 _SAFE_TEXT = {"name", "encoder", "stem", "loss", "rho", "preset"}
-_SAFE_TEXT |= {"lr_scaling", "precision", "accelerator", "protocol"}
+_SAFE_TEXT |= {"lr_scaling", "precision", "accelerator", "protocol", "decoder"}
 _PRIVATE: dict[str, Any] = {
     "console": "off",
     "disable_code": True,
@@ -41,12 +45,14 @@ class WandbConfig:
         entity: The team.
         name: The run's display name.
         mode: By default online when logged in, and otherwise offline.
+        images: Whether to send reconstructions, which show your images, at each check.
     """
 
     project: str | None = None
     entity: str | None = None
     name: str | None = None
     mode: Literal["online", "offline", "disabled"] | None = None
+    images: bool = False
 
 
 def public_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -177,6 +183,14 @@ def wandb_logger(
         if on_finish and logger.step is not None:
             with suppress(OSError):  # a full disk, which is reported already
                 on_finish(logger.step, not logger.broken)
+
+
+def log_reconstructions(loggers: Sequence[object], pictures: Pictures, step: int) -> None:
+    """Send one picture: the originals, above what the encoder saw, above what was restored."""
+    grid = to_uint8(pictures.images).transpose(1, 2).flatten(2, 3).flatten(0, 1)
+    for logger in (logger for logger in loggers if isinstance(logger, _Logger)):
+        image = import_wandb().Image(Image.fromarray(grid.numpy()), caption=pictures.caption)
+        logger.log_metrics({"monitor/reconstructions": image}, step)
 
 
 def describe(logger: WandbLogger) -> str:

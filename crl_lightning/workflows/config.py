@@ -10,6 +10,7 @@ from crl_lightning.data.supervised import check_fraction
 from crl_lightning.errors import require
 from crl_lightning.evaluation.certificates import CertificateConfig
 from crl_lightning.losses import LossName
+from crl_lightning.methods import RegularizationConfig
 from crl_lightning.networks import Stem
 from crl_lightning.optim import OptimizerConfig
 from crl_lightning.reporting import WandbConfig
@@ -118,8 +119,9 @@ class PretrainConfig:
         labeled: Labelled images to score on; by default the labels of the data, if it has any.
         out: The run's folder; by default a new one under runs/. A run that is there is resumed.
         method: The method's name and its options.
-        encoder: small_cnn, a torchvision model, timm:NAME, or a class path. A tag adds weights, as
-            in timm:resnet18.a1_in1k. By default small_cnn on a CPU and resnet18 on a GPU.
+        encoder: small_cnn, linear, a torchvision model, timm:NAME, or a class path. A tag adds
+            weights, as in timm:resnet18.a1_in1k. By default small_cnn on a CPU and resnet18 on a
+            GPU, or a ViT if the method needs one.
         encoder_args: Arguments for the encoder's constructor.
         stem: A ResNet's first layers; by default small up to 64 pixels.
         image_size: The side of the views; by default the images' own, up to 64 on a CPU and 224
@@ -295,6 +297,8 @@ class FinetuneConfig(SupervisedConfig):
             the run, and if the weights are published ones.
         scratch: Whether to train from random weights too, on the same labels for the same steps.
         reinitialize: Whether to do only that.
+        unlabeled: Images on which a method's loss is minimised too.
+        method: That method and its options; by default the run's, or simclr.
     """
 
     label_fraction: float = 1.0
@@ -303,10 +307,23 @@ class FinetuneConfig(SupervisedConfig):
     freeze_batchnorm: bool | None = None
     scratch: bool = False
     reinitialize: bool = False
+    unlabeled: str | None = None
+    method: dict[str, Any] = field(default_factory=dict)
+    unlabeled_views: ViewsConfig = field(default_factory=ViewsConfig)
+    regularization: RegularizationConfig = field(default_factory=RegularizationConfig)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_fraction(self.label_fraction)
+
+    def check_parts(self) -> None:
+        """Refuse the settings that would have no effect."""
+        usual = FinetuneConfig()
+        for name in ("method", "unlabeled_views", "regularization"):
+            require(
+                self.unlabeled or getattr(self, name) == getattr(usual, name),
+                f"--{name} goes with --unlabeled, the images that it applies to.",
+            )
 
 
 @dataclass

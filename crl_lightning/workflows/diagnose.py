@@ -22,7 +22,7 @@ from crl_lightning.data.sources.listing import canonical
 from crl_lightning.errors import require
 from crl_lightning.evaluation.bounds import Setting
 from crl_lightning.evaluation.embeddings import Embeddings
-from crl_lightning.evaluation.representation import Contrast
+from crl_lightning.evaluation.representation import DEFAULT_NEGATIVES, Contrast
 from crl_lightning.evaluation.verdict import verdict_alone
 from crl_lightning.evaluation.watch import method_setting
 from crl_lightning.reporting.findings import Findings
@@ -46,8 +46,6 @@ from crl_lightning.workflows.settings import (
     restore_method,
     source_run,
 )
-
-DEFAULT_NEGATIVES = 510  # SimCLR's at the default batch
 
 
 def diagnose(

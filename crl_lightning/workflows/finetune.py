@@ -4,18 +4,20 @@ import copy
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
+from crl_lightning.augment import ViewsConfig
 from crl_lightning.callbacks import ClassifierMonitor
+from crl_lightning.data import Corpus, RegularizedDataModule
 from crl_lightning.data.record import Role
 from crl_lightning.distributed import copy_from_rank_zero
 from crl_lightning.evaluation.linear import LinearHead
 from crl_lightning.evaluation.suite import Reported
 from crl_lightning.evaluation.watch import Device
 from crl_lightning.files import plain
-from crl_lightning.methods import FineTune
+from crl_lightning.methods import FineTune, RegularizationConfig, Regularized
 from crl_lightning.networks.encoder import batch_norms
 from crl_lightning.reporting.findings import Findings
 from crl_lightning.workflows.config import FinetuneConfig
@@ -24,6 +26,7 @@ from crl_lightning.workflows.folder import choose_folder
 from crl_lightning.workflows.hardware import Hardware, global_rank
 from crl_lightning.workflows.launch import command, launch
 from crl_lightning.workflows.output import announce, claim, conclude
+from crl_lightning.workflows.regularization import Regularizer, describe
 from crl_lightning.workflows.run import Run
 from crl_lightning.workflows.scoring import unreadable
 from crl_lightning.workflows.starting import Start
@@ -49,18 +52,25 @@ def finetune(
         settings: Fields of `FinetuneConfig` that override `config`.
     """
     start = Start.read(FinetuneConfig, run, config, encoder, settings)
+    start.config.check_parts()
     start.config.out = choose_folder(start.config.out, "finetune")
     with command(start.config.devices, start.config.trainer) as hardware:
         return conclude(*_finetune(start, hardware))
 
 
 def _finetune(
-    start: Start[FinetuneConfig], hardware: Hardware, within: Path | None = None
+    start: Start[FinetuneConfig],
+    hardware: Hardware,
+    within: Path | None = None,
+    split: Corpus | None = None,
 ) -> tuple[Path, bool]:
-    """Returns the folder, and whether its run had finished already."""
+    """Returns the folder, and whether its run had finished already.
+
+    A run `within` another takes its `split`, which unlabelled images may have changed.
+    """
     config = start.config
     corpus = start.open(hardware, config.reinitialize)
-    corpus = replace(corpus, split=replace(corpus.split, used_labels=True))
+    corpus = split or replace(corpus, split=replace(corpus.split, used_labels=True))
     if start.source is None:
         encoder, spec = start.base.start(start.backbone), start.base.checkpoint["encoder"]
     else:
@@ -70,23 +80,35 @@ def _finetune(
         config.freeze_batchnorm = bool(start.base.pretraining["config"].get("freeze_batchnorm"))
     if config.freeze_batchnorm:
         encoder.freeze_batchnorm()
-    data = start.datamodule(corpus, encoder.image_size, hardware, _EPOCHS, config.label_fraction)
     stage = start.base.stage
     if config.layer_decay is None:
         config.layer_decay = _LAYER_DECAY if stage.step or stage.warm else 1.0
     gentle = (stage.warm and start.base.outside) or not batch_norms(encoder)
     config.optimizer = config.optimizer.completed(slower=4 if gentle else 1)
-    module = FineTune(
-        encoder, len(data.classes), config.optimizer, config.layer_decay, config.label_smoothing
-    )
-    stored, start.source = start.stored(spec), None  # which frees its checkpoint
+    stored, rates = start.stored(spec), (config.layer_decay, config.label_smoothing)
+    supply = encoder.image_size, hardware, _EPOCHS, config.label_fraction
+    classes, facts = len(corpus.labeled.classes), {}
+    if config.unlabeled is None:
+        data = start.datamodule(corpus, *supply)
+        module = FineTune(encoder, classes, config.optimizer, *rates)
+    else:
+        extra = Regularizer.of(start, encoder, corpus, hardware.ranks)
+        corpus, stored = extra.corpus, extra.stored(stored, config)
+        data = joint = cast(
+            RegularizedDataModule, start.datamodule(corpus, *supply, extra.datamodule)
+        )
+        config.regularization.batch_size = joint.unlabeled.batch_size
+        module = Regularized(extra.method, classes, config.optimizer, config.regularization, *rates)
+        facts = describe(config, joint)
+    start.source = None  # which frees its checkpoint
     with claim("finetune", config, data.corpus, start.earlier, **stored) as output:
         if not output.finished:
             job = _FineTuning(config, hardware, module, data, output, within=within)
             if config.scratch:
                 announce({"scratch": "first, the same steps from random weights"})
-                job.rival = Run(_finetune(_from_scratch(start), hardware, output.folder)[0])
+                job.rival = Run(_finetune(_from_scratch(start), hardware, output.folder, corpus)[0])
             announce(job.facts(f"fine-tuning, layer decay {config.layer_decay:g}", config.encoder))
+            announce(facts)
             launch(job, hardware)
         return output.folder, output.finished
 
@@ -101,6 +123,10 @@ def _from_scratch(start: Start[FinetuneConfig]) -> Start[FinetuneConfig]:
         reinitialize=True,
         layer_decay=1.0,
         freeze_batchnorm=False,
+        unlabeled=None,
+        method={},
+        unlabeled_views=ViewsConfig(),
+        regularization=RegularizationConfig(),
     )
     return replace(
         Start.read(FinetuneConfig, None, plain(config), start.backbone, {}), data=start.data
@@ -117,6 +143,8 @@ class _FineTuning(Fitting[FinetuneConfig, FineTune]):
             step, logged = self.fit(loggers, monitor, [monitor])
             assert monitor.verdict is not None and monitor.frozen_head is not None
             scores = self._scores(findings, monitor.frozen_head)
+            if (slack := logged.get("regularization/slack")) is not None:
+                scores["regularization/met"] = slack >= 0
             self.output.finish(loggers, step, scores, logged, monitor.verdict, monitor.verdict)
 
     def _scores(self, findings: Findings, frozen_head: LinearHead) -> dict[str, Any]:
@@ -136,6 +164,9 @@ class _FineTuning(Fitting[FinetuneConfig, FineTune]):
             for name, value in self.rival.summary.items() if self.rival else ():
                 if name.startswith("finetune/"):
                     scores[name.replace("finetune", SCRATCH)] = value
-        counts = {"data/labels": len(corpus.pretrain_rows), "data/unreadable": unreadable(corpus)}
+        read = (
+            self.data.unlabeled.corpus if isinstance(self.data, RegularizedDataModule) else corpus
+        )
+        counts = {"data/labels": len(corpus.pretrain_rows), "data/unreadable": unreadable(read)}
         certified = after.certificates(head, self.outside, self.config.certificate)
         return {**scores, **after.facts, **counts, **certified}

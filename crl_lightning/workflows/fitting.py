@@ -103,7 +103,7 @@ class Fitting(Generic[C, M]):
             self.data.compile()
             # On a CPU, compiling does not speed up the built-in encoders.
             if self.hardware.accelerator == "cuda" or config.trainer.compile:
-                self.module.encoder.compile()
+                self.module.compile_networks()
         training = TrainingLog(config.trainer.log_every_n_steps)
         checkpoint = LastCheckpoint(
             output.folder / CHECKPOINT,

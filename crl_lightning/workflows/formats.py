@@ -23,11 +23,16 @@ def upgrade(checkpoint: dict[str, Any]) -> dict[str, Any]:
     return checkpoint | {"format_version": FORMAT_VERSION}
 
 
+def is_pretraining(settings: Mapping[str, Any]) -> bool:
+    """Whether these are the settings of `crl pretrain`."""
+    return "labeled" in settings
+
+
 def upgrade_settings(settings: Mapping[str, Any]) -> Mapping[str, Any]:
     """A run's settings, with those added since at the values that it was trained with."""
     if "penalty" in settings:
         return plain(ProbeConfig()) | dict(settings)
-    if "method" not in settings or not isinstance(settings.get("views"), Mapping):
+    if not is_pretraining(settings) or not isinstance(settings.get("views"), Mapping):
         return settings
     sections = {name: added | (settings.get(name) or {}) for name, added in _ADDED.items()}
     return {"freeze_batchnorm": False, **settings, **sections}

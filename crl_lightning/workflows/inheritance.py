@@ -7,16 +7,17 @@ from typing import Any
 from crl_lightning.augment import ViewsConfig
 from crl_lightning.errors import require
 from crl_lightning.files import plain
+from crl_lightning.methods import METHODS, Method
 from crl_lightning.reporting.record import flat_settings
 from crl_lightning.workflows.config import PretrainConfig
-from crl_lightning.workflows.formats import upgrade_settings
+from crl_lightning.workflows.formats import is_pretraining, upgrade_settings
 
 Settings = dict[str, Any]
 _MACHINE = ("accelerator", "num_nodes", "workers", "cache", "progress")  # of `trainer`
 _NULL_IS_A_VALUE = ("method", "encoder_args")  # elsewhere it leaves a setting open
 _INCIDENTAL = {"out", "devices", "trainer", "monitor", "certificate", "wandb", "checkpoint"}
 _INCIDENTAL |= {"check_every_n_steps"}
-_PLACES = ("data", "labeled", "run", "weights")
+_PLACES = ("data", "labeled", "unlabeled", "run", "weights")
 _ENCODER = ("encoder", "stem", "image_size", "freeze_batchnorm")
 _HANDED_DOWN = ("data", "labeled", *_ENCODER, "encoder_args", "batch_size", "split_seed")
 
@@ -57,9 +58,10 @@ def started_from(stored: Mapping[str, Any], given: Settings) -> list[Settings]:
 
 
 def views_after(pretraining: Mapping[str, Any], given: Settings) -> Settings:
-    """A pretraining's views. Those that were left to the preset and the size follow them again."""
+    """A pretraining's views. Those left to the method, the preset or the size are open again."""
     views, size = upgrade_settings(pretraining)["views"], pretraining["image_size"]
-    usual = plain(ViewsConfig(preset=views["preset"]).for_size(size))
+    of_method = METHODS.get(pretraining["method"]["name"], Method).default_views
+    usual = plain(ViewsConfig(preset=views["preset"]).filled(of_method).for_size(size))
     own = {k: v for k, v in views.items() if k == "preset" or v != usual[k]}
     if isinstance(given.get("views"), Mapping) and "preset" in given["views"]:
         own.pop("albumentations", None)
@@ -68,7 +70,7 @@ def views_after(pretraining: Mapping[str, Any], given: Settings) -> Settings:
 
 def trains(settings: Mapping[str, Any]) -> bool:
     """Whether these are the settings of a run that takes steps, and so can resume."""
-    return "method" in settings or "layer_decay" in settings or settings.get("protocol") == "sgd"
+    return "method" in settings or settings.get("protocol") == "sgd"
 
 
 def changed_from_defaults(settings: Settings, schema: type = PretrainConfig) -> Settings:
@@ -88,13 +90,13 @@ def refuse_other_settings(
 ) -> None:
     """Refuse `given` unless it differs from `stored` only in what may change between starts."""
     old, new = _identity(upgrade_settings(stored)), _identity(given)
-    other_command = ("method" in stored) != ("method" in given)
+    other_command = is_pretraining(stored) != is_pretraining(given)
     require(not other_command, f"{folder} holds a different run. Choose another --out.")
     names = [name for name in new | old if old.get(name) != new.get(name)]
     names = ["method.name"] if "method.name" in names else names
     differences = "; ".join(f"its {n} is {old.get(n)}, not {new.get(n)}" for n in names[:5])
     cure = "Choose another --out."
-    if "method" in given:
+    if is_pretraining(given):
         cure = (
             "To resume it, leave such settings out. To change them, choose another --out, with "
             f"--init_from {folder} to keep its weights."
@@ -121,5 +123,5 @@ def _without_nulls(settings: Mapping[str, Any]) -> Settings:
 def _changes(given: Mapping[str, Any], earlier: Mapping[str, Any], section: str) -> bool:
     """Whether another method or optimiser is named."""
     asked = given.get(section)
-    name = earlier[section]["name"]
+    name = earlier[section].get("name")
     return isinstance(asked, Mapping) and asked.get("name", name) != name

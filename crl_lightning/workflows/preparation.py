@@ -19,11 +19,12 @@ from crl_lightning.files import plain
 from crl_lightning.imports import OBJECT, class_path
 from crl_lightning.methods import Method, method_class
 from crl_lightning.networks import Encoder, build_encoder
-from crl_lightning.networks.backbones import library_model
+from crl_lightning.networks.backbones import is_class_path, is_pretrained, library_model
 from crl_lightning.workflows import inheritance
 from crl_lightning.workflows.config import PretrainConfig
 from crl_lightning.workflows.defaults import complete
 from crl_lightning.workflows.folder import settings_of_a_false_start
+from crl_lightning.workflows.formats import is_pretraining
 from crl_lightning.workflows.hardware import Hardware
 from crl_lightning.workflows.recovery import is_finished, newest_whole
 from crl_lightning.workflows.run import OBJECT_CURE, Run, describe_encoder
@@ -63,8 +64,8 @@ class Request:
             settings["init_from"] = os.fspath(Run(start))
         if earlier is not None:
             stored = earlier.checkpoint["config"]
-            if "method" not in stored:
-                inheritance.refuse_other_settings(earlier.path, stored, {"method": {}})
+            if not is_pretraining(stored):
+                inheritance.refuse_other_settings(earlier.path, stored, {"labeled": None})
             if start and _is_the_parent(Run(start), earlier):
                 settings["init_from"] = stored["init_from"]
             settings = merge(*inheritance.resumed(stored, settings))
@@ -76,7 +77,7 @@ class Request:
             require(settings["data"], "There are no images to pretrain on. Give --data.")
         else:
             unnamed = resuming and isinstance(out, str) and settings.get("data") is None
-            if unnamed and (begun := settings_of_a_false_start(str(out), "method")):
+            if unnamed and (begun := settings_of_a_false_start(str(out), "labeled")):
                 again = merge(*inheritance.resumed(begun, written))
                 return cls.read(again, overrides | sources | {"data": begun["data"]}, resuming)
             settings = _for_a_new_run(settings, config is None, backbone)
@@ -162,6 +163,8 @@ class Request:
             encoder = Encoder(copy.deepcopy(self.backbone), size).train()
         else:
             encoder = build_encoder(name, size, chosen.stem, args)
+            if not is_pretrained(name) and not is_class_path(name):
+                self.method_class.initialize(encoder)
         return encoder, describe_encoder(encoder, name, chosen.stem, args)
 
 

@@ -16,7 +16,7 @@ from crl_lightning.workflows.launch import command, launch
 from crl_lightning.workflows.output import announce, claim, conclude
 from crl_lightning.workflows.preparation import Request
 from crl_lightning.workflows.run import Run
-from crl_lightning.workflows.settings import build_method
+from crl_lightning.workflows.settings import build_method, take_head
 from crl_lightning.workflows.training import Pretraining
 
 
@@ -44,7 +44,7 @@ def pretrain(config: PretrainConfig | str | os.PathLike[str] | None = None, **se
             encoder.freeze_batchnorm()
         chosen.optimizer = complete_optimizer(chosen, encoder)
         method = build_method(chosen, encoder)
-        origin = request.parent and _take_head(method, request.parent)
+        origin = request.parent and _inherit(method, request.parent)
         data = method.datamodule(
             corpus,
             image_size=encoder.image_size,
@@ -68,15 +68,7 @@ def pretrain(config: PretrainConfig | str | os.PathLike[str] | None = None, **se
             return conclude(output.folder, output.finished)
 
 
-def _take_head(method: Method, parent: Run) -> str:
+def _inherit(method: Method, parent: Run) -> str:
     """Load the parent's weights outside the encoder, if they fit, and say what was taken."""
-    weights = (parent.pretraining["state_dict"] or {}) | method.encoder.state_dict(
-        prefix="encoder."
-    )
-    shapes = [
-        {k: getattr(v, "shape", None) for k, v in w.items()} for w in (weights, method.state_dict())
-    ]
-    if fits := shapes[0] == shapes[1]:
-        method.load_state_dict(weights)
-    taken = "encoder and head" if fits else "encoder, with a new head,"
+    taken = "encoder and head" if take_head(method, parent) else "encoder, with a new head,"
     return f"the {taken} of {os.fspath(parent)} at step {parent.stage.step:,}"

@@ -18,7 +18,7 @@ from crl_lightning.errors import UserError, require
 from crl_lightning.files import plain
 from crl_lightning.methods import METHODS, Method, method_class
 from crl_lightning.networks import Encoder
-from crl_lightning.workflows.config import FromRunConfig, PretrainConfig
+from crl_lightning.workflows.config import FinetuneConfig, FromRunConfig, PretrainConfig
 from crl_lightning.workflows.run import Run, misfit
 
 C = TypeVar("C")
@@ -73,9 +73,11 @@ def method_name(settings: Settings, inherited: bool = False) -> str:
         isinstance(method, Mapping), f"method is {method}; give a name such as {DEFAULT_METHOD}."
     )
     if inherited and "name" not in method:
-        for run in (Run(str(settings[key])) for key in ("out", "init_from") if settings.get(key)):
-            with suppress(UserError):  # the command itself will say what is wrong with it
-                return str(run.pretraining["config"]["method"]["name"])
+        for key in (key for key in ("out", "init_from", "run") if settings.get(key)):
+            with suppress(UserError, KeyError):  # the command itself will say what is wrong
+                run = Run(str(settings[key]))
+                stored = run.checkpoint if key == "out" else run.pretraining
+                return str(stored["config"]["method"]["name"])
     return str(method.get("name", DEFAULT_METHOD))
 
 
@@ -85,7 +87,7 @@ def build_parser(schema: type, method: str, **options: Any) -> ArgumentParser:
     parser.add_class_arguments(schema, skip={"method", "run"}, as_group=False)
     if issubclass(schema, FromRunConfig):
         parser.add_argument("run", type=str, nargs="?", help="A run's folder or checkpoint.")
-    elif schema is PretrainConfig:
+    if schema in (PretrainConfig, FinetuneConfig):
         parser.add_argument(
             "--method.name",
             type=str,
@@ -143,7 +145,8 @@ def parse_settings(schema: type[C], settings: Settings) -> C:
 
 def detach_datasets(overrides: Settings) -> dict[str, Source]:
     """Take out the data that was given as Python objects, and leave its names in its place."""
-    given = {key: overrides[key] for key in ("data", "labeled") if overrides.get(key) is not None}
+    names = "data", "labeled", "unlabeled"
+    given = {key: overrides[key] for key in names if overrides.get(key) is not None}
     datasets = {key: source for key, source in given.items() if not is_path(source)}
     overrides |= {key: source_name(source) for key, source in datasets.items()}
     return datasets
@@ -164,10 +167,22 @@ def source_run(config: FromRunConfig) -> Run:
     return source
 
 
-def build_method(config: PretrainConfig, encoder: Encoder) -> Method:
+def build_method(config: PretrainConfig | FinetuneConfig, encoder: Encoder) -> Method:
     """The method that `config` names, around `encoder`."""
     options = dict(config.method)
     return method_class(options.pop("name"))(encoder=encoder, optimizer=config.optimizer, **options)
+
+
+def take_head(method: Method, parent: Run) -> bool:
+    """Load the parent's weights outside the encoder, if they fit."""
+    own = method.encoder.state_dict(prefix="encoder.")
+    weights = (parent.pretraining["state_dict"] or {}) | own
+    shapes = [
+        {k: getattr(v, "shape", None) for k, v in w.items()} for w in (weights, method.state_dict())
+    ]
+    if fits := shapes[0] == shapes[1]:
+        method.load_state_dict(weights)
+    return fits
 
 
 def restore_method(source: Run, encoder: Encoder) -> tuple[Method, PretrainConfig]:

@@ -2,11 +2,13 @@
 
 import math
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import Any, Generic, TypeVar, cast
 
 from torch import nn
 
+from crl_lightning.augment import ViewsConfig
 from crl_lightning.augment.pipeline import UserPipeline
 from crl_lightning.data import Corpus, SupervisedDataModule, load_corpus
 from crl_lightning.data.catalog import Catalog, open_catalog
@@ -19,7 +21,7 @@ from crl_lightning.files import plain
 from crl_lightning.imports import OBJECT, class_path
 from crl_lightning.networks.backbones import library_model
 from crl_lightning.workflows import inheritance
-from crl_lightning.workflows.config import Precision, SupervisedConfig
+from crl_lightning.workflows.config import FinetuneConfig, Precision, SupervisedConfig
 from crl_lightning.workflows.defaults import affordable_epochs, usual_size
 from crl_lightning.workflows.folder import settings_of_a_false_start
 from crl_lightning.workflows.foreign import reinitialized, run_of_encoder
@@ -30,6 +32,7 @@ from crl_lightning.workflows.settings import (
     Settings,
     detach_datasets,
     merge,
+    method_name,
     parse_settings,
     read_settings,
     source_run,
@@ -53,13 +56,14 @@ class Start(Generic[C]):
     backbone: nn.Module | None
     earlier: Run | None
     source: Run | None = None
+    unlabeled: Source | None = None
 
     @classmethod
     def read(
         cls, schema: type[C], run: Any, config: Any, encoder: Any, overrides: Settings
     ) -> "Start[C]":
         """Check a command's arguments."""
-        data, written = detach_datasets(overrides).get("data"), read_settings(config)
+        datasets, written = detach_datasets(overrides), read_settings(config)
         if isinstance(config, schema):  # its defaults must not override a run's settings
             written = inheritance.changed_from_defaults(written, schema)
         backbone = encoder if isinstance(encoder, nn.Module) else None
@@ -83,7 +87,8 @@ class Start(Generic[C]):
             given = settings = merge(*inheritance.resumed(begun, given)) if begun else given
         if backbone is not None and not settings.get("run"):
             settings = settings | {"encoder": OBJECT + class_path(type(backbone))}
-        return cls(_parse(schema, settings), given, data, backbone, earlier)
+        data, unlabeled = datasets.get("data"), datasets.get("unlabeled")
+        return cls(_parse(schema, settings), given, data, backbone, earlier, None, unlabeled)
 
     @property
     def base(self) -> Run:
@@ -138,7 +143,13 @@ class Start(Generic[C]):
         }
 
     def datamodule(
-        self, corpus: Corpus, size: int, hardware: Hardware, epochs: int, fraction: float = 1.0
+        self,
+        corpus: Corpus,
+        size: int,
+        hardware: Hardware,
+        epochs: int,
+        fraction: float = 1.0,
+        build: Callable[..., SupervisedDataModule] = SupervisedDataModule,
     ) -> SupervisedDataModule:
         """The training data. `config` then has its batch, length, views and precision filled in.
 
@@ -150,13 +161,8 @@ class Start(Generic[C]):
             enough = math.ceil(_FEWEST_STEPS / max(1, images // config.batch_size))
             config.epochs = max(affordable_epochs(epochs, images, hardware.accelerator), enough)
         config.trainer = replace(config.trainer, precision=cast(Precision, hardware.precision))
-        if self.earlier is None:
-            own = inheritance.views_after(self.base.pretraining["config"], self.given) | COLORS_KEPT
-            config.views = _parse(type(config), merge({"views": own}, self.given)).views
-        views = config.views.for_size(size)
-        pipeline = views.albumentations and plain(UserPipeline(views.albumentations).as_dict())
-        config.views = replace(views, albumentations=pipeline)
-        data = SupervisedDataModule(
+        views = self.views("views", size, forced=COLORS_KEPT)
+        data = build(
             corpus,
             image_size=size,
             label_fraction=fraction,
@@ -169,12 +175,39 @@ class Start(Generic[C]):
         data.check_ranks(hardware.ranks)
         return data
 
+    def views(
+        self, section: str, size: int, forced: Settings, usual: Settings | None = None
+    ) -> ViewsConfig:
+        """Complete that section of `config`: from the pretraining's, and the user's `views`.
+
+        Unless the user says, `forced` settings replace those, and `usual` ones fill what is open.
+        """
+        config, given = self.config, self.given
+        if self.earlier is None:
+            own = inheritance.views_after(self.base.pretraining["config"], given) | forced
+            layers = own, given.get("views") or {}, given.get(section) or {}
+            chosen = _parse(type(config), merge(*({"views": layer} for layer in layers))).views
+        else:
+            chosen = getattr(config, section)
+        views = chosen.filled(usual or {}).for_size(size)
+        pipeline = views.albumentations and plain(UserPipeline(views.albumentations).as_dict())
+        setattr(config, section, replace(views, albumentations=pipeline))
+        return views
+
 
 def _parse(schema: type[C], settings: Settings) -> C:
-    """`parse_settings`, past which a pipeline travels as it is."""
-    views = settings.get("views")
-    if not isinstance(views, dict):
-        return parse_settings(schema, settings)
-    config = parse_settings(schema, settings | {"views": views | {"albumentations": None}})
-    config.views.albumentations = views.get("albumentations")
+    """`parse_settings`, past which pipelines travel as they are.
+
+    So does a fine-tuning's method, which may be that of a run that is not yet open.
+    """
+    sections = [n for n in ("views", "unlabeled_views") if isinstance(settings.get(n), dict)]
+    parsed = settings | {name: settings[name] | {"albumentations": None} for name in sections}
+    if issubclass(schema, FinetuneConfig):
+        method_name(settings)
+        parsed["method"] = None
+    config = parse_settings(schema, parsed)
+    for name in sections:
+        getattr(config, name).albumentations = settings[name].get("albumentations")
+    if isinstance(config, FinetuneConfig):
+        config.method = dict(settings.get("method") or {})
     return config

@@ -5,8 +5,10 @@ import copy
 import pytorch_lightning as pl
 
 from crl_lightning.callbacks import Monitor, StopOnPlateau
-from crl_lightning.evaluation.watch import method_setting
+from crl_lightning.evaluation.verdict import Verdict
+from crl_lightning.evaluation.watch import Check, method_setting
 from crl_lightning.methods import Method
+from crl_lightning.reporting.tracking import log_reconstructions
 from crl_lightning.workflows.config import PretrainConfig
 from crl_lightning.workflows.fitting import Fitting
 from crl_lightning.workflows.output import announce
@@ -20,7 +22,13 @@ class Pretraining(Fitting[PretrainConfig, Method]):
     def __call__(self) -> None:
         config, output = self.config, self.output
         with output.recording() as (loggers, findings):
-            monitor = Monitor(config.monitor.every_n_steps, findings.follow, self.warm)
+
+            def follow(verdict: Verdict, check: Check | None) -> None:
+                findings.follow(verdict, check)
+                if config.wandb.images and check is not None and check.reconstructions:
+                    log_reconstructions(loggers, check.reconstructions, check.step)
+
+            monitor = Monitor(config.monitor.every_n_steps, follow, self.warm)
             watching: list[pl.Callback] = [monitor] * config.monitor.enabled
             watching += [StopOnPlateau(monitor)] * config.monitor.stop_on_plateau
             step, logged = self.fit(loggers, monitor, watching)

@@ -41,6 +41,13 @@ def curve(*accuracies, **options):
         (curve(0.8, 0.99), "learning", False),
         (curve(0.3, 0.3, 0.3, 0.3), "plateaued", True),
         ([check(0, 0.3), check(1000, 0.3)], "plateaued", True),
+        (curve(0.3, 0.4, explained=0.7), "learning", False),
+        (curve(0.3, 0.3, 0.3, 0.3, explained=0.7), "shortcut", True),
+        (curve(0.3, 0.5, 0.4, explained=0.7), "shortcut", True),
+        ([check(0), check(100, explained=0.7), check(200, explained=0.5)], "diverged", True),
+        ([check(0), check(100, explained=0)], NO_LABELS, False),
+        ([check(0), check(600, explained=0)], "plateaued", True),
+        ([check(0, explained=-1), check(100, rankme=8, explained=0.5)], NO_LABELS, False),
         # Healthy runs can dip at first.
         (curve(0.3, 0.25), "too early to tell", False),
         (curve(0.3, 0.22, 0.23, 0.24, 0.25, 0.26, 0.27), "too early to tell", False),

@@ -11,6 +11,7 @@ from crl_lightning.networks import Encoder, build_encoder
 from crl_lightning.networks.encoder import batch_norms
 from crl_lightning.optim import OptimizerConfig, build_optimizer
 from crl_lightning.workflows.run import Run, describe_encoder
+from tests.support import tiny_vit
 
 
 @pytest.mark.parametrize(
@@ -175,3 +176,11 @@ def test_synchronising_batchnorm_keeps_timms_activations_and_frozen_statistics()
     assert all(isinstance(layer, nn.SyncBatchNorm) for layer in batch_norms(method))
     assert torch.equal(method.encoder(images), expected)
     assert [layer.training for layer in batch_norms(method.head)] == [True]
+
+
+def test_a_vit_trains_by_plain_products_on_a_cpu_and_computes_the_same():
+    encoder, images = tiny_vit(), torch.rand(2, 3, 8, 8)
+    trained, attention = encoder.train()(images), encoder.backbone.blocks[0].attn
+    assert not attention.fused_attn
+    torch.testing.assert_close(encoder.eval()(images), trained)
+    assert attention.fused_attn

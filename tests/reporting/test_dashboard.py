@@ -50,8 +50,11 @@ def logged(photos, tmp_path_factory):
     """Made before any server's account is in the environment, where the client would keep it."""
     settings = {"encoder": "small_cnn", "image_size": 8, "max_steps": 2, **QUICK}
     folder = crl_lightning.pretrain(data=photos, out=tmp_path_factory.mktemp("run"), **settings)
-    tuned = crl_lightning.finetune(folder, out=folder.path / "tuned", max_steps=2, **QUICK)
-    return {name for run in (folder, tuned) for row in read_metrics(run) for name in row}
+    settings |= {"data": photos, "method": {"name": "autoencoder", "sparsity": 0.1}}
+    sparse = crl_lightning.pretrain(out=folder.path / "sparse", **settings)
+    settings |= {"unlabeled": photos, "regularization.threshold": 1.0}
+    tuned = crl_lightning.finetune(out=folder.path / "tuned", **settings)
+    return {name for run in (folder, sparse, tuned) for row in read_metrics(run) for name in row}
 
 
 def test_the_published_workspace_shows_only_metrics_that_a_run_logs(logged, server):

@@ -10,7 +10,7 @@ import pytorch_lightning as pl
 import crl_lightning as crl
 from crl_lightning.cli import main
 from crl_lightning.methods import SimCLR
-from tests.support import HOSTILE, QUICK, write_classes
+from tests.support import HOSTILE, QUICK, wandb_folders, write_classes
 
 SMALL = {
     **QUICK,
@@ -178,3 +178,26 @@ def test_report_replaces_only_a_report(run, tmp_path):
     assert mine.read_text() == "<p>mine</p>"
     before = (run.path / "report.html").read_bytes()
     assert crl.report(run).read_bytes() == before
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_reconstructions_are_in_the_report_and_in_wandb_on_request(
+    data, tmp_path, visit, brisk, asked
+):
+    settings = SMALL | {"max_steps": 3, "wandb": {"mode": "offline", "images": asked}}
+    crl.pretrain(data=data, out=tmp_path, method="autoencoder", **settings)
+    assert len(list(wandb_folders(tmp_path)[0].glob("files/media/**/*.png"))) == 2 * asked
+    page = visit(tmp_path / "report.html", 400)
+    assert page.locator(".reconstructions img").count() == 3 * 8
+    text = page.locator("body").inner_text()
+    assert "The ladder of bounds" in text and "has no contrastive loss" in text
+    for absent in ("Sample views", "more negatives", "as in training", "positives found"):
+        assert absent not in text
+
+
+def test_an_unmet_threshold_leads_the_report(run, data, tmp_path, visit):
+    settings = {"unlabeled": data, "regularization.threshold": 0.01, "max_steps": 2, **QUICK}
+    page = visit(crl.finetune(run, out=tmp_path, **settings).path / "report.html")
+    assert page.locator(".verdict.bad").inner_text().startswith("Threshold unmet: the held-out")
+    assert "the threshold is unmet" in page.locator(".regularization").inner_text()
+    assert page.locator(".regularization img").count() == 4

@@ -101,6 +101,7 @@ def stop_in(monkeypatch, call):
     [
         ("finetune", {"label_fraction": 0.05}, 6),
         ("finetune", {"scratch": True}, 6),
+        ("finetune", {"unlabeled": "sklearn:digits", "regularization.threshold": 3.0}, 6),
         ("probe", {"protocol": "sgd", "label_curve": False}, 5),
     ],
 )

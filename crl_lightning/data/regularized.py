@@ -1,0 +1,175 @@
+"""Labelled and unlabelled images side by side, for functional regularisation."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from crl_lightning.augment import ViewsConfig
+from crl_lightning.data.corpus import Corpus
+from crl_lightning.data.feeds import ImageBatch
+from crl_lightning.data.positives import SCORING_EPOCH
+from crl_lightning.data.pretraining import HostViews, PretrainDataModule, default_batch_size
+from crl_lightning.data.record import Role
+from crl_lightning.data.supervised import LabeledViews, SupervisedDataModule
+from crl_lightning.errors import require
+
+_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 512
+_ENOUGH_UNITS = 20
+
+
+class KeyedViews(NamedTuple):
+    """A method's `views`, [slots, N, 3, S, S], and the `keys` that they were made from."""
+
+    views: Tensor | HostViews
+    keys: Tensor
+
+
+class JointViews(NamedTuple):
+    """What a training step receives."""
+
+    labeled: LabeledViews
+    unlabeled: KeyedViews
+
+
+class _JointBatch(NamedTuple):
+    labeled: ImageBatch
+    unlabeled: ImageBatch
+
+    @property
+    def skipped(self) -> list[str]:
+        return self.labeled.skipped
+
+
+class _JointBatches:
+    """Positions count the labelled epochs. The unlabelled images have epochs of their own."""
+
+    def __init__(self, labeled: Any, unlabeled: Any) -> None:
+        self.labeled, self.unlabeled = labeled, unlabeled
+
+    def __getitem__(self, position: tuple[int, int]) -> _JointBatch:
+        done = position[0] * self.labeled.steps + position[1]
+        return _JointBatch(
+            self.labeled[position], self.unlabeled[divmod(done, self.unlabeled.steps)]
+        )
+
+
+class RegularizedDataModule(SupervisedDataModule):
+    """`JointViews` for `fit`. Some unlabelled images are held out, to measure the method's loss.
+
+    Args:
+        corpus: From `load_corpus(unlabeled, labeled)`.
+        datamodule: The method's `datamodule`.
+        unlabeled_batch_size: Its examples a step over all ranks; by default chosen from the data.
+        unlabeled_views: Its augmentations.
+        ranks: The number of processes, which a default batch must suit.
+        options: The other keywords of `SupervisedDataModule`.
+    """
+
+    passes_per_step = 2
+
+    def __init__(
+        self,
+        corpus: Corpus,
+        datamodule: Callable[..., PretrainDataModule],
+        *,
+        unlabeled_batch_size: int | None = None,
+        unlabeled_views: ViewsConfig | None = None,
+        ranks: int = 1,
+        **options: Any,
+    ) -> None:
+        split = corpus.split
+        nodes = np.searchsorted(split.hashes, corpus.data.hashes)
+        rows = corpus.pretrain_rows[split.roles[nodes[corpus.pretrain_rows]] == Role.TRAIN]
+        size = unlabeled_batch_size or default_batch_size(len(rows) // 2, ranks)
+        held = _held_out(corpus, rows, nodes[rows], size)
+        require(
+            size <= min(held.sum(), (~held).sum()),
+            f"{corpus.data.name} has {len(rows):,} image(s) that may be trained on, too few to "
+            f"hold out one batch of {size} and train on another. Add images, or lower "
+            "--regularization.batch_size.",
+        )
+        shared = {name: options.get(name) for name in ("image_size", "workers", "preload")}
+        shared |= {"batch_size": size, "views": unlabeled_views}
+        # Under one seed, the same images would come in the same order from both sides.
+        shared["seed"] = options.get("seed", 0) + 2**32
+        self.unlabeled, self._held_out = (
+            datamodule(replace(corpus, pretrain_rows=rows[part]), **shared)
+            for part in (~held, held)
+        )
+        trained = self.unlabeled.corpus.record(pretrained=True)
+        super().__init__(replace(corpus, split=trained), **options)
+
+    def held_out_views(self) -> Iterator[KeyedViews]:
+        """This rank's share of fixed batches that the method's loss is not trained on."""
+        assert self.trainer is not None
+        device, held = self.trainer.strategy.root_device, self._held_out
+        for batch in self._held_out_batches:
+            yield self._views(held, self.transfer_batch_to_device(batch, device, 0))
+
+    @cached_property
+    def _held_out_batches(self) -> list[ImageBatch]:
+        held, batches = self._held_out, self._held_out.batches()
+        count = min(held.steps_per_epoch, max(1, _MOST_HELD_OUT // held.batch_size))
+        return [batches[SCORING_EPOCH, index] for index in range(count)]
+
+    @property
+    def views_per_step(self) -> int:
+        return super().views_per_step + self.unlabeled.views_per_step
+
+    def keep(self, steps: float, ranks: int) -> None:
+        super().keep(steps, ranks)
+        self.unlabeled.keep(steps, ranks)
+
+    def worker_count(self, accelerator: str, ranks: int) -> int:
+        if not all(data.corpus.data.images.items.shareable for data in (self, self.unlabeled)):
+            return 0
+        own = super().worker_count(accelerator, ranks)
+        return max(own, self.unlabeled.worker_count(accelerator, ranks))
+
+    def check_ranks(self, ranks: int, flag: str = "--batch_size") -> None:
+        super().check_ranks(ranks, flag)
+        self.unlabeled.check_ranks(ranks, "--regularization.batch_size")
+
+    def compile(self) -> None:
+        super().compile()
+        self.unlabeled.compile()
+
+    def batches(self, keep_on: torch.device | None = None) -> Any:
+        return _JointBatches(super().batches(keep_on), self.unlabeled.batches(keep_on))
+
+    def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        if not isinstance(batch, _JointBatch):
+            return batch
+        labeled = super().on_after_batch_transfer(batch.labeled, dataloader_idx)
+        return JointViews(labeled, self._views(self.unlabeled, batch.unlabeled))
+
+    def _views(self, data: PretrainDataModule, batch: ImageBatch) -> KeyedViews:
+        data.trainer = self.trainer
+        data.views_at_once, data.views_on_host = self.views_at_once, self.views_on_host
+        data.corpus.data.images.ledger.add(batch.skipped)
+        return KeyedViews(data.on_after_batch_transfer(batch, 0), batch.keys)
+
+
+def _held_out(corpus: Corpus, rows: np.ndarray, nodes: np.ndarray, batch_size: int) -> np.ndarray:
+    """Which of `rows` to hold out: by content, with their copies and, if there are many, groups.
+
+    What an earlier run has not trained on goes first.
+    """
+    split, wanted = corpus.split, max(batch_size, min(_MOST_HELD_OUT, _HELD_OUT_SHARE * len(rows)))
+    many = len(np.unique(split.units[nodes])) >= _ENOUGH_UNITS
+    names = split.units[nodes] if many else split.pictures[nodes]
+    by_content = np.argsort(split.hashes[nodes], kind="stable")
+    _, first, units, sizes = np.unique(
+        names[by_content], return_index=True, return_inverse=True, return_counts=True
+    )
+    seen = np.bincount(units, split.trained[nodes[by_content]]) > 0
+    order = np.lexsort((first, seen, sizes > wanted))
+    chosen = order[sizes[order].cumsum() - sizes[order] < wanted]
+    held = np.zeros(len(rows), bool)
+    held[by_content] = np.isin(units, chosen)
+    return held

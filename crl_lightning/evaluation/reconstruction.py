@@ -1,0 +1,79 @@
+"""How well a method restores images, for its health and its pictures."""
+
+from collections.abc import Iterable
+from typing import NamedTuple, Protocol, cast, runtime_checkable
+
+import torch
+from torch import Tensor, nn
+
+from crl_lightning.data.labeled import LabeledBatch
+from crl_lightning.distributed import gather_objects
+from crl_lightning.errors import Diverged
+from crl_lightning.networks import Encoder, evaluating, to_float
+
+PICTURED = 8
+
+
+class Reconstruction(NamedTuple):
+    """`shown` is what the encoder saw, and `restored` the result: both [N, 3, S, S] in [0, 1].
+
+    The loss compares `predictions` with `targets`, [N, ...]. `code` [N, K] is a sparse one.
+    """
+
+    shown: Tensor
+    restored: Tensor
+    predictions: Tensor
+    targets: Tensor
+    code: Tensor | None = None
+    caption: str = ""
+
+
+class Pictures(NamedTuple):
+    """`images` [3, N, 3, S, S] holds originals, what was shown, and what was restored."""
+
+    images: Tensor
+    caption: str
+
+
+@runtime_checkable
+class Reconstructing(Protocol):
+    """A method that can show its work."""
+
+    encoder: Encoder
+
+    def reconstruct(self, images: Tensor, keys: Tensor) -> Reconstruction:
+        """Corrupt `images` [N, 3, S, S] as `keys` [N] decide, and restore them."""
+
+
+def examine(
+    method: Reconstructing, batches: Iterable[LabeledBatch], hashes: Tensor
+) -> tuple[dict[str, float], Pictures | None]:
+    """The scores over all ranks' `batches`, and pictures from this rank's. Each must call this.
+
+    `explained` is 1 minus the error over that of always answering with the mean target.
+    """
+    device, sums, pictures = method.encoder.mean.device, [], None
+    for batch in (batch for batch in batches if len(batch.rows)):
+        images, keys = to_float(batch.images.to(device)), hashes[batch.rows]
+        with evaluating(cast(nn.Module, method)):
+            made = method.reconstruct(images, keys.to(device))
+        targets = made.targets.flatten(1).double()
+        errors = (made.predictions.flatten(1) - targets).square().mean(dim=1)
+        own = {"error": errors, "mean": targets, "square": targets.square()}
+        if made.code is not None:
+            own["active"] = (made.code != 0).double().mean(dim=1)
+        sums.append((len(images), {name: part.sum(dim=0).cpu() for name, part in own.items()}))
+        if pictures is None:
+            chosen = keys.argsort()[:PICTURED].to(device)  # rows in order are all of one class
+            shown = [part[chosen].float() for part in (images, made.shown, made.restored)]
+            pictures = Pictures(torch.stack(shown).clamp(0, 1).cpu(), made.caption)
+    counts, parts = zip(*(entry for rank in gather_objects(sums) for entry in rank), strict=True)
+    means = {
+        name: torch.stack([part[name] for part in parts]).sum(0) / sum(counts) for name in parts[0]
+    }
+    error, variance = means["error"], (means["square"] - means["mean"].square()).mean()
+    if not error.isfinite():
+        raise Diverged("the reconstructions are")
+    scores = {"reconstruction_error": error, "explained": 1 - error / variance.clamp(min=1e-12)}
+    scores |= {"active": means["active"]} if "active" in means else {}
+    return {name: float(value) for name, value in scores.items()}, pictures

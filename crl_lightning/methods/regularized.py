@@ -1,0 +1,138 @@
+"""Functional regularisation (Garg and Liang, 2020): a method's loss restricts the encoder."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+from pytorch_lightning.utilities.seed import isolate_rng
+from torch import Tensor
+
+from crl_lightning.data import RegularizedDataModule
+from crl_lightning.data.regularized import JointViews
+from crl_lightning.distributed import mean_over_ranks
+from crl_lightning.errors import Diverged, require
+from crl_lightning.evaluation.supervised import Standing
+from crl_lightning.methods.base import Method
+from crl_lightning.methods.fine_tune import FineTune
+from crl_lightning.networks.encoder import batch_norms, evaluating, keeping_statistics
+from crl_lightning.optim import OptimizerConfig
+
+_LEAST_WEIGHT = 1e-8  # at zero, the method's own head would get no gradient to scale back up
+_MEMORY, _STEPS_PER_GAP = 10, 25
+_MARGIN = 0.02  # the weight aims this far inside the threshold, or half of all runs would miss it
+
+
+@dataclass
+class RegularizationConfig:
+    """How the loss on the unlabelled images enters.
+
+    Args:
+        weight: Multiplies it. With a threshold, this is only the first value.
+        threshold: The most that it may be on held-out images. The weight then adapts.
+        rate: The weight's step for each unit of relative excess over the threshold.
+        batch_size: Unlabelled examples a step over all devices; by default 256, or less.
+    """
+
+    weight: float = 1.0
+    threshold: float | None = None
+    rate: float = 0.1
+    batch_size: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, least in {"weight": 0, "rate": 0, "batch_size": 2, "threshold": None}.items():
+            value, wanted = getattr(self, name), "a number" if least is None else f"{least} or more"
+            require(
+                value is None or (math.isfinite(value) and (least is None or value >= least)),
+                f"regularization.{name} is {value}; use {wanted}.",
+            )
+
+
+class Regularized(FineTune):
+    """Minimises cross-entropy + weight * the `method`'s loss. Use with a `RegularizedDataModule`.
+
+    The method's head minimises its own loss, whatever the weight. The encoder's BatchNorm takes its
+    running statistics from the labelled images alone. Other arguments are as for `FineTune`.
+    """
+
+    weight: Tensor
+    recent: Tensor  # the two losses, averaged over the last steps
+    gap: Tensor  # how much higher the method's loss is on held-out images
+
+    def __init__(
+        self,
+        method: Method,
+        num_classes: int,
+        optimizer: OptimizerConfig | None = None,
+        regularization: RegularizationConfig | dict[str, Any] | None = None,
+        layer_decay: float = 0.75,
+        label_smoothing: float = 0.0,
+    ) -> None:
+        super().__init__(method.encoder, num_classes, optimizer, layer_decay, label_smoothing)
+        if not isinstance(regularization, RegularizationConfig):
+            regularization = RegularizationConfig(**regularization or {})
+        self.method, self.regularization = method.train(), regularization
+        self.register_buffer("weight", torch.tensor(float(regularization.weight)))
+        self.register_buffer("recent", torch.zeros(2))
+        self.register_buffer("gap", torch.tensor(0.0))
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        if stage == "fit":
+            require(
+                isinstance(self.labeled_data, RegularizedDataModule),
+                "Fit this Regularized with a RegularizedDataModule.",
+            )
+            self.method.adapt_to(self._data.unlabeled)
+
+    @property
+    def _data(self) -> RegularizedDataModule:
+        return cast(RegularizedDataModule, self.labeled_data)
+
+    def compile_networks(self) -> None:
+        self.method.compile_networks()
+
+    def training_step(self, batch: JointViews) -> Tensor:
+        supervised = self.compute_loss(batch.labeled)
+        with keeping_statistics(self.encoder):
+            unsupervised = self.method.loss_of(*batch.unlabeled)
+        self._losses = torch.stack([supervised, unsupervised]).detach()
+        return self.logged(supervised + self.weight.clamp(min=_LEAST_WEIGHT) * unsupervised)
+
+    def on_before_optimizer_step(self, optimizer: Any) -> None:
+        shared, weight = set(self.encoder.parameters()), self.weight.clamp(min=_LEAST_WEIGHT)
+        for parameter in self.method.parameters():
+            if parameter not in shared and parameter.grad is not None:
+                parameter.grad.div_(weight)
+
+    def optimizer_step(self, *args: Any, **options: Any) -> None:
+        """The weight moves here, before any callback can save the step."""
+        super().optimizer_step(*args, **options)
+        losses, step = mean_over_ranks(self._losses), self.global_step + 1
+        losses = losses.where(losses.isfinite(), self.recent)
+        self.recent.lerp_(losses.to(self.recent), 1 / min(step, _MEMORY))
+        if (threshold := self.regularization.threshold) is None:
+            return
+        if step % _STEPS_PER_GAP == 0:
+            self.gap.copy_(self.standing().held_out - self.recent[1])
+        expected, aim = losses[1] + self.gap, threshold - _MARGIN * abs(threshold)
+        excess = (expected - aim) / expected.abs().clamp(min=max(abs(aim), 1e-12))
+        self.weight.add_(excess, alpha=self.regularization.rate).clamp_(min=0)
+
+    def training_metrics(self) -> dict[str, float]:
+        names = "train/supervised_loss", "regularization/train", "regularization/weight"
+        return dict(zip(names, [*self.recent.tolist(), float(self.weight)], strict=True))
+
+    def standing(self) -> Standing:
+        """The method's loss on held-out images. Every rank must call this."""
+        live = [layer for layer in batch_norms(self.method) if layer.training]
+        precision = self.trainer.precision_plugin.forward_context()
+        with keeping_statistics(self), evaluating(self), isolate_rng(False), precision:
+            torch.default_generator.manual_seed(0)
+            for layer in live:  # the running statistics are those of other images
+                layer.training = True
+            losses = [self.method.loss_of(*views) for views in self._data.held_out_views()]
+        loss = float(mean_over_ranks(torch.stack(losses).mean()))
+        if not math.isfinite(loss):
+            raise Diverged("the loss on the unlabelled images is")
+        return Standing(loss, float(self.weight), self.regularization.threshold)

@@ -1,0 +1,81 @@
+"""The method and the unlabelled images of a fine-tuning."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, cast
+
+import torch
+
+from crl_lightning.data import Corpus, RegularizedDataModule, load_corpus
+from crl_lightning.data.catalog import open_catalog
+from crl_lightning.data.corpus import is_same_source
+from crl_lightning.methods import Method
+from crl_lightning.networks import Encoder
+from crl_lightning.workflows.config import FinetuneConfig, PretrainConfig
+from crl_lightning.workflows.settings import build_method, parse_settings, take_head
+from crl_lightning.workflows.starting import Start
+
+
+class Regularizer(NamedTuple):
+    """`corpus` has the labelled split, and the unlabelled images that keep clear of it."""
+
+    method: Method
+    corpus: Corpus
+    datamodule: Callable[..., RegularizedDataModule]
+
+    @classmethod
+    def of(
+        cls, start: Start[FinetuneConfig], encoder: Encoder, labeled: Corpus, ranks: int
+    ) -> "Regularizer":
+        """That of `start`, whose config then names it in full."""
+        config, before = start.config, start.base.pretraining["config"]["method"]
+        same = config.method.get("name", before["name"]) == before["name"]
+        asked = (before if same else {}) | config.method
+        config.method = parse_settings(PretrainConfig, {"method": asked}).method
+        torch.manual_seed(config.seed)
+        method = build_method(config, encoder)
+        if same and start.source is not None:
+            take_head(method, start.source)
+        views = start.views("unlabeled_views", encoder.image_size, {}, method.default_views)
+
+        source = cast(str, config.unlabeled) if start.unlabeled is None else start.unlabeled
+        catalog = labeled.labeled
+        if not is_same_source(source, catalog):
+            catalog = open_catalog(source)
+        config.unlabeled = catalog.name
+        corpus = load_corpus(
+            catalog,
+            labeled.labeled,
+            use_groups=method.datamodule_class.uses_groups,
+            split_seed=config.split_seed,
+            inherited=labeled.split,
+        )
+        build = partial(
+            RegularizedDataModule,
+            datamodule=method.datamodule,
+            unlabeled_batch_size=config.regularization.batch_size,
+            unlabeled_views=views,
+            ranks=ranks,
+        )
+        return cls(method, corpus, build)
+
+    def stored(self, stored: dict[str, Any], config: FinetuneConfig) -> dict[str, Any]:
+        """The checkpoint's entries, which the unlabelled images and a user's method change."""
+        pretraining = stored["pretraining"]
+        if "." in config.method["name"] and not (pretraining.get("ancestry") or {}).get("outside"):
+            pretraining = pretraining | {"ancestry": {"outside": "the method that you supplied"}}
+        fingerprint = stored["fingerprint"] + self.corpus.fingerprint()
+        return stored | {"pretraining": pretraining, "fingerprint": fingerprint}
+
+
+def describe(config: FinetuneConfig, data: RegularizedDataModule) -> dict[str, str]:
+    """What to print at the start."""
+    unlabeled, rule = data.unlabeled, config.regularization
+    form = f"at a weight of {rule.weight:g}"
+    if rule.threshold is not None:
+        form = f"kept under {rule.threshold:g}, from a weight of {rule.weight:g}"
+    return {
+        "unlabelled": f"{len(unlabeled.sampler.rows):,} of {len(unlabeled.corpus.data):,} images "
+        f"in {config.unlabeled}, {unlabeled.batch_size} a step",
+        "their loss": f"{config.method['name']}, {form}; {config.unlabeled_views.describe()}",
+    }
