@@ -128,7 +128,7 @@ def test_the_method_its_options_and_its_head_come_from_the_run(photos, tmp_path)
     assert "bound/L_mu" in crl.diagnose(tmp_path / "b", out=tmp_path / "c").summary
 
 
-@pytest.mark.parametrize(("threshold", "met"), [(0.3, True), (5, True), (0, False)])
+@pytest.mark.parametrize(("threshold", "met"), [(0.36, True), (5, True), (0, False)])
 def test_the_weight_follows_the_threshold(tmp_path, threshold, met):
     settings = {**TINY, "data": "sklearn:digits", "unlabeled": "sklearn:digits", "max_steps": 200}
     settings |= {"method": {"name": "autoencoder", "decoder": "linear"}, "encoder_args.width": 3}
@@ -142,7 +142,7 @@ def test_the_weight_follows_the_threshold(tmp_path, threshold, met):
     assert next(row["step"] for row in rows if "regularization/slack" in row) == 0
     weights = [row["regularization/weight"] for row in rows if "regularization/weight" in row]
     if threshold == 5:
-        assert weight == 0 and loss > 0.3  # so the tighter one does restrict
+        assert weight == 0 and loss > 0.36  # so the tighter one does restrict
     else:
         assert max(weights) > 1 and (met or weights == sorted(weights))
 
