@@ -183,7 +183,7 @@ def extraction(folder: Path, name: str, size: int, images: int) -> None:
     pictures = replace(
         pictures, indices=pictures.indices[order], sizes=pictures.sizes[order], pixels=pixels
     )
-    catalog = replace(catalog, images=pictures, labels=catalog.labels[order])
+    catalog = replace(catalog, inputs=pictures, labels=catalog.labels[order])
     corpus = replace(corpus, labeled=catalog, roles=np.full(images, Role.REPORTED))
     data = LabeledDataModule(corpus, image_size=size)
     probe, trainer = LinearProbe(build_encoder(name, size), len(data.classes)), hardware.trainer()

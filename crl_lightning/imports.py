@@ -1,8 +1,9 @@
 """Users' classes, named by their import path."""
 
+import importlib
 import pkgutil
 from keyword import iskeyword
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from crl_lightning.errors import UserError
 
@@ -26,6 +27,16 @@ def import_class(path: str, base: type[T]) -> type[T]:
     if not (isinstance(found, type) and issubclass(found, base)):
         raise UserError(f"{path} is not a subclass of {class_path(base)}. Name a class that is.")
     return found
+
+
+def import_extra(module: str) -> Any:
+    """A library of the extra `text`."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UserError(
+            f'Text needs {module}, which is missing. In the project\'s folder: pip install ".[text]"'
+        ) from error
 
 
 def call_code(function: str, /, *values: object, **options: object) -> str:

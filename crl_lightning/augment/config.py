@@ -101,10 +101,20 @@ class ViewsConfig:
             f"views.jitter_strength is {self.jitter_strength}; use 0 to 2.5.",
         )
 
-    def for_size(self, image_size: int) -> "ViewsConfig":
-        """Fill in the open settings: SimCLR's for large images, milder ones for small images."""
+    def for_size(self, image_size: int | None) -> "ViewsConfig":
+        """Fill in the open settings: SimCLR's for large images, milder ones for small images.
+
+        What has no size has no views.
+        """
+        if image_size is None:
+            return ViewsConfig(enabled=False)
         small = _SMALL if image_size <= SMALL_IMAGE_SIZE else {}
         return self.filled(_NATURAL | small | _PRESETS[self.preset])
+
+    def check_for(self, image_size: int | None, has_pipeline: bool = False) -> None:
+        """Refuse settings that would have no effect, on inputs without a size."""
+        asked = has_pipeline or replace(self, enabled=True) != ViewsConfig()
+        require(image_size is not None or not asked, "Views are for images. Leave --views out.")
 
     def filled(self, defaults: Mapping[str, Any]) -> "ViewsConfig":
         """With `defaults` for the settings that are open."""

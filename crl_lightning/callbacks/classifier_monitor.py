@@ -49,9 +49,9 @@ class ClassifierMonitor(Judging):
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         data = pretraining_data(trainer, self)
         device = Device.of(trainer, data.workers)
-        self._exam = exam = Exam(data.corpus, data.image_size, device, self._frozen_hits)
+        self._exam = exam = Exam(data.corpus, data.form, device, self._frozen_hits)
         self.interval = self.every_n_steps or check_interval(
-            len(exam.rows), 0, data.image_size, data.views_per_step
+            data.corpus.labeled.inputs.volume(exam.rows, data.form), 0, data.volume_per_step
         )
         if self.compare and trainer.global_step == 0:
             self.frozen_head = exam.probe_start(_classifier(pl_module).encoder)

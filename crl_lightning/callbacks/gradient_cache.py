@@ -47,7 +47,7 @@ class GradientCache(pl.Callback):
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         data, encoder = pretraining_data(trainer, self), cast(Encoder, pl_module.encoder)
-        views, view_bytes = data.views_per_step // trainer.world_size, 12 * data.image_size**2
+        views, view_bytes = data.views_per_step // trainer.world_size, data.feed.view_bytes
         room = min(gather_objects(_room(trainer)))  # every rank must make as many passes
         on_host = views * view_bytes > _VIEWS_SHARE * room and pl_module.device.type != "cpu"
         size, before = min(self.chunk_size or views, views), self._at_once

@@ -14,18 +14,18 @@ from crl_lightning.evaluation.watch import Check
 Listener = Callable[[Verdict, Check | None], None]
 TRAINING_PER_CHECK = 20
 _FEWEST_STEPS = 50  # with very large batches, a check's fixed costs outweigh its images
-_SCORING_PIXELS = 32**2
+_SCORING_VOLUME = 32**2
 _FORWARD_SHARE = 0.5
 
 
-def check_interval(encoded: int, scored: int, image_size: int, views_per_step: int) -> int:
+def check_interval(encoded: int, scored: int, per_step: int) -> int:
     """Steps that are at least `TRAINING_PER_CHECK` times the work of a check.
 
-    Encoding an image is counted as half of training on one view, and scoring it as training on a
-    view of 32 pixels.
+    `encoded` and `per_step` count pixels or tokens. Encoding one is counted as half of training on
+    one, and scoring an example as training on 1,024.
     """
-    work = _FORWARD_SHARE * encoded + scored * _SCORING_PIXELS / image_size**2
-    return max(_FEWEST_STEPS, math.ceil(TRAINING_PER_CHECK * work / views_per_step))
+    work = _FORWARD_SHARE * encoded + scored * _SCORING_VOLUME
+    return max(_FEWEST_STEPS, math.ceil(TRAINING_PER_CHECK * work / per_step))
 
 
 class Judging(pl.Callback):

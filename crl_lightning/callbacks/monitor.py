@@ -41,12 +41,12 @@ class Monitor(Judging):
             self.judge.load_state_dict(state_dict["judge"])
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        data, size = pretraining_data(trainer, self), _method(pl_module).encoder.image_size
+        data, form = pretraining_data(trainer, self), _method(pl_module).encoder.form
         self._watch = watch = Watch(
-            data.corpus, size, data.positives(), Device.of(trainer, data.workers)
+            data.corpus, form, data.positives(), Device.of(trainer, data.workers)
         )
         self.interval = self.every_n_steps or check_interval(
-            watch.encoded, watch.scored, size, data.views_per_step
+            watch.volume, watch.scored, data.volume_per_step
         )
         self.check = None
         if trainer.global_step == 0:

@@ -12,7 +12,7 @@ from crl_lightning.console import Console
 
 _SHOWN = {
     "train/loss": "loss {:.3f}",
-    "train/images_per_s": "{:,.0f} images/s",
+    "train/images_per_s": "{:,.0f} examples/s",
     "monitor/knn/top1": "kNN {:.1%}",
     "monitor/finetune/top1": "accuracy {:.1%}",
 }

@@ -2,6 +2,7 @@
 
 from crl_lightning.data.corpus import Corpus, load_corpus
 from crl_lightning.data.labeled import LabeledDataModule
+from crl_lightning.data.neighbors import NeighborDataModule
 from crl_lightning.data.pretraining import (
     LatentClassDataModule,
     PretrainDataModule,
@@ -14,6 +15,7 @@ __all__ = [
     "Corpus",
     "LabeledDataModule",
     "LatentClassDataModule",
+    "NeighborDataModule",
     "PretrainDataModule",
     "RegularizedDataModule",
     "SupervisedDataModule",

@@ -1,4 +1,4 @@
-"""A source, read into arrays with one row for each readable image."""
+"""A source, read into arrays with one row for each readable image or document."""
 
 import logging
 from collections import Counter
@@ -8,12 +8,15 @@ import numpy as np
 
 from crl_lightning.augment.config import SMALL_IMAGE_SIZE
 from crl_lightning.data.images import Images
+from crl_lightning.data.inputs import Inputs
 from crl_lightning.data.parallel import MEMORY_BUDGET, local_ranks
 from crl_lightning.data.scan import scan
 from crl_lightning.data.sources import Source, list_source, name_of
 from crl_lightning.data.sources.folder import IMAGE_SUFFIXES
-from crl_lightning.data.sources.listing import Groups, Listing, Names
+from crl_lightning.data.sources.listing import Groups, Items, Listing, Names
+from crl_lightning.data.sources.texts import TextItems
 from crl_lightning.data.store import Store
+from crl_lightning.data.text.documents import Documents
 from crl_lightning.data.unreadable import Ledger
 from crl_lightning.errors import UserError
 
@@ -34,7 +37,7 @@ class Catalog:
     """
 
     name: str
-    images: Images
+    inputs: Inputs
     hashes: np.ndarray
     pictures: np.ndarray
     contents: np.ndarray
@@ -47,6 +50,20 @@ class Catalog:
 
     def __len__(self) -> int:
         return len(self.hashes)
+
+    @property
+    def images(self) -> Images:
+        """The inputs, which must be images."""
+        if not isinstance(self.inputs, Images):
+            raise UserError(f"{self.name} is text, and this encoder or command needs images.")
+        return self.inputs
+
+    @property
+    def documents(self) -> Documents:
+        """The inputs, which must be text."""
+        if not isinstance(self.inputs, Documents):
+            raise UserError(f"{self.name} holds images, and this encoder needs text.")
+        return self.inputs
 
     def by_bytes(self) -> "Catalog":
         """The same, with only identical files as copies."""
@@ -62,13 +79,41 @@ def source_name(source: Source | Catalog) -> str:
     return source.name if isinstance(source, Catalog) else name_of(source)
 
 
-def open_catalog(source: Source | Catalog, thorough: bool = False) -> Catalog:
+def open_catalog(
+    source: Source | Catalog, thorough: bool = False, encoding: str | None = None
+) -> Catalog:
     """Read a source. With `thorough`, every image is decoded, and any number may be unreadable."""
     if isinstance(source, Catalog):
         return source
-    name, listing = name_of(source), list_source(source)
+    name, listing = name_of(source), list_source(source, encoding)
     _check_files(name, listing)
-    items = listing.items
+    inputs: Inputs
+    if isinstance(listing.items, TextItems):
+        inputs = documents = Documents.read(name, listing.items)
+        hashes, decoded = [documents.hashes, documents.likenesses, documents.hashes], True
+    else:
+        inputs, hashes, decoded = _read_images(name, listing.items, thorough)
+    rows, groups = inputs.indices, listing.groups
+    members = np.flatnonzero(np.isin(groups.rows, rows))
+    return Catalog(
+        name,
+        inputs,
+        hashes[0],
+        hashes[1],
+        hashes[2],
+        *listing.labels.select(rows),
+        listing.splits[rows],
+        Groups(
+            np.searchsorted(rows, groups.rows[members]),
+            *Names(groups.ids, list(groups.names)).select(members),
+        ),
+        decoded,
+        listing.ignored,
+    )
+
+
+def _read_images(name: str, items: Items, thorough: bool) -> tuple[Images, list[np.ndarray], bool]:
+    """The readable ones, their three hashes, and whether all were decoded."""
     ledger = Ledger(name, len(items))
     facts = scan(name, items, len(items) if thorough else ledger.limit, thorough)
     problems = [f"{items.name(index)} ({reason})" for index, reason in facts.problems.items()]
@@ -76,25 +121,9 @@ def open_catalog(source: Source | Catalog, thorough: bool = False) -> Catalog:
         ledger.problems = dict.fromkeys(problems)
     else:
         ledger.add(problems)
-
-    readable = facts.sizes[:, 0] > 0
-    rows, groups = np.flatnonzero(readable), listing.groups
-    members = np.flatnonzero(readable[groups.rows])
-    return Catalog(
-        name,
-        _preloaded(Images(items, rows, facts.sizes[rows], ledger)),
-        facts.hashes[rows],
-        facts.pictures[rows],
-        facts.contents[rows],
-        *listing.labels.select(rows),
-        listing.splits[rows],
-        Groups(
-            np.searchsorted(rows, groups.rows[members]),
-            *Names(groups.ids, list(groups.names)).select(members),
-        ),
-        facts.decoded,
-        listing.ignored,
-    )
+    rows = np.flatnonzero(facts.sizes[:, 0] > 0)
+    images = _preloaded(Images(items, rows, facts.sizes[rows], ledger))
+    return images, [hashes[rows] for hashes in facts[:3]], facts.decoded
 
 
 def _check_files(name: str, listing: Listing) -> None:

@@ -2,7 +2,8 @@
 
 import hashlib
 import logging
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -10,18 +11,24 @@ from crl_lightning.data.catalog import Catalog, open_catalog, source_name
 from crl_lightning.data.record import Role, SplitRecord
 from crl_lightning.data.sources import Source, is_path
 from crl_lightning.data.sources.listing import UNLABELED, Groups
+from crl_lightning.data.spare import set_aside
 from crl_lightning.data.splits import split
+from crl_lightning.data.text.documents import Documents
 from crl_lightning.errors import UserError, require
 
 log = logging.getLogger(__name__)
 
 MAX_CLASSES = 25_000
+_SPARE_SHARE, _MOST_SPARE = 0.05, 256
 _FOLDER_CURE = "Put each class in its own folder, or add a label column."
 
 
 @dataclass(frozen=True)
 class Corpus:
-    """Pretraining draws from `pretrain_rows` of `data`; scoring uses `labeled` by its `roles`."""
+    """Pretraining draws from `pretrain_rows` of `data`; scoring uses `labeled` by its `roles`.
+
+    Of text, a few `spare_rows` of `data` are kept from pretraining too, to measure perplexity on.
+    """
 
     data: Catalog
     pretrain_rows: np.ndarray
@@ -29,6 +36,11 @@ class Corpus:
     labeled: Catalog
     roles: np.ndarray
     split: SplitRecord
+    spare_rows: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
+
+    def training_texts(self) -> Iterator[str]:
+        """The documents that a tokenizer may be trained on."""
+        return self.data.documents.texts(self.pretrain_rows)
 
     @property
     def has_labels(self) -> bool:
@@ -61,7 +73,7 @@ class Corpus:
 
     def unreadable(self) -> set[tuple[str, str]]:
         """The images that this process has skipped so far, each after the name of its source."""
-        ledgers = self.data.images.ledger, self.labeled.images.ledger
+        ledgers = self.data.inputs.ledger, self.labeled.inputs.ledger
         return {(ledger.name, problem) for ledger in ledgers for problem in ledger.problems}
 
     def fingerprint(self) -> str:
@@ -83,6 +95,7 @@ def load_corpus(
     use_groups: bool = False,
     split_seed: int = 0,
     inherited: SplitRecord | None = None,
+    encoding: str | None = None,
 ) -> Corpus:
     """Read and split the data.
 
@@ -92,14 +105,19 @@ def load_corpus(
         use_groups: Whether training draws its pairs from groups: the `group` column, else classes.
         split_seed: Decides the splits that the data does not declare.
         inherited: An earlier run's split, which is kept.
+        encoding: That of text files and tables; by default UTF-8.
     """
     # The labelled set is the small one, so its mistakes are found first.
-    scored = open_catalog(labeled if labeled is not None else data)
+    scored = open_catalog(labeled if labeled is not None else data, encoding=encoding)
     if labeled is not None:
         check_classes(scored)
-    catalog = scored if is_same_source(data, labeled) else open_catalog(data)
-    groups = None
-    if use_groups:
+    catalog = scored if is_same_source(data, labeled) else open_catalog(data, encoding=encoding)
+    groups, is_text = None, isinstance(catalog.inputs, Documents)
+    require(
+        is_text == isinstance(scored.inputs, Documents),
+        f"One of {catalog.name} and {scored.name} is text, and the other images. Give one kind.",
+    )
+    if use_groups and not is_text:  # whose groups are its documents
         groups = catalog.groups if catalog.groups.names else catalog.classes_as_groups()
 
     def build(labels: np.ndarray) -> Corpus:
@@ -108,7 +126,11 @@ def load_corpus(
         rows = np.flatnonzero(allowed)
         if groups is not None:
             rows = np.intersect1d(rows, groups.rows)
-        return Corpus(catalog, rows, groups, scored, roles.labeled_roles, roles.record)
+        spare = np.zeros(len(rows), bool)
+        if is_text and (wanted := min(_MOST_SPARE, round(_SPARE_SHARE * len(rows)))):
+            spare = set_aside(roles.record, catalog.hashes[rows], wanted, unseen_first=False)
+        parts = scored, roles.labeled_roles, roles.record, rows[spare]
+        return Corpus(catalog, rows[~spare], groups, *parts)
 
     try:
         check_classes(scored)

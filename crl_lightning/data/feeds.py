@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from crl_lightning.augment.geometry import resize_into
 from crl_lightning.augment.pipeline import UserPipeline
 from crl_lightning.data.images import Images, central_square
 from crl_lightning.data.levels import EIGHT_BITS, to_rgb
+from crl_lightning.data.sources.listing import Groups
 from crl_lightning.data.store import Squares, Store, reduced
 from crl_lightning.data.unreadable import Unreadable
 from crl_lightning.errors import UserError
@@ -26,7 +27,8 @@ _REPLACEMENTS = 30
 class ImageBatch(NamedTuple):
     """What travels to the device: uint8 `images` for `rows` [M], and the views' `keys` [V, M].
 
-    `skipped` names the unreadable images whose examples were replaced.
+    `skipped` names the unreadable images whose examples were replaced. For text, `images` holds
+    the views' ids, [V * M, L].
     """
 
     images: Tensor
@@ -42,15 +44,52 @@ class ImageBatch(NamedTuple):
             yield ImageBatch(images[:, own].flatten(0, 1), self.rows[own], self.keys[:, own], [])
 
 
-class Feed:
-    """`store` holds the part of the host's work that can be done once and kept."""
+class Examples(NamedTuple):
+    """The `rows` that a sampler draws from, with every row's hash and any `groups`."""
 
+    rows: np.ndarray
+    hashes: np.ndarray
+    groups: Groups | None
+
+
+class Feed:
+    """`store` holds the part of the host's work that can be done once and kept.
+
+    A view has about `volume` pixels or tokens.
+    """
+
+    noun, largest_batch = "images", Images.largest_batch
     crops_on_host = True
+    made_in_parts = True  # whether a large batch's views must be made a chunk at a time
     views: StandardViews | None = None
 
     def __init__(self, store: Store, image_size: int) -> None:
         self.store, self.image_size = store, image_size
+        self.volume = image_size**2
         self._unreadable: dict[int, str] = {}
+
+    @property
+    def in_memory(self) -> bool:
+        """Whether loading is only a copy."""
+        return self.store.in_memory
+
+    @property
+    def place(self) -> str:
+        """Where the inputs are, in words."""
+        return f"images {self.store.place}"
+
+    @property
+    def view_bytes(self) -> int:
+        """The most that one view takes on the device."""
+        return 12 * self.volume
+
+    def examples(self, rows: np.ndarray, hashes: np.ndarray, groups: Groups | None) -> Examples:
+        """What training draws from, given the catalogue's `rows` that it may use."""
+        return Examples(rows, hashes, groups)
+
+    def shown(self, views: Tensor) -> Any:
+        """Views [slots, N, ...] as the report takes them."""
+        return views.cpu()
 
     def on_host(self, rows: np.ndarray, keys: np.ndarray) -> np.ndarray:
         """uint8 images for `rows` [M], whose V views have `keys` [V, M]."""

@@ -9,34 +9,37 @@ import torch
 from PIL import Image, ImageOps
 
 from crl_lightning.data.decode import Size, as_shown, decode, explain
-from crl_lightning.data.sources.listing import Items
-from crl_lightning.data.unreadable import Ledger, Unreadable
+from crl_lightning.data.inputs import Inputs
+from crl_lightning.data.unreadable import Unreadable
 from crl_lightning.networks import to_float
+from crl_lightning.networks.backbones import LINEAR, library_model
+
+_SMALLEST_SIZE, _LARGEST, _LINEAR_SIZES = 16, {"cpu": 64, "cuda": 224}, (4, 128)
 
 
 @dataclass(frozen=True)
-class Images:
-    """The N images of a source that the scan could read: row i is `items`' `indices[i]`.
+class Images(Inputs):
+    """The N images of a source that the scan could read.
 
     `sizes` [N, 2] holds heights and widths. Small images of one size are kept in `pixels`.
     """
 
-    items: Items
-    indices: np.ndarray
-    sizes: np.ndarray
-    ledger: Ledger
     pixels: np.ndarray | None = None
 
-    def __len__(self) -> int:
-        return len(self.sizes)
+    @property
+    def at_hand(self) -> bool:
+        return self.pixels is not None
 
-    def name(self, row: int) -> str:
-        """What to call an image in a message."""
-        return self.items.name(self.indices.item(row))
+    def usual_size(self, encoder: str, device: str, asked: int | None) -> int:
+        """The size that the encoder was made for, and else the images' own, within limits."""
+        if asked:
+            return asked
+        least, most = _LINEAR_SIZES if encoder == LINEAR else (_SMALLEST_SIZE, _LARGEST[device])
+        size, model = min(max(self.typical_side(), least), most), library_model(encoder)
+        return size if model is None else model.own_size() or max(size, model.smallest_size())
 
-    def path(self, row: int) -> str | None:
-        """The absolute path of an image that came from a file."""
-        return self.items.path(self.indices.item(row))
+    def volume(self, rows: np.ndarray, form: int) -> int:
+        return len(rows) * form**2
 
     def open(self, row: int, at_least: Size | None = None) -> np.ndarray:
         """uint8 [H, W, 3], perhaps reduced to no less than `at_least`. It must not be changed."""

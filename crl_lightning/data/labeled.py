@@ -14,11 +14,14 @@ from crl_lightning import distributed
 from crl_lightning.augment.config import SMALL_IMAGE_SIZE
 from crl_lightning.data.catalog import Catalog
 from crl_lightning.data.corpus import Corpus, load_corpus
+from crl_lightning.data.forms import given_form, scoring_store
 from crl_lightning.data.parallel import BatchLoader, decoding_workers, possible_workers
 from crl_lightning.data.record import Role, SplitRecord
 from crl_lightning.data.sources import Source
 from crl_lightning.data.store import Squares
+from crl_lightning.data.text.tokens import Tokens
 from crl_lightning.data.unreadable import Unreadable
+from crl_lightning.networks import Form
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +29,7 @@ log = logging.getLogger(__name__)
 class LabeledBatch(NamedTuple):
     """uint8 `images` [N, S, S, 3] with their `labels` and catalogue `rows`. N may be zero.
 
-    `skipped` names the unreadable images that were left out.
+    `skipped` names the unreadable images that were left out. For text, `images` is ids [N, L].
     """
 
     images: Tensor
@@ -42,9 +45,9 @@ class _Batches:
     """
 
     def __init__(
-        self, squares: Squares, labels: np.ndarray, rows: np.ndarray, batch_size: int
+        self, store: Squares | Tokens, labels: np.ndarray, rows: np.ndarray, batch_size: int
     ) -> None:
-        self.squares, self.labels, self.rows, self.batch_size = squares, labels, rows, batch_size
+        self.store, self.labels, self.rows, self.batch_size = store, labels, rows, batch_size
         ranks = distributed.world_size()
         self.count = math.ceil(len(rows) / (batch_size * ranks)) * ranks
 
@@ -53,11 +56,11 @@ class _Batches:
 
     def __getitem__(self, index: int) -> LabeledBatch:
         rows = self.rows[index * self.batch_size : (index + 1) * self.batch_size]
-        self.squares.announce(rows)
+        self.store.announce(rows)
         skipped: list[str] = []
         while True:
             try:
-                parts = self.squares.load(rows), self.labels[rows], rows
+                parts = self.store.load(rows), self.labels[rows], rows
             except Unreadable as error:
                 skipped.append(str(error))
                 rows = rows[rows != error.row]
@@ -66,9 +69,9 @@ class _Batches:
                 return LabeledBatch(images, labels, kept, skipped)
 
 
-def scoring_batch_size(image_size: int) -> int:
-    """Images a forward pass, unless the user says."""
-    return 256 if image_size <= SMALL_IMAGE_SIZE else 64
+def scoring_batch_size(form: Form) -> int:
+    """Inputs a forward pass, unless the user says."""
+    return 256 if isinstance(form, int) and form <= SMALL_IMAGE_SIZE else 64
 
 
 def scoring_workers(
@@ -76,29 +79,29 @@ def scoring_workers(
 ) -> int:
     """Loader processes for one pass over so many batches."""
     if asked is None:
-        asked = 0 if catalog.images.pixels is not None else decoding_workers(accelerator)
+        asked = 0 if catalog.inputs.at_hand else decoding_workers(accelerator)
         asked = min(asked, batches // 2)  # one batch cannot repay a process
-    return possible_workers(asked, catalog.images.items, batch_bytes)
+    return possible_workers(asked, catalog.inputs.items, batch_bytes)
 
 
 def scoring_loader(
     catalog: Catalog,
     rows: np.ndarray,
-    image_size: int,
+    form: Form,
     accelerator: str,
     batch_size: int | None = None,
     workers: int | None = None,
 ) -> DataLoader[LabeledBatch]:
     """This rank's batches of `rows`."""
-    batch_size = batch_size or scoring_batch_size(image_size)
-    batches = _Batches(Squares(catalog.images, image_size), catalog.labels, rows, batch_size)
+    batch_size = batch_size or scoring_batch_size(form)
+    batches = _Batches(scoring_store(catalog, form), catalog.labels, rows, batch_size)
     ranks, rank = distributed.world_size(), distributed.rank()
-    batch_bytes = batch_size * image_size**2 * 3
+    batch_bytes = 3 * catalog.inputs.volume(np.resize(rows, batch_size), form)
     workers = scoring_workers(catalog, accelerator, len(batches) // ranks, batch_bytes, workers)
     sampler: DistributedSampler[int] = DistributedSampler(batches, ranks, rank, shuffle=False)  # type: ignore[arg-type]
     return BatchLoader(
         batches,
-        catalog.images.ledger,
+        catalog.inputs.ledger,
         num_workers=workers,
         sampler=sampler,
         pin_memory=accelerator == "cuda",
@@ -111,6 +114,7 @@ class LabeledDataModule(pl.LightningDataModule):
     Args:
         data: A source with labels, or a `Corpus` that is already split.
         image_size: The encoder's input size.
+        form: In its place, `encoder.form`, which serves text too.
         batch_size: Images a forward pass on each rank; it does not change the result.
         workers: Loader processes for each rank.
     """
@@ -119,7 +123,8 @@ class LabeledDataModule(pl.LightningDataModule):
         self,
         data: Source | Corpus,
         *,
-        image_size: int,
+        image_size: int | None = None,
+        form: Form | None = None,
         batch_size: int | None = None,
         workers: int | None = None,
     ) -> None:
@@ -127,6 +132,7 @@ class LabeledDataModule(pl.LightningDataModule):
         self.corpus = data if isinstance(data, Corpus) else load_corpus(data, data)
         self._split_given = isinstance(data, Corpus)
         self.classes = self.corpus.labeled.classes
+        self.form = given_form(form, image_size)
         self.image_size, self.batch_size, self.workers = image_size, batch_size, workers
 
     def inherit(self, record: SplitRecord) -> None:
@@ -147,5 +153,5 @@ class LabeledDataModule(pl.LightningDataModule):
         accelerator = self.trainer.strategy.root_device.type if self.trainer else "cpu"
         rows = self.corpus.rows(*roles)
         return scoring_loader(
-            self.corpus.labeled, rows, self.image_size, accelerator, self.batch_size, self.workers
+            self.corpus.labeled, rows, self.form, accelerator, self.batch_size, self.workers
         )

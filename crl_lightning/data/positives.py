@@ -13,10 +13,11 @@ from torch.utils.data import DataLoader
 from crl_lightning import distributed
 from crl_lightning.augment import ViewsConfig
 from crl_lightning.data.catalog import Catalog
-from crl_lightning.data.feeds import Feed, ImageBatch, build_feed
+from crl_lightning.data.feeds import Examples, Feed, ImageBatch, build_feed
 from crl_lightning.data.labeled import scoring_batch_size, scoring_workers
 from crl_lightning.data.parallel import BatchLoader
 from crl_lightning.data.samplers import view_keys
+from crl_lightning.networks import Form
 
 EXAMPLES, POSITIVES = 512, 3
 SCORING_EPOCH = 2**40  # an epoch that training never reaches, so these draws are new to it
@@ -46,7 +47,7 @@ class Positives:
     rows: np.ndarray
     views: int
     sources: np.ndarray
-    image_size: int
+    form: Form
 
     @classmethod
     def of_images(
@@ -63,7 +64,7 @@ class Positives:
 
     @property
     def _batch_size(self) -> int:
-        return scoring_batch_size(self.image_size) // self.per_example
+        return scoring_batch_size(self.form) // self.per_example
 
     def __len__(self) -> int:
         return math.ceil(len(self.sources) / self._batch_size)
@@ -82,7 +83,7 @@ class Positives:
         mine = range(distributed.rank(), len(self), distributed.world_size())
         batch_bytes = self.feed.batch_bytes(self._batch_size * len(self.rows), self.views)
         workers = scoring_workers(self.catalog, accelerator, len(mine), batch_bytes, workers)
-        return BatchLoader(self, self.catalog.images.ledger, num_workers=workers, sampler=mine)
+        return BatchLoader(self, self.catalog.inputs.ledger, num_workers=workers, sampler=mine)
 
     def render(self, batch: PositiveBatch, device: torch.device) -> Tensor:
         """The batch's views: [`per_example`, n, 3, S, S]."""
@@ -91,7 +92,7 @@ class Positives:
         return views.unflatten(0, (self.per_example, -1))
 
 
-def distinct_rows(catalog: Catalog, rows: np.ndarray, limit: int) -> np.ndarray:
+def distinct_rows(catalog: Catalog | Examples, rows: np.ndarray, limit: int) -> np.ndarray:
     """Up to `limit` of `rows`, and at least two, chosen by content and with no two copies."""
     chosen = rows[np.unique(catalog.hashes[rows], return_index=True)[1][:limit]]
     return np.resize(chosen, max(2, len(chosen)))

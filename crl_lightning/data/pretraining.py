@@ -1,4 +1,7 @@
-"""DataModules for pretraining. The training step receives views [slots, N, 3, S, S] in [0, 1]."""
+"""DataModules for pretraining. The training step receives views [slots, N, 3, S, S] in [0, 1].
+
+For text it receives ids [slots, N, L].
+"""
 
 import math
 from collections.abc import Iterator
@@ -14,7 +17,9 @@ from torch.utils.data import DataLoader, DistributedSampler
 from crl_lightning import distributed
 from crl_lightning.augment import ViewsConfig
 from crl_lightning.data.corpus import Corpus, load_corpus
-from crl_lightning.data.feeds import ImageBatch, build_feed
+from crl_lightning.data.feeds import Examples, ImageBatch
+from crl_lightning.data.forms import describe_form, given_form, training_feed
+from crl_lightning.data.images import Images
 from crl_lightning.data.parallel import (
     MEMORY_BUDGET,
     BatchLoader,
@@ -25,17 +30,19 @@ from crl_lightning.data.parallel import (
 from crl_lightning.data.positives import EXAMPLES, POSITIVES, Positives, distinct_rows
 from crl_lightning.data.samplers import LatentClassSampler, Rho, Sampler, ShuffledSampler, view_keys
 from crl_lightning.data.sources import Source
+from crl_lightning.data.text.feed import Unit
 from crl_lightning.errors import require
+from crl_lightning.networks import Form
 
-_DEFAULT_BATCH_SIZE, _SMALLEST_DEFAULT_BATCH_SIZE = 256, 16
+_SMALLEST_DEFAULT_BATCH_SIZE = 16
 _STEPS_PER_EPOCH_WANTED = 5
 _PASSES_THAT_REPAY = 3  # building a cache costs one pass, and the writing
 _QUICKLY_DECODED_PIXELS = 2**30
 
 
-def default_batch_size(images: int, ranks: int = 1) -> int:
-    """256, halved until an epoch has several steps, and made to fit the data and the ranks."""
-    size = _DEFAULT_BATCH_SIZE
+def default_batch_size(images: int, ranks: int = 1, largest: int = Images.largest_batch) -> int:
+    """`largest`, halved until an epoch has several steps, and made to fit the data and the ranks."""
+    size = largest
     while size > _SMALLEST_DEFAULT_BATCH_SIZE and size * _STEPS_PER_EPOCH_WANTED > images:
         size //= 2
     return max(2, min(size, images) // ranks) * ranks
@@ -60,6 +67,7 @@ class PretrainDataModule(pl.LightningDataModule):
         data: A source, or a `Corpus` that is already split.
         labeled: Labelled images, whose held-out part is kept out of training.
         image_size: The side of the views.
+        form: In its place, `encoder.form`, which serves text too.
         batch_size: Examples a step over all ranks; by default chosen from the data.
         views: The augmentations.
         seed: Decides the order and the views.
@@ -69,6 +77,7 @@ class PretrainDataModule(pl.LightningDataModule):
     """
 
     uses_groups: ClassVar[bool] = False
+    unit: ClassVar[Unit] = "documents"  # what a row is, for text
     views_per_image: int = 1
     views_at_once: int | None = None  # set by `GradientCache`, as is the next
     views_on_host = False
@@ -81,7 +90,8 @@ class PretrainDataModule(pl.LightningDataModule):
         data: Source | Corpus,
         labeled: Source | None = None,
         *,
-        image_size: int,
+        image_size: int | None = None,
+        form: Form | None = None,
         batch_size: int | None = None,
         views: ViewsConfig | None = None,
         seed: int = 0,
@@ -94,6 +104,8 @@ class PretrainDataModule(pl.LightningDataModule):
             self.corpus = data
         else:
             self.corpus = load_corpus(data, labeled, use_groups=self.uses_groups)
+        self.views, self.form = views or ViewsConfig(), given_form(form, image_size)
+        self.feed = training_feed(self.corpus.data, self.form, self.views, self.unit)
         self.sampler = self.build_sampler()
         images = len(self.sampler.rows)
         require(
@@ -101,17 +113,38 @@ class PretrainDataModule(pl.LightningDataModule):
             f"{self.corpus.data.name} leaves {images} image(s) to train on once val, test, their "
             "copies and their groups are held out. Add training images.",
         )
-        self.batch_size = default_batch_size(images) if batch_size is None else int(batch_size)
+        self.batch_size = self.usual_batch_size(1) if batch_size is None else int(batch_size)
         require(
             self.batch_size <= images,
-            f"The batch of {self.batch_size} is larger than the {images} training images. "
+            f"The batch of {self.batch_size} is larger than the {images} training "
+            f"{self.feed.noun}. "
             f"Use --batch_size {images} or less.",
         )
         self.check_ranks(1)
-        self.views, self.image_size = views or ViewsConfig(), int(image_size)
-        self.feed = build_feed(self.corpus.data.images, self.views, self.image_size)
         self.seed, self.workers, self.preload = int(seed), workers, preload
         self._resumed_at, self._kept = 0, False
+
+    @property
+    def image_size(self) -> int:
+        """The side of the views."""
+        return self.feed.image_size
+
+    def usual_batch_size(self, ranks: int) -> int:
+        """The default for so many processes."""
+        return default_batch_size(len(self.sampler.rows), ranks, self.feed.largest_batch)
+
+    def examples(self) -> Examples:
+        """What a sampler may draw."""
+        corpus = self.corpus
+        return self.feed.examples(corpus.pretrain_rows, corpus.data.hashes, corpus.groups)
+
+    def describe(self) -> dict[str, str]:
+        """The `amount` that is trained on, its `form` and its `place`, in words."""
+        corpus, noun = self.corpus, self.corpus.data.inputs.ledger.noun
+        amount = f"{len(corpus.pretrain_rows):,} of {len(corpus.data):,} {noun}"
+        if self.feed.noun != noun:
+            amount = f"{len(self.sampler.rows):,} {self.feed.noun} from {amount}"
+        return {"amount": amount, "form": describe_form(self.form), "place": self.feed.place}
 
     def build_sampler(self) -> Sampler:
         """What a batch is made of."""
@@ -127,10 +160,10 @@ class PretrainDataModule(pl.LightningDataModule):
         return sample.render(sample[0], torch.device("cpu"))[0]
 
     def _sample(self, views: int) -> Positives:
-        catalog = self.corpus.data
-        rows = distinct_rows(catalog, self.sampler.rows, EXAMPLES)
-        sources = catalog.hashes[rows]
-        return Positives(catalog, self.feed, rows[None], views, sources, self.image_size)
+        examples = self.examples()
+        rows = distinct_rows(examples, self.sampler.rows, EXAMPLES)
+        sources = examples.hashes[rows]
+        return Positives(self.corpus.data, self.feed, rows[None], views, sources, self.form)
 
     @property
     def steps_per_epoch(self) -> int:
@@ -142,14 +175,19 @@ class PretrainDataModule(pl.LightningDataModule):
         """How many views the encoder sees in a step, over all ranks."""
         return self.batch_size * self.sampler.slots * self.views_per_image
 
+    @property
+    def volume_per_step(self) -> int:
+        """About how many pixels or tokens those have."""
+        return self.views_per_step * self.feed.volume
+
     def keep(self, steps: float, ranks: int) -> None:
         """Choose once where the decoded images are kept for so many steps, and put them there.
 
         `ranks` share the node. Memory is each one's own, and the cache is common to them.
         """
-        store, catalog, rows = self.feed.store, self.corpus.data, self.sampler.rows
-        if self._kept or self.preload is False or store.in_memory:
+        if self._kept or self.preload is False or self.feed.in_memory:
             return
+        store, catalog, rows = self.feed.store, self.corpus.data, self.sampler.rows
         self._kept = True
         passes = steps * self.batch_size * self.sampler.slots / len(rows)
         if self.preload:
@@ -170,11 +208,11 @@ class PretrainDataModule(pl.LightningDataModule):
         if wanted is None:
             # A CPU has nothing else to do while it crops, but a GPU would wait.
             light = feed.views is not None and accelerator == "cpu"
-            idle = feed.store.in_memory and (light or not feed.crops_on_host)
+            idle = feed.in_memory and (light or not feed.crops_on_host)
             wanted = 0 if idle else decoding_workers(accelerator)
         images = self.batch_size // ranks * self.sampler.slots
         batch_bytes = feed.batch_bytes(images, self.views_per_image)
-        return possible_workers(wanted, feed.store.images.items, batch_bytes)
+        return possible_workers(wanted, self.corpus.data.inputs.items, batch_bytes)
 
     def check_ranks(self, ranks: int, flag: str = "--batch_size") -> None:
         """Refuse a batch that the ranks cannot share equally."""
@@ -209,7 +247,7 @@ class PretrainDataModule(pl.LightningDataModule):
         accelerator, workers = device.type, self.worker_count(device.type, distributed.world_size())
         loader: BatchLoader[ImageBatch] = BatchLoader(
             self.batches(None if workers else device),
-            self.corpus.data.images.ledger,
+            self.corpus.data.inputs.ledger,
             num_workers=workers,
             sampler=_Positions(self),
             persistent_workers=workers > 0,
@@ -231,11 +269,12 @@ class PretrainDataModule(pl.LightningDataModule):
     def transfer_batch_to_device(
         self, batch: ImageBatch, device: torch.device, dataloader_idx: int
     ) -> ImageBatch:
-        return batch if self.views_at_once else move_data_to_device(batch, device)
+        in_parts = self.views_at_once and self.feed.made_in_parts
+        return batch if in_parts else move_data_to_device(batch, device)
 
     def on_after_batch_transfer(self, batch: ImageBatch, dataloader_idx: int) -> Any:
         shape, self.latest_keys = (self.views_per_image * self.sampler.slots, -1), batch.keys
-        if not self.views_at_once:
+        if not (self.views_at_once and self.feed.made_in_parts):
             return self.feed.on_device(batch).unflatten(0, shape)
         assert self.trainer is not None
         device, size = self.trainer.strategy.root_device, self.image_size
@@ -260,18 +299,20 @@ class PretrainDataModule(pl.LightningDataModule):
 class UnlabeledDataModule(PretrainDataModule):
     """Each image once an epoch, as `views_per_image` views. Other arguments as the base class's."""
 
+    unit = "windows"
+
     def __init__(self, *args: Any, views_per_image: int = 2, **options: Any) -> None:
         self.views_per_image = views_per_image
         super().__init__(*args, **options)
 
     def build_sampler(self) -> Sampler:
-        return ShuffledSampler(self.corpus.pretrain_rows)
+        return ShuffledSampler(self.examples().rows)
 
 
 class LatentClassDataModule(PretrainDataModule):
     """Tuples drawn from groups: see `LatentClassSampler`. Other arguments as the base class's."""
 
-    uses_groups = True
+    uses_groups, unit = True, "sentences"
 
     def __init__(
         self,
@@ -285,24 +326,17 @@ class LatentClassDataModule(PretrainDataModule):
         super().__init__(*args, **options)
 
     def build_sampler(self) -> Sampler:
-        corpus = self.corpus
-        require(
-            corpus.groups is not None, "This Corpus has no groups. Load it with use_groups=True."
-        )
-        assert corpus.groups is not None
+        rows, hashes, groups = self.examples()
+        require(groups is not None, "This Corpus has no groups. Load it with use_groups=True.")
+        assert groups is not None
         return LatentClassSampler(
-            corpus.groups,
-            corpus.pretrain_rows,
-            corpus.data.hashes,
-            self.rho,
-            self.negatives or 0,
-            self.block_size,
+            groups, rows, hashes, self.rho, self.negatives or 0, self.block_size
         )
 
     def positives(self) -> Positives:
         sampler = cast(LatentClassSampler, self.sampler)
         rows, groups = sampler.classmates(min(EXAMPLES, len(sampler.rows)), POSITIVES)
-        return Positives(self.corpus.data, self.feed, rows, 1, groups, self.image_size)
+        return Positives(self.corpus.data, self.feed, rows, 1, groups, self.form)
 
 
 class _Batches:

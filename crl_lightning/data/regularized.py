@@ -15,11 +15,11 @@ from crl_lightning.data.feeds import ImageBatch
 from crl_lightning.data.positives import SCORING_EPOCH
 from crl_lightning.data.pretraining import HostViews, PretrainDataModule, default_batch_size
 from crl_lightning.data.record import Role
+from crl_lightning.data.spare import set_aside
 from crl_lightning.data.supervised import LabeledViews, SupervisedDataModule
 from crl_lightning.errors import require
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 512
-_ENOUGH_UNITS = 20
 
 
 class KeyedViews(NamedTuple):
@@ -85,15 +85,17 @@ class RegularizedDataModule(SupervisedDataModule):
         split = corpus.split
         nodes = np.searchsorted(split.hashes, corpus.data.hashes)
         rows = corpus.pretrain_rows[split.roles[nodes[corpus.pretrain_rows]] == Role.TRAIN]
-        size = unlabeled_batch_size or default_batch_size(len(rows) // 2, ranks)
-        held = _held_out(corpus, rows, nodes[rows], size)
+        largest = corpus.data.inputs.largest_batch
+        size = unlabeled_batch_size or default_batch_size(len(rows) // 2, ranks, largest)
+        wanted = max(size, min(_MOST_HELD_OUT, _HELD_OUT_SHARE * len(rows)))
+        held = set_aside(split, corpus.data.hashes[rows], wanted, unseen_first=True)
         require(
             size <= min(held.sum(), (~held).sum()),
-            f"{corpus.data.name} has {len(rows):,} image(s) that may be trained on, too few to "
-            f"hold out one batch of {size} and train on another. Add images, or lower "
+            f"{corpus.data.name} has {len(rows):,} example(s) that may be trained on, too few to "
+            f"hold out one batch of {size} and train on another. Add some, or lower "
             "--regularization.batch_size.",
         )
-        shared = {name: options.get(name) for name in ("image_size", "workers", "preload")}
+        shared = {name: options.get(name) for name in ("workers", "preload")}
         shared |= {"batch_size": size, "views": unlabeled_views}
         # Under one seed, the same images would come in the same order from both sides.
         shared["seed"] = options.get("seed", 0) + 2**32
@@ -121,12 +123,17 @@ class RegularizedDataModule(SupervisedDataModule):
     def views_per_step(self) -> int:
         return super().views_per_step + self.unlabeled.views_per_step
 
+    @property
+    def volume_per_step(self) -> int:
+        own = super().views_per_step * self.feed.volume
+        return own + self.unlabeled.volume_per_step
+
     def keep(self, steps: float, ranks: int) -> None:
         super().keep(steps, ranks)
         self.unlabeled.keep(steps, ranks)
 
     def worker_count(self, accelerator: str, ranks: int) -> int:
-        if not all(data.corpus.data.images.items.shareable for data in (self, self.unlabeled)):
+        if not all(data.corpus.data.inputs.items.shareable for data in (self, self.unlabeled)):
             return 0
         own = super().worker_count(accelerator, ranks)
         return max(own, self.unlabeled.worker_count(accelerator, ranks))
@@ -151,25 +158,5 @@ class RegularizedDataModule(SupervisedDataModule):
     def _views(self, data: PretrainDataModule, batch: ImageBatch) -> KeyedViews:
         data.trainer = self.trainer
         data.views_at_once, data.views_on_host = self.views_at_once, self.views_on_host
-        data.corpus.data.images.ledger.add(batch.skipped)
+        data.corpus.data.inputs.ledger.add(batch.skipped)
         return KeyedViews(data.on_after_batch_transfer(batch, 0), batch.keys)
-
-
-def _held_out(corpus: Corpus, rows: np.ndarray, nodes: np.ndarray, batch_size: int) -> np.ndarray:
-    """Which of `rows` to hold out: by content, with their copies and, if there are many, groups.
-
-    What an earlier run has not trained on goes first.
-    """
-    split, wanted = corpus.split, max(batch_size, min(_MOST_HELD_OUT, _HELD_OUT_SHARE * len(rows)))
-    many = len(np.unique(split.units[nodes])) >= _ENOUGH_UNITS
-    names = split.units[nodes] if many else split.pictures[nodes]
-    by_content = np.argsort(split.hashes[nodes], kind="stable")
-    _, first, units, sizes = np.unique(
-        names[by_content], return_index=True, return_inverse=True, return_counts=True
-    )
-    seen = np.bincount(units, split.trained[nodes[by_content]]) > 0
-    order = np.lexsort((first, seen, sizes > wanted))
-    chosen = order[sizes[order].cumsum() - sizes[order] < wanted]
-    held = np.zeros(len(rows), bool)
-    held[by_content] = np.isin(units, chosen)
-    return held

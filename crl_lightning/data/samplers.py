@@ -43,7 +43,7 @@ def place_in_class(labels: np.ndarray, keys: np.ndarray | None = None) -> np.nda
 class ShuffledSampler:
     """Every image once an epoch, in a new order."""
 
-    slots = 1
+    slots: int = 1
 
     def __init__(self, rows: np.ndarray) -> None:
         self.rows = rows

@@ -11,12 +11,14 @@ from torch.utils.data import DataLoader
 from crl_lightning.augment import ViewsConfig
 from crl_lightning.augment.randomness import uniform
 from crl_lightning.data.corpus import Corpus
+from crl_lightning.data.forms import given_form
 from crl_lightning.data.labeled import LabeledBatch, LabeledDataModule
 from crl_lightning.data.pretraining import HostViews, PretrainDataModule
 from crl_lightning.data.record import Role, SplitRecord
 from crl_lightning.data.samplers import Sampler, ShuffledSampler, place_in_class
 from crl_lightning.data.sources import Source
 from crl_lightning.errors import require
+from crl_lightning.networks import Form
 
 COLORS_KEPT: dict[str, Any] = {"jitter": 0.0, "grayscale": 0.0, "blur": 0.0}
 _OWN_STREAM = 2**32  # no seed of a split reaches it
@@ -69,16 +71,18 @@ class SupervisedDataModule(PretrainDataModule):
         self,
         data: Source | Corpus,
         *,
-        image_size: int,
+        image_size: int | None = None,
+        form: Form | None = None,
         label_fraction: float = 1.0,
         views: ViewsConfig | None = None,
         **options: Any,
     ) -> None:
-        self.plain = LabeledDataModule(data, image_size=image_size, workers=options.get("workers"))
+        form = given_form(form, image_size)
+        self.plain = LabeledDataModule(data, form=form, workers=options.get("workers"))
         self.classes, self.label_fraction = self.plain.classes, label_fraction
         super().__init__(
             with_labels(self.plain.corpus, label_fraction, options.get("seed", 0)),
-            image_size=image_size,
+            form=form,
             views=views or ViewsConfig(**COLORS_KEPT),
             **options,
         )

@@ -9,6 +9,10 @@ log = logging.getLogger(__name__)
 
 _TOLERATED_COUNT, _TOLERATED_SHARE = 10, 0.01
 _NAMED = 100
+_CURES = {
+    "images": "crl inspect lists them all",
+    "documents": "if they are not UTF-8, give their --encoding, such as cp1252",
+}
 
 
 class Unreadable(UserError):
@@ -22,8 +26,8 @@ class Unreadable(UserError):
 class Ledger:
     """The `problems` that one process has met among the `count` images of the source `name`."""
 
-    def __init__(self, name: str, count: int) -> None:
-        self.name, self.count = name, count
+    def __init__(self, name: str, count: int, noun: str = "images") -> None:
+        self.name, self.count, self.noun = name, count, noun
         self.problems: dict[str, None] = {}
 
     @property
@@ -38,15 +42,14 @@ class Ledger:
         if new and len(self.problems) > self.limit:
             raise self.refusal()
         if new:
-            log.warning(
-                "Skipping %d unreadable of %d images: %s", len(new), self.count, ", ".join(new)
-            )
+            counts = len(new), self.count, self.noun
+            log.warning("Skipping %d unreadable of %d %s: %s", *counts, ", ".join(new))
 
     def refusal(self) -> UserError:
         """The error that lists them."""
         named, more = list(self.problems)[:_NAMED], len(self.problems) > _NAMED
         return UserError(
-            f"At least {len(self.problems)} of the {self.count} images of {self.name} are "
+            f"At least {len(self.problems)} of the {self.count} {self.noun} of {self.name} are "
             f"unreadable: {', '.join(named)}{', ...' * more}\n"
-            "Repair or remove them; crl inspect lists them all."
+            f"Repair or remove them; {_CURES[self.noun]}."
         )

@@ -11,7 +11,7 @@ from crl_lightning.data.positives import PositiveBatch, Positives
 from crl_lightning.data.spill import allocate
 from crl_lightning.distributed import gather_objects
 from crl_lightning.errors import Diverged
-from crl_lightning.networks import Encoder, evaluating, to_float
+from crl_lightning.networks import Encoder, evaluating
 
 
 class Features(NamedTuple):
@@ -43,10 +43,10 @@ class Features(NamedTuple):
 
 def encode(encoder: Encoder, batch: LabeledBatch) -> Features:
     """One batch's features, on the encoder's device, leaving the encoder as it was."""
-    device = encoder.mean.device
+    device = encoder.device
     if len(batch.images):
         with evaluating(encoder):
-            values = encoder(to_float(batch.images.to(device))).float()
+            values = encoder(encoder.prepared(batch.images.to(device))).float()
     else:
         values = torch.empty(0, encoder.width)
     return Features(values, batch.labels, batch.rows).to(device)
@@ -90,7 +90,7 @@ def encode_positives(
     """The features [positives, examples, D] of all ranks' `batches`. Each must call this."""
     parts = []
     for batch in batches:
-        views = positives.render(batch, encoder.mean.device)
+        views = positives.render(batch, encoder.device)
         with evaluating(encoder):
             values = encoder(views.flatten(0, 1)).float().unflatten(0, views.shape[:2])
         parts.append(Features(values.transpose(0, 1), batch.places, batch.places).to("cpu"))

@@ -52,7 +52,7 @@ def examine(
 
     `explained` is 1 minus the error over that of always answering with the mean target.
     """
-    device, sums, pictures = method.encoder.mean.device, [], None
+    device, sums, pictures = method.encoder.device, [], None
     for batch in (batch for batch in batches if len(batch.rows)):
         images, keys = to_float(batch.images.to(device)), hashes[batch.rows]
         with evaluating(cast(nn.Module, method)):

@@ -50,7 +50,7 @@ def embed_features(method: Representation, features: Tensor) -> Tensor:
     """`project` in eval mode and fp32, for features [..., D]. The result is on the CPU."""
     with evaluating(cast(nn.Module, method)):
         chunks = features.flatten(0, -2).split(_CHUNK)
-        parts = [method.project(chunk.to(method.encoder.mean.device)).cpu() for chunk in chunks]
+        parts = [method.project(chunk.to(method.encoder.device)).cpu() for chunk in chunks]
     embeddings = torch.cat(parts).unflatten(0, features.shape[:-1])
     if not embeddings.isfinite().all():
         raise Diverged("the embeddings are")

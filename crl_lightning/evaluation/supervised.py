@@ -25,7 +25,7 @@ from crl_lightning.evaluation.verdict import (
     paired_gain,
 )
 from crl_lightning.evaluation.watch import Device
-from crl_lightning.networks import Encoder
+from crl_lightning.networks import Encoder, Form
 
 BEHIND, UNMET = "behind a linear probe", "threshold unmet"
 EXAM_IMAGES = 2000
@@ -90,12 +90,10 @@ class Exam:
     `frozen` says, for each labelled row, whether a linear probe of the start is right.
     """
 
-    def __init__(
-        self, corpus: Corpus, image_size: int, device: Device, frozen: Tensor | None
-    ) -> None:
+    def __init__(self, corpus: Corpus, form: Form, device: Device, frozen: Tensor | None) -> None:
         self.corpus, self.device, self.frozen = corpus, device, frozen
         self.rows, kind = exam_rows(corpus), device.device.type
-        loader = scoring_loader(corpus.labeled, self.rows, image_size, kind, workers=device.workers)
+        loader = scoring_loader(corpus.labeled, self.rows, form, kind, workers=device.workers)
         self._batches = list(loader)
 
     def probe_start(self, encoder: Encoder) -> LinearHead:
@@ -130,7 +128,7 @@ class Exam:
         one_answer = len(answers.choices.unique()) == 1 < len(labels.unique())
         if one_answer and step > module.warmup_steps:
             cure = "change --optimizer.lr, or train for longer"
-            verdict = Verdict(step, COLLAPSED, "every image gets the same class", cure, bad=True)
+            verdict = Verdict(step, COLLAPSED, "every example gets the same class", cure, bad=True)
         else:
             verdict = Verdict(step, *_judged(gain, f"{evidence} ({gain})", finished))
         scores = {"verdict/gain": gain.change, "verdict/noise": gain.margin}
@@ -154,4 +152,4 @@ def _judged(gain: Gain, evidence: str, finished: bool) -> tuple[str, str, str, b
         return TOO_EARLY, evidence, "no gain is left to measure, so either will do", False
     if gain.under(WORTHWHILE):
         return PLATEAUED, evidence, cure, False
-    return TOO_EARLY, evidence, "train for longer, or monitor on more labelled images", False
+    return TOO_EARLY, evidence, "train for longer, or monitor on more labelled examples", False

@@ -170,6 +170,14 @@ class _Case:
         self.gain = self._since(self.start) if self.start and self.labeled else None
         self.retrieval = check.scores.get("health/retrieval", 0.0)
         self.explained = check.scores.get("health/explained")
+        self.perplexity = check.scores.get("health/perplexity")
+        self.filling = 0.0  # the share by which the held-out loss on blanks has fallen
+        if (
+            self.perplexity
+            and self.start
+            and (before := self.start.get("health/perplexity", 1)) > 1
+        ):
+            self.filling = 1 - math.log(self.perplexity) / math.log(before)
         self.identical = check.scores.get("health/alignment", 1) < _IDENTICAL
         # A cosine schedule has spent half of its rate by a third of its steps.
         latest = min(self.step // 3, self.step - _SHORTEST_SPAN)
@@ -194,10 +202,10 @@ class _Case:
             return self._say(TOO_EARLY, f"the encoder is {self.baseline}", next_step)
         if verdict := _constant(self.check) or self._lost_rank() or self._stillness():
             return verdict
-        if verdict := self._failed_reconstruction():
+        if verdict := self._failed_reconstruction() or self._failed_filling():
             return verdict
         if not self.labeled:
-            verdict = _unmonitored(self.check, "give --labeled a few hundred labelled images")
+            verdict = _unmonitored(self.check, "give --labeled a few hundred labelled examples")
         elif self.gain is None:
             verdict = self._say(TOO_EARLY, "there was no check at step 0", "wait for the last one")
         else:
@@ -213,6 +221,7 @@ class _Case:
         # A good encoder for few classes has a low rank too, so progress excuses it.
         progress = self.retrieval > self.start.get("health/retrieval", 0) + SOLVING
         progress |= (self.explained or 0) > max(0, self.start.get("health/explained", 0)) + SOLVING
+        progress |= self.filling > SOLVING
         if (gain := self.gain) is not None:
             progress = gain.rose or gain.saturated or (progress and not gain.under(WORTHWHILE))
         if progress or rank >= RANK_KEPT * before:
@@ -247,8 +256,20 @@ class _Case:
             return self._say(PLATEAUED, evidence, "train for longer or change --optimizer.lr", True)
         return None
 
+    def _failed_filling(self) -> Verdict | None:
+        if self.perplexity is None or self.warming_up or self.step < _SHORTEST_SPAN:
+            return None
+        best = min((e.get("health/perplexity", math.inf) for e in self.earlier), default=math.inf)
+        if self.perplexity <= (1 + SETBACK) * best:
+            return None
+        evidence = f"held-out perplexity is {self.perplexity:.4g}, up from {best:.4g}"
+        return self._say(DIVERGED, evidence, "train for fewer steps or lower --optimizer.lr", True)
+
     def _unhelpful(self, state: str, evidence: str, next_step: str) -> Verdict:
         """Bad accuracy, which is no fault of the optimiser's if the reconstructions are good."""
+        if self.filling > SOLVING:
+            evidence = f"held-out perplexity has fallen to {self.perplexity:.4g}, yet {evidence}"
+            return self._say(SHORTCUT, evidence, "fine-tune it, or try quick_thoughts", True)
         if self.explained is None or self.explained < SOLVING:
             return self._say(state, evidence, next_step, bad=True)
         cure = "hide more of the image or add noise, or try a contrastive method"
@@ -307,7 +328,7 @@ class _Case:
     def _unsure(self, gain: Gain) -> str:
         if gain.saturated:
             return "monitor on a harder task to see further gains"
-        return self.go_on + ", or monitor on more labelled images" * (gain.margin > WORTHWHILE)
+        return self.go_on + ", or monitor on more labelled examples" * (gain.margin > WORTHWHILE)
 
 
 def _explained(share: float) -> str:
@@ -319,6 +340,8 @@ def _describe_health(check: Check) -> str:
     text = f"the features' effective rank is {scores['health/rankme']:.0f}"
     if "health/retrieval" in scores:
         text += f", and {scores['health/retrieval']:.0%} of positives are found"
+    if "health/perplexity" in scores:
+        text += f", and held-out perplexity is {scores['health/perplexity']:.4g}"
     if "health/explained" in scores:
         text += f", and {_explained(scores['health/explained'])}"
     return text

@@ -25,6 +25,7 @@ from crl_lightning.evaluation.features import (
     encode,
     encode_positives,
 )
+from crl_lightning.evaluation.filling import Filled, Filling, fill_in
 from crl_lightning.evaluation.linear import ROUGH_TOLERANCE, LogisticRegression
 from crl_lightning.evaluation.means import ClassMeans
 from crl_lightning.evaluation.probing import DEFAULT_PENALTY
@@ -36,7 +37,7 @@ from crl_lightning.evaluation.representation import (
     embed_features,
 )
 from crl_lightning.evaluation.suite import neighbor_hits
-from crl_lightning.networks import Encoder
+from crl_lightning.networks import Encoder, Form
 from crl_lightning.theory.health import Shape, dimension_spread, feature_shape, positive_scores
 
 FIT_IMAGES, SCORED_IMAGES, CLASSES, HEALTH_IMAGES = 2000, 1000, 100, 1024
@@ -61,9 +62,7 @@ class Device(NamedTuple):
         """The features of `rows`, over all ranks. Each must call this."""
         kind, extraction = self.device.type, Extraction(encoder, len(rows))
         with self.precision():
-            for batch in scoring_loader(
-                catalog, rows, encoder.image_size, kind, None, self.workers
-            ):
+            for batch in scoring_loader(catalog, rows, encoder.form, kind, None, self.workers):
                 extraction.add(batch)
         return extraction.features
 
@@ -85,7 +84,8 @@ class Check:
     units: Tensor = field(default_factory=lambda: torch.zeros(0))
     weights: Tensor = field(default_factory=lambda: torch.zeros(0))
     monitored: Features | None = None
-    views: Tensor | None = None
+    views: Tensor | list[list[str]] | None = None
+    filled: list[Filled] = field(default_factory=list)
     reconstructions: Pictures | None = None
     has_labels: bool = False  # though perhaps too few to monitor on
 
@@ -138,20 +138,25 @@ class Watch:
     """Holds this rank's share of the samples, decoded. Every rank must make one and call it."""
 
     def __init__(
-        self, corpus: Corpus, image_size: int, positives: Positives | None, device: Device
+        self, corpus: Corpus, form: Form, positives: Positives | None, device: Device
     ) -> None:
         self.corpus, self.positives, self.device = corpus, positives, device
         accelerator, workers = device.device.type, device.workers
 
         def load(catalog: Catalog, rows: np.ndarray) -> list[LabeledBatch]:
-            return list(scoring_loader(catalog, rows, image_size, accelerator, workers=workers))
+            return list(scoring_loader(catalog, rows, form, accelerator, workers=workers))
 
         plain = np.sort(distinct_rows(corpus.data, corpus.unreported_rows(), HEALTH_IMAGES))
         labeled = monitored_rows(corpus)
         self._plain, self._labeled = load(corpus.data, plain), load(corpus.labeled, labeled)
         self._views = list(positives.loader(accelerator, workers)) if positives else []
-        views = positives.per_example * len(positives.sources) if positives else len(plain)
-        self.encoded, self.scored = len(plain) + len(labeled) + views, len(labeled)
+        self._spare = load(corpus.data, corpus.spare_rows)
+        # The pixels or tokens that a check encodes. Without positives, it restores the sample.
+        self.volume = corpus.data.inputs.volume(plain, form) * (1 if positives else 2)
+        self.volume += corpus.labeled.inputs.volume(labeled, form)
+        if positives:
+            self.volume += positives.per_example * len(positives.sources) * positives.feed.volume
+        self.scored = len(labeled)
 
     def check(
         self,
@@ -170,8 +175,12 @@ class Watch:
         if method is not None:
             spread = dimension_spread(embed_features(method, plain.values))
             check.add_health({"embedding_spread": float(spread.mean())})
+        hashes = torch.from_numpy(self.corpus.data.hashes)
+        if isinstance(method, Filling):
+            with self.device.precision():
+                scores, check.filled = fill_in(method, self._spare, hashes)
+            check.add_health(scores)
         if isinstance(method, Reconstructing):
-            hashes = torch.from_numpy(self.corpus.data.hashes)
             with self.device.precision():
                 scores, check.reconstructions = examine(method, self._plain, hashes)
             check.add_health(scores)
@@ -181,7 +190,9 @@ class Watch:
             sources = torch.from_numpy(positives.sources)
             check.add_health(positive_scores(embed_features(method, encoded), sources))
             if self._views:
-                check.views = positives.render(self._views[0], self.device.device).cpu()
+                check.views = positives.feed.shown(
+                    positives.render(self._views[0], self.device.device)
+                )
         if self._labeled:
             features = self._encode(encoder, self._labeled)
             check.add_labeled(self.corpus, features, self.device.device)

@@ -8,9 +8,12 @@ from crl_lightning.methods.fine_tune import FineTune
 from crl_lightning.methods.latent_class import LatentClass
 from crl_lightning.methods.linear_probe import LinearProbe
 from crl_lightning.methods.masked import Masked
+from crl_lightning.methods.masked_text import MaskedText
+from crl_lightning.methods.quick_thoughts import QuickThoughts
 from crl_lightning.methods.reconstructor import Reconstructor
 from crl_lightning.methods.regularized import RegularizationConfig, Regularized
 from crl_lightning.methods.simclr import SimCLR
+from crl_lightning.networks import Encoder, TextEncoder
 
 __all__ = [
     "METHODS",
@@ -19,7 +22,9 @@ __all__ = [
     "LatentClass",
     "LinearProbe",
     "Masked",
+    "MaskedText",
     "Method",
+    "QuickThoughts",
     "Reconstructor",
     "RegularizationConfig",
     "Regularized",
@@ -32,6 +37,7 @@ METHODS: dict[str, type[Method]] = {
     "latent_class": LatentClass,
     "autoencoder": Autoencoder,
     "masked": Masked,
+    "quick_thoughts": QuickThoughts,
 }
 
 
@@ -41,3 +47,8 @@ def method_class(name: str) -> type[Method]:
         return METHODS[name]
     require("." in name, f"Unknown method {name}. Use {', '.join(METHODS)}, or a class path.")
     return import_class(name, Method)
+
+
+def usual_method(encoder: Encoder) -> str:
+    """The name of the method that suits an encoder about which nothing else is known."""
+    return "quick_thoughts" if isinstance(encoder, TextEncoder) else "simclr"

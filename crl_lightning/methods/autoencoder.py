@@ -99,7 +99,7 @@ class Autoencoder(Reconstructor):
         if self.ordered:
             places = torch.arange(code.shape[1], device=code.device)
             code = code * (places <= (keys % len(places)).to(code.device)[:, None])
-        return self.mean_of(self._losses, code, images)
+        return self.in_chunks(self._losses, code, images).mean()
 
     def _losses(self, code: Tensor, images: Tensor) -> Tensor:
         errors = (self.decode(code) - images.to(code.device)).square().mean(dim=(1, 2, 3))

@@ -1,20 +1,33 @@
 """What a pretraining method defines."""
 
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from crl_lightning.augment import ViewsConfig
 from crl_lightning.augment.views import spare_keys
 from crl_lightning.data import Corpus, PretrainDataModule, UnlabeledDataModule
+from crl_lightning.data.inputs import Inputs
 from crl_lightning.data.pretraining import HostViews, tensor_of
+from crl_lightning.data.text.documents import Documents
 from crl_lightning.errors import require
 from crl_lightning.evaluation.representation import Contrast
 from crl_lightning.losses import LossName
 from crl_lightning.methods.trainable import Trainable
-from crl_lightning.networks import Encoder
+from crl_lightning.networks import Encoder, TextEncoder
 from crl_lightning.optim import OptimizerConfig
+
+_USUAL_ENCODER = {"cpu": "small_cnn", "cuda": "resnet18"}
+
+
+class TextDefaults(NamedTuple):
+    """What a method trains on text, and for how long, unless the user says."""
+
+    encoder: str
+    epochs: int
 
 
 class Method(Trainable):
@@ -26,6 +39,8 @@ class Method(Trainable):
     datamodule_class: ClassVar[type[PretrainDataModule]] = UnlabeledDataModule
     views_per_image: ClassVar[int | None] = None  # by default the DataModule's
     default_views: ClassVar[dict[str, Any]] = {}  # for the settings that the user leaves open
+    takes_images: ClassVar[bool] = True
+    text_defaults: ClassVar[TextDefaults | None] = None  # None if it takes no text
     loss: LossName = "logistic"
     norm_limit: float | None = None  # the longest that `project` can return, if that is known
     _keys: Tensor | None = None
@@ -40,6 +55,32 @@ class Method(Trainable):
         super().__init__(encoder, optimizer, sync_batchnorm)
         require(temperature > 0, f"method.temperature is {temperature}; use a positive number.")
         self.temperature = float(temperature)
+
+    @classmethod
+    def build(cls, encoder: Encoder, optimizer: OptimizerConfig, **options: Any) -> "Method":
+        """The method for the kind of data that `encoder` takes."""
+        cls._check_kind(isinstance(encoder, TextEncoder))
+        return cls(encoder=encoder, optimizer=optimizer, **options)
+
+    @classmethod
+    def suggestions(cls, inputs: Inputs, size: int | None, accelerator: str) -> dict[str, Any]:
+        """Its `default_network` for images of the asked `size` or their own, or its `text_defaults`."""
+        cls._check_kind(isinstance(inputs, Documents))
+        if cls.text_defaults is not None and isinstance(inputs, Documents):
+            return cls.text_defaults._asdict()
+        usual = _USUAL_ENCODER[accelerator]
+        size = inputs.usual_size(usual, accelerator, size)
+        assert size is not None
+        return {"encoder": usual} | cls.default_network(size, accelerator)
+
+    @classmethod
+    def _check_kind(cls, is_text: bool) -> None:
+        require(
+            cls.text_defaults is not None or not is_text,
+            f"{cls.__name__} needs images. For text, use --method quick_thoughts, latent_class "
+            "or masked.",
+        )
+        require(cls.takes_images or is_text, f"{cls.__name__} needs text. Use another --method.")
 
     @classmethod
     def default_network(cls, image_size: int, accelerator: str) -> dict[str, Any]:
@@ -68,6 +109,8 @@ class Method(Trainable):
     def datamodule(self, corpus: Corpus, **options: Any) -> PretrainDataModule:
         """A DataModule that gives the batches `compute_loss` expects."""
         options["views"] = (options.get("views") or ViewsConfig()).filled(self.default_views)
+        if options.get("image_size") is None:
+            options.setdefault("form", self.encoder.form)
         if self.views_per_image is not None:
             options.setdefault("views_per_image", self.views_per_image)
         return self.datamodule_class(corpus, **options)
@@ -88,6 +131,17 @@ class Method(Trainable):
             return self.compute_loss(tensor_of(views))
         finally:
             self._keys = None
+
+    def in_chunks(self, losses: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        """`losses(*inputs)` of inputs [N, ...], in the encoder's chunks if it has any.
+
+        `losses` may run twice, and must treat each example alone.
+        """
+        size = self.encoder.chunk_size
+        if size is None:
+            return losses(*inputs)
+        chunks = zip(*(tensor.split(size) for tensor in inputs), strict=True)
+        return torch.cat([checkpoint(losses, *chunk, use_reentrant=False) for chunk in chunks])
 
     def adapt_to(self, data: PretrainDataModule) -> None:
         """Call `adapt`, if the method has one."""

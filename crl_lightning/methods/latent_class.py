@@ -10,13 +10,15 @@ from crl_lightning.errors import require
 from crl_lightning.evaluation.representation import Contrast
 from crl_lightning.losses import LossName, latent_class_loss
 from crl_lightning.losses.precision import loss_space
-from crl_lightning.methods.base import Method
+from crl_lightning.methods.base import Method, TextDefaults
 from crl_lightning.networks import Encoder, projection_head
 from crl_lightning.optim import OptimizerConfig
 
 
 class LatentClass(Method):
     """An anchor against a block from its own group and blocks from groups drawn at random.
+
+    In text, a group is a document, and its members are sentences.
 
     Args:
         encoder: The network to train.
@@ -34,6 +36,7 @@ class LatentClass(Method):
     """
 
     datamodule_class = LatentClassDataModule
+    text_defaults = TextDefaults("bag", epochs=4)
 
     def __init__(
         self,

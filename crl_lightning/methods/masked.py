@@ -7,10 +7,12 @@ from torch import Tensor
 
 from crl_lightning.augment.config import SMALL_IMAGE_SIZE
 from crl_lightning.augment.randomness import derive_keys
-from crl_lightning.errors import require
+from crl_lightning.errors import UserError, require
 from crl_lightning.evaluation.reconstruction import Reconstruction
+from crl_lightning.methods.base import Method
+from crl_lightning.methods.masked_text import MaskedText
 from crl_lightning.methods.reconstructor import Reconstructor
-from crl_lightning.networks import Encoder
+from crl_lightning.networks import Encoder, TextEncoder
 from crl_lightning.networks.decoders import PatchDecoder
 from crl_lightning.networks.patches import (
     encode_visible,
@@ -28,26 +30,31 @@ _BORROWED = "The method predicts each patch's pattern; its mean and contrast are
 class Masked(Reconstructor):
     """The encoder sees only the visible patches, and the loss only the hidden ones.
 
+    For a text encoder, `build` gives a `MaskedText`.
+
     Args:
         encoder: The ViT to train.
         optimizer: The optimiser and its schedule.
-        mask_ratio: The share of the patches that is hidden.
+        mask_ratio: The share that is hidden; by default 0.75 of patches, and 0.15 of tokens.
         decoder_width: A multiple of 4; by default two thirds of the encoder's.
         decoder_depth: Its blocks; by default two thirds of the encoder's, and at most 8.
         normalize_targets: Whether each hidden patch is standardised by its own mean and variance.
     """
 
+    text_defaults = MaskedText.text_defaults
+
     def __init__(
         self,
         encoder: Encoder,
         optimizer: OptimizerConfig | None = None,
-        mask_ratio: float = 0.75,
+        mask_ratio: float | None = None,
         decoder_width: int | None = None,
         decoder_depth: int | None = None,
         normalize_targets: bool = True,
     ) -> None:
         super().__init__(encoder, optimizer)
         self.save_hyperparameters(ignore="encoder", logger=False)
+        mask_ratio = 0.75 if mask_ratio is None else mask_ratio
         require(0 < mask_ratio < 1, f"method.mask_ratio is {mask_ratio}; use above 0 and below 1.")
         self.patch, self.normalize_targets = patch_size(encoder), normalize_targets
         grid, vit = encoder.image_size // self.patch, encoder.backbone
@@ -65,6 +72,19 @@ class Masked(Reconstructor):
         self.decoder = PatchDecoder(inputs, grid, 3 * self.patch**2, width, depth)
 
     @classmethod
+    def build(cls, encoder: Encoder, optimizer: OptimizerConfig, **options: Any) -> Method:
+        if not isinstance(encoder, TextEncoder):
+            return super().build(encoder, optimizer, **options)
+        given = {
+            name: value
+            for name, value in options.items()
+            if value is not None and value is not True
+        }
+        for name in given.keys() - {"mask_ratio"}:
+            raise UserError(f"method.{name} is for images. Leave it out.")
+        return MaskedText(encoder, optimizer, **given)
+
+    @classmethod
     def default_network(cls, image_size: int, accelerator: str) -> dict[str, Any]:
         small = image_size <= SMALL_IMAGE_SIZE
         patch = max(2, round(image_size / 8)) if small else 8 if image_size <= 128 else 16
@@ -77,7 +97,8 @@ class Masked(Reconstructor):
 
     @classmethod
     def initialize(cls, encoder: Encoder) -> None:
-        set_sine_positions(encoder)
+        if not isinstance(encoder, TextEncoder):
+            set_sine_positions(encoder)
 
     def compile_networks(self) -> None:
         self.encoder.get_submodule("backbone.blocks").compile()
@@ -98,7 +119,7 @@ class Masked(Reconstructor):
         return mean, ((pixels - mean).square().mean(dim=2, keepdim=True) + 1e-6).sqrt()
 
     def compute_loss(self, views: Tensor) -> Tensor:
-        return self.mean_of(self._losses, views.flatten(0, 1), self.keys_of(views))
+        return self.in_chunks(self._losses, views.flatten(0, 1), self.keys_of(views)).mean()
 
     def _losses(self, images: Tensor, keys: Tensor) -> Tensor:
         _, predictions, pixels = self.predict(images, keys)

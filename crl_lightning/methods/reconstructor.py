@@ -1,10 +1,6 @@
 """What the methods that restore an image share."""
 
-from collections.abc import Callable
-
-import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from crl_lightning.data.supervised import COLORS_KEPT
 from crl_lightning.evaluation.reconstruction import Reconstruction
@@ -25,15 +21,3 @@ class Reconstructor(Method):
 
     def project(self, features: Tensor) -> Tensor:
         return loss_space(features, normalize=True)
-
-    def mean_of(self, losses: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        """The mean of `losses(*inputs)` [N], in the encoder's chunks if it has any.
-
-        `losses` may run twice, and must treat each image alone.
-        """
-        size = self.encoder.chunk_size
-        if size is None:
-            return losses(*inputs).mean()
-        chunks = zip(*(tensor.split(size) for tensor in inputs), strict=True)
-        parts = [checkpoint(losses, *chunk, use_reentrant=False) for chunk in chunks]
-        return torch.cat(parts).mean()

@@ -3,10 +3,15 @@
 from crl_lightning.networks.backbones import Stem, build_encoder, default_stem
 from crl_lightning.networks.encoder import Encoder, evaluating, to_float
 from crl_lightning.networks.heads import projection_head
+from crl_lightning.networks.text.encoder import TextEncoder
+from crl_lightning.networks.text.form import Form, TextForm
 
 __all__ = [
     "Encoder",
+    "Form",
     "Stem",
+    "TextEncoder",
+    "TextForm",
     "build_encoder",
     "default_stem",
     "evaluating",

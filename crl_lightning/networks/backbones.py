@@ -10,6 +10,7 @@ from crl_lightning.errors import UserError, brief, require
 from crl_lightning.imports import call_code, import_class
 from crl_lightning.networks import timm_models, torchvision_models
 from crl_lightning.networks.encoder import Encoder
+from crl_lightning.networks.text import models as text_models
 
 Stem = Literal["small", "standard"]
 LINEAR, _LINEAR_WIDTH = "linear", 128
@@ -20,26 +21,30 @@ _WEIGHT_ARGUMENTS = {"weights", "pretrained", "checkpoint_path"}
 
 def is_class_path(name: str) -> bool:
     """Whether an encoder is the user's own code."""
-    return "." in name and not name.startswith(_LIBRARIES)
+    return "." in name and not name.startswith((*_LIBRARIES, text_models.PREFIX))
 
 
 def is_pretrained(name: str) -> bool:
     """Whether an encoder's name asks for published weights."""
-    return name.startswith(_LIBRARIES) and ("." in name or name.count(":") > 1)
+    tagged = name.startswith(_LIBRARIES) and ("." in name or name.count(":") > 1)
+    return tagged or name.startswith(text_models.PREFIX)
 
 
 def library_model(name: str) -> timm_models.TimmModel | torchvision_models.TorchvisionModel | None:
     """The model of timm or torchvision that `name` means, if it means one."""
-    if name in ("small_cnn", LINEAR) or is_class_path(name):
+    if name in ("small_cnn", LINEAR) or is_class_path(name) or text_models.is_text_model(name):
         return None
     if name.startswith(timm_models.PREFIX):
         return timm_models.TimmModel(name)
     return torchvision_models.TorchvisionModel(name)
 
 
-def default_stem(name: str, image_size: int) -> Stem | None:
+def default_stem(name: str, image_size: int | None) -> Stem | None:
     """For an untrained ResNet: its own stem shrinks an image fourfold, too much for a small one."""
-    if name.removeprefix(torchvision_models.PREFIX) not in torchvision_models.RESNETS:
+    if (
+        image_size is None
+        or name.removeprefix(torchvision_models.PREFIX) not in torchvision_models.RESNETS
+    ):
         return None
     return "small" if image_size <= SMALL_IMAGE_SIZE else "standard"
 
@@ -79,10 +84,27 @@ def linear_encoder(image_size: int, width: int = _LINEAR_WIDTH) -> Encoder:
 
 
 def build_encoder(
-    name: str, image_size: int, stem: Stem | None = None, args: Mapping[str, Any] | None = None
+    name: str,
+    image_size: int | None = None,
+    stem: Stem | None = None,
+    args: Mapping[str, Any] | None = None,
+    texts: text_models.Texts | None = None,
 ) -> Encoder:
-    """`small_cnn`, `linear`, a model of torchvision or timm, or a class path, built with `args`."""
+    """A built-in encoder, a model of a library, or a module's class path, built with `args`.
+
+    A text encoder has no `image_size`. If it is new, `texts` gives what its tokenizer is fitted to.
+    """
     args, usual = args or {}, default_stem(name, image_size)
+    if text_models.is_text_model(name):
+        require(image_size is None, f"{name} encodes text, and the data is images.")
+        try:
+            return text_models.build_text_encoder(name, args, texts)
+        except UserError:
+            raise
+        except (TypeError, ValueError) as error:
+            raise UserError(f"Cannot build {name}: {brief(error)}. Check encoder_args.") from error
+    require(image_size is not None, f"{name} needs an image_size.")
+    assert image_size is not None
     if name == "small_cnn":
         require(not args, f"{name} takes no encoder_args. Leave them out.")
         return Encoder(small_cnn(), image_size, channels_last=True)
@@ -128,6 +150,8 @@ def standalone_code(
             "    layers, inputs = [*layers, conv, nn.BatchNorm2d(width), nn.ReLU()], width",
             f"model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(){last})",
         ]
+    if text_models.is_text_model(name):
+        return None if classes else text_models.text_code(name, args)
     if name == LINEAR:
         layer = f"nn.Linear({3 * image_size**2}, {args.get('width', _LINEAR_WIDTH)}, bias=False)"
         lines = ["import torch", "from torch import nn"]

@@ -1,15 +1,19 @@
 """A backbone together with what its input must look like."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from crl_lightning.errors import UserError, brief, require
 from crl_lightning.networks.chunks import activation_bytes, in_chunks
+
+if TYPE_CHECKING:
+    from crl_lightning.networks.text.form import Form
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
@@ -74,6 +78,9 @@ class Encoder(nn.Module):
     split: Any = None  # the `SplitRecord` of its pretraining, where known, for a probe to keep
     undecayed: tuple[Tensor, ...] = ()  # weights that are exempt from decay, besides 1-D ones
     chunk_size: int | None = None  # the most images whose activations are held at once
+    has_spare_weights = False  # whether some may get no gradient, which DDP must be told
+    pace = 1.0  # multiplies the rate that is chosen for it by default
+    form: "Form"  # what it takes
     _frozen = False
 
     def __init__(
@@ -85,7 +92,7 @@ class Encoder(nn.Module):
         std: Sequence[float] = IMAGENET_STD,
     ) -> None:
         super().__init__()
-        self.image_size = int(image_size)
+        self.form = self.image_size = int(image_size)
         self._layout = torch.channels_last if channels_last else torch.contiguous_format
         self.backbone = backbone.cpu()
         if channels_last:
@@ -101,6 +108,41 @@ class Encoder(nn.Module):
             return torch.cat([self._features(chunk) for chunk in images.split(self.chunk_size)])
         return self._features(images)
 
+    @property
+    def device(self) -> torch.device:
+        """Where it computes."""
+        return self.mean.device
+
+    def describe(self, name: str, args: Mapping[str, Any]) -> tuple[str, Mapping[str, Any]]:
+        """The name and the arguments that build it again, given those that built it."""
+        return name, args
+
+    def prepared(self, inputs: Tensor) -> Tensor:
+        """A batch as it is stored -> what `forward` takes."""
+        return to_float(inputs)
+
+    def samples(self, count: int) -> Tensor:
+        """Fixed inputs with both coarse and fine detail."""
+        seeded, size = torch.Generator().manual_seed(0), self.image_size
+        shapes = F.interpolate(torch.rand(count, 3, 4, 4, generator=seeded), size, mode="bilinear")
+        return shapes.lerp(torch.rand(shapes.shape, generator=seeded), 0.2)
+
+    def largest_input(self) -> Tensor:
+        """One input that needs as much memory as any in training."""
+        return self.mean.expand(3, self.image_size, self.image_size)
+
+    def preprocessing(self) -> dict[str, Any]:
+        """How to make the backbone's input, for an export's description."""
+        mean, std = ([round(x, 7) for x in t.flatten().tolist()] for t in (self.mean, self.std))
+        return {
+            "steps": "upright RGB; largest central square; resize; divide by 255; (x - mean) / std",
+            "size": self.image_size,
+            "interpolation": "bilinear, antialiased",
+            "mean": mean,
+            "std": std,
+            "input": "images: float32 [batch, 3, size, size]",
+        }
+
     def normalized(self, images: Tensor) -> Tensor:
         """The backbone's input, on its device."""
         normalized = (images.to(self.mean.device) - self.mean).div_(self.std)
@@ -111,8 +153,7 @@ class Encoder(nn.Module):
 
     def activation_bytes(self) -> float:
         """An estimate of the memory that training needs for each image, in the current autocast."""
-        image = self.mean.expand(3, self.image_size, self.image_size)
-        return activation_bytes(copy.deepcopy(self)._features, image)
+        return activation_bytes(copy.deepcopy(self)._features, self.largest_input())
 
     def compile(self, *args: Any, **options: Any) -> None:
         """Compile the backbone in place, which keeps the weights' names, and serves any chunk."""

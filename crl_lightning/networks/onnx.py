@@ -25,6 +25,7 @@ class _WithHead(nn.Module):
 
 def to_onnx(encoder: Encoder, head: nn.Module | None) -> bytes:
     """Normalised `images` of any batch size -> `features` and, with a head, `logits`."""
+    require(isinstance(encoder.form, int), "ONNX is for image encoders. Use --format safetensors.")
     require(
         find_spec("onnxscript") and find_spec("onnxruntime"),
         "ONNX needs two more packages: pip install onnxscript onnxruntime",

@@ -14,6 +14,7 @@ from torch import Tensor
 from crl_lightning.data.catalog import Catalog
 from crl_lightning.data.images import central_square
 from crl_lightning.data.sources.listing import UNLABELED
+from crl_lightning.data.text.documents import Documents
 from crl_lightning.errors import UserError
 from crl_lightning.evaluation.features import Features
 from crl_lightning.evaluation.watch import Check
@@ -21,7 +22,7 @@ from crl_lightning.networks.encoder import to_uint8
 
 MAP_POINTS, MAP_CLASSES, _MAP_DIMENSIONS = 600, 10, 20
 QUERIES, NEIGHBORS, VIEWED = 8, 6, 8
-_LARGEST_SIDE, _SMALLEST_JPEG = 96, 48
+_LARGEST_SIDE, _SMALLEST_JPEG, _EXCERPT = 96, 48, 140
 
 
 def _encode(pixels: np.ndarray) -> str:
@@ -46,8 +47,15 @@ class Gallery:
         order = np.unique(catalog.hashes[check.features.rows.numpy()], return_index=True)[1]
         features = check.features.select(torch.from_numpy(order))
         features = features._replace(values=F.normalize(features.values - features.values.mean(0)))
-        shown = {"map": _map(features, catalog), "neighbors": self._neighbors(features, catalog)}
-        if check.views is not None:
+        shown: dict[str, Any] = {
+            "map": _map(features, catalog),
+            "neighbors": self._neighbors(features, catalog),
+        }
+        if check.filled:
+            shown["filled"] = check.filled
+        if isinstance(check.views, list):
+            shown["sentences"] = check.views[:VIEWED]
+        elif check.views is not None:
             pixels = to_uint8(check.views[:, :VIEWED]).transpose(0, 1).numpy()
             shown["views"] = [[_encode(view) for view in example] for example in pixels]
         if (pictures := check.reconstructions) is not None:
@@ -67,10 +75,15 @@ class Gallery:
         ]
 
     def card(self, catalog: Catalog, row: int) -> dict[str, Any]:
-        """An image's label, name and thumbnail."""
-        images, label = catalog.images, catalog.labels[row]
-        name = images.name(row) if self._names is None else str(self._names[row])
+        """An example's label and name, and its thumbnail or its first words."""
+        inputs, label = catalog.inputs, catalog.labels[row]
+        name = inputs.name(row) if self._names is None else str(self._names[row])
         card = {"label": "" if label == UNLABELED else catalog.classes[label], "name": name}
+        if isinstance(inputs, Documents):
+            with suppress(UserError):
+                card["text"] = " ".join(inputs.text(row)[:_EXCERPT].split())
+            return card
+        images = catalog.images
         if side := min(int(images.sizes[row].min()), _LARGEST_SIDE):
             with suppress(UserError):  # a file that has gone must not end a run that has its pixels
                 if (key := (catalog.name, row)) not in self._thumbnails:

@@ -41,6 +41,8 @@ HEALTH = {
     "uniformity": "Evenness over the sphere; 0 is collapse, about -4 even",
     "explained": "Share of the variance that reconstructions explain; 0 is a constant answer",
     "reconstruction_error": "Their mean squared error",
+    "perplexity": "Perplexity at masked tokens of held-out documents",
+    "filled": "Share of those tokens that are guessed right",
     "active": "Share of the sparse code's units that an image turns on",
 }
 LADDER = {
@@ -66,12 +68,13 @@ COMPARED = {
     "bound/best/CE_bound": "Bound on all classes, best temperature",
     "health/rankme": "Effective rank (RankMe)",
     "health/retrieval": "Positives found",
+    "health/perplexity": "Held-out perplexity",
     "health/explained": "Variance explained by reconstructions",
     "train/images_per_s": "Images a second",
 }
 _SHARES = re.compile(
     r"top[15]|balanced|err_.*|avg_.*|tau.*|top1_error.*|retrieval|dead_dimensions|accuracy|gain"
-    r"|explained|active"
+    r"|explained|active|filled"
 )
 
 
@@ -212,6 +215,7 @@ CURVES = {
             _lines("health/", {"explained": "variance explained", "active": "active units"}),
             span=(0, 1),
         ),
+        Curves("Held-out perplexity", "lower is better", {"monitor/health/perplexity": "masked"}),
     ],
     "Regularisation": [
         Curves(
@@ -240,6 +244,16 @@ CURVES = {
 def reference_title(name: str) -> str:
     """What a chart's dashed line is."""
     return "noise" if name.endswith("noise") else "chance"
+
+
+def oddities(values: Mapping[str, Any]) -> str:
+    """What in the text needed special care, if anything did."""
+    titles = {
+        "data/empty": "Empty documents, skipped",
+        "data/one_sentence": "Documents of one sentence, which has no neighbour",
+        "data/long": "Sentences so long that they count as several",
+    }
+    return " ".join(f"{title}: {values[n]:,}." for n, title in titles.items() if values.get(n))
 
 
 def standing(values: Mapping[str, Any]) -> str:

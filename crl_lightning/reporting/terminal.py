@@ -12,6 +12,7 @@ from crl_lightning.reporting.glossary import (
     CERTIFICATES,
     PRETRAINED_START,
     certificate_caveats,
+    oddities,
     show,
     standing,
 )
@@ -43,7 +44,13 @@ def print_results(summary: Mapping[str, Any]) -> None:
     elif "step" in summary:
         say("No scores: the data has no usable labels. Give --labeled, or run crl probe later.")
     if skipped := summary.get("data/unreadable"):
-        say(f"Unreadable images that were skipped: {skipped:,}")
+        say(f"Unreadable inputs that were skipped: {skipped:,}")
+    if odd := oddities(summary):
+        say(odd)
+    if "health/perplexity" in summary:
+        before = summary.get("untrained/health/perplexity")
+        now = f"Held-out perplexity: {summary['health/perplexity']:,.1f}"
+        say(now + (f", from {before:,.1f}" if before else ""))
     if "regularization/held_out" in summary:
         say(standing(summary))
     if "health/explained" in summary:

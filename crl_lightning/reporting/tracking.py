@@ -12,9 +12,10 @@ from PIL import Image
 from pytorch_lightning.loggers import WandbLogger
 
 from crl_lightning.errors import UserError, brief
-from crl_lightning.evaluation.reconstruction import Pictures
+from crl_lightning.evaluation.watch import Check
 from crl_lightning.networks.backbones import is_class_path
 from crl_lightning.networks.encoder import to_uint8
+from crl_lightning.networks.text.models import PREFIX as HUGGING_FACE
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +47,7 @@ class WandbConfig:
         name: The run's display name.
         mode: By default online when logged in, and otherwise offline.
         images: Whether to send reconstructions, which show your images, at each check.
+        texts: Whether to send filled-in examples, which quote your text, at each check.
     """
 
     project: str | None = None
@@ -53,6 +55,7 @@ class WandbConfig:
     name: str | None = None
     mode: Literal["online", "offline", "disabled"] | None = None
     images: bool = False
+    texts: bool = False
 
 
 def public_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -73,6 +76,8 @@ def _without_places(name: str) -> str:
     """A library's model as it is named, or a class without the file that holds it."""
     if is_class_path(name):
         return name.rpartition(".")[2]
+    if name.startswith(HUGGING_FACE):  # a folder, or a repository that may be private
+        return HUGGING_FACE
     return ":".join(name.split(":")[:2])  # what follows a second colon is a folder or a repository
 
 
@@ -185,12 +190,22 @@ def wandb_logger(
                 on_finish(logger.step, not logger.broken)
 
 
-def log_reconstructions(loggers: Sequence[object], pictures: Pictures, step: int) -> None:
-    """Send one picture: the originals, above what the encoder saw, above what was restored."""
-    grid = to_uint8(pictures.images).transpose(1, 2).flatten(2, 3).flatten(0, 1)
-    for logger in (logger for logger in loggers if isinstance(logger, _Logger)):
-        image = import_wandb().Image(Image.fromarray(grid.numpy()), caption=pictures.caption)
-        logger.log_metrics({"monitor/reconstructions": image}, step)
+def log_examples(loggers: Sequence[object], config: WandbConfig, check: Check) -> None:
+    """Send what `check` shows of the user's data, as far as they have asked for that."""
+    wandb, row = import_wandb(), {}
+    if config.images and (pictures := check.reconstructions):
+        grid = to_uint8(pictures.images).transpose(1, 2).flatten(2, 3).flatten(0, 1)
+        picture = wandb.Image(Image.fromarray(grid.numpy()), caption=pictures.caption)
+        row["monitor/reconstructions"] = picture
+    if config.texts and check.filled:
+        lines = [
+            ["".join(text if guess is None else f"{text}[{guess}]" for text, guess in passage)]
+            for passage in check.filled
+        ]
+        row["monitor/filled"] = wandb.Table(["each masked token, and then [its guess]"], lines)
+    for logger in loggers:
+        if row and isinstance(logger, _Logger):
+            logger.log_metrics(row, check.step)
 
 
 def describe(logger: WandbLogger) -> str:

@@ -114,14 +114,15 @@ class PretrainConfig:
     """Pretrain an encoder, watch its scores and bounds, and probe it at the end.
 
     Args:
-        data: Images: a folder, a .csv, .tsv, .npz or .npy file, tar shards, or torchvision:NAME.
+        data: Images or text: a folder, a .csv, .tsv, .jsonl, .npz or .npy file, tar shards, or
+            torchvision:NAME.
             By default scikit-learn's digits.
         labeled: Labelled images to score on; by default the labels of the data, if it has any.
         out: The run's folder; by default a new one under runs/. A run that is there is resumed.
         method: The method's name and its options.
         encoder: small_cnn, linear, a torchvision model, timm:NAME, or a class path. A tag adds
             weights, as in timm:resnet18.a1_in1k. By default small_cnn on a CPU and resnet18 on a
-            GPU, or a ViT if the method needs one.
+            GPU, or a ViT if the method needs one. For text: bag, gru, transformer or hf:NAME.
         encoder_args: Arguments for the encoder's constructor.
         stem: A ResNet's first layers; by default small up to 64 pixels.
         image_size: The side of the views; by default the images' own, up to 64 on a CPU and 224
@@ -135,6 +136,7 @@ class PretrainConfig:
         freeze_batchnorm: Whether the encoder's BatchNorm keeps its statistics; by default, if the
             encoder is a pretrained one of timm or torchvision.
         init_from: A run or a checkpoint whose weights, split and settings this run starts from.
+        encoding: That of text files and tables; by default UTF-8.
     """
 
     data: str | None = None
@@ -160,6 +162,7 @@ class PretrainConfig:
     freeze_batchnorm: bool | None = None
     init_from: str | None = None
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    encoding: str | None = None
 
     def __post_init__(self) -> None:
         _at_least(self, batch_size=2, epochs=0, max_steps=0, devices=1)
@@ -172,10 +175,12 @@ class FromRunConfig:
 
     Args:
         run: A run's folder or checkpoint.
-        data: Images: a folder, a .csv, .tsv, .npz or .npy file, tar shards, or torchvision:NAME.
+        data: Images or text: a folder, a .csv, .tsv, .jsonl, .npz or .npy file, tar shards, or
+            torchvision:NAME.
         out: Where to write.
         batch_size: Images a forward pass on each device.
         devices: Processes on each node; by default every GPU, or one on a CPU.
+        encoding: That of text files and tables; by default UTF-8.
     """
 
     run: str | None = None
@@ -184,6 +189,7 @@ class FromRunConfig:
     batch_size: int | None = None
     devices: int | None = None
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
+    encoding: str | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         _at_least(self, batch_size=1, devices=1)

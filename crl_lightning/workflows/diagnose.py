@@ -116,7 +116,9 @@ def _diagnose_run(
     source = source_run(config)
     encoders = source.encoders(backbone)
     method, earlier = restore_method(source, encoders.trained)
-    catalog = open_catalog(source.labeled_data if data is None else data)
+    if data is None:
+        data, config.encoding = source.labeled_data, config.encoding or source.encoding
+    catalog = open_catalog(data, encoding=config.encoding)
     corpus = load_corpus(
         catalog,
         catalog if catalog.classes and config.data else None,

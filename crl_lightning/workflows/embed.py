@@ -36,7 +36,7 @@ def embed(
     encoder: nn.Module | None = None,
     **settings: Any,
 ) -> Path:
-    """Write the encoder's features of every readable image, in input order, to an `.npz` file.
+    """Write the encoder's features of every readable input, in input order, to an `.npz` file.
 
     Args:
         run: A run's folder or checkpoint, or the `Run` that `pretrain` returned.
@@ -50,7 +50,9 @@ def embed(
     with in_full_precision(chosen) as hardware:
         out = output_file(chosen.out, ".npz", _holds_embeddings, "embeddings")
         trained = source.encoder(encoder)
-        catalog = open_catalog(datasets.get("data", cast(str, chosen.data)))
+        catalog = open_catalog(
+            datasets.get("data", cast(str, chosen.data)), encoding=chosen.encoding
+        )
         writer = partial(_writing, out, catalog, trained.width)
         launch(Inference(trained, catalog, chosen, hardware, writer), hardware)
     return out
@@ -90,12 +92,12 @@ def _writing(out: Path, catalog: Catalog, width: int) -> Iterator[Sink]:
 
 
 def _descriptions(catalog: Catalog, rows: np.ndarray) -> dict[str, np.ndarray]:
-    images, arrays = catalog.images, {}
-    paths = [images.path(row) for row in rows.tolist()]
+    inputs, arrays = catalog.inputs, {}
+    paths = [inputs.path(row) for row in rows.tolist()]
     if any(paths):
         arrays["paths"] = np.array([path or "" for path in paths])
-    if len(rows) < len(images.items) and not all(paths):  # or nothing would tell whose a row is
-        arrays["rows"] = images.indices[rows]
+    if len(rows) < len(inputs.items) and not all(paths):  # or nothing would tell whose a row is
+        arrays["rows"] = inputs.indices[rows]
     if catalog.classes:
         arrays |= {"labels": catalog.labels[rows], "classes": np.array(catalog.classes)}
     return arrays

@@ -5,51 +5,52 @@ import io
 import json
 import os
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import safetensors.torch
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 import crl_lightning
-from crl_lightning.data.images import ScoringTransform
+from crl_lightning.data.forms import scoring_transform
 from crl_lightning.errors import UserError, brief, require
 from crl_lightning.files import atomic_write, write_text
 from crl_lightning.imports import OBJECT
 from crl_lightning.networks import Encoder
 from crl_lightning.networks.backbones import standalone_code
 from crl_lightning.networks.onnx import onnx_runner, to_onnx
+from crl_lightning.networks.text.folder import as_folder
 from crl_lightning.reporting import terminal
 from crl_lightning.workflows.run import Run
 
-Format = Literal["safetensors", "state_dict", "onnx"]
+Format = Literal["safetensors", "state_dict", "onnx", "transformers"]
 _SUFFIXES: dict[str, Format] = {".safetensors": "safetensors", ".onnx": "onnx"}
-_SUFFIXES |= {".pt": "state_dict", ".pth": "state_dict"}
+_SUFFIXES |= {".pt": "state_dict", ".pth": "state_dict", "": "transformers"}
 _TOLERANCE = 1e-4
 _MAKER = "crl_lightning"
 
 
 class _Export(NamedTuple):
-    """The file's bytes, what the JSON says of them, and a model that was loaded from them."""
+    """The file's bytes or the folder's, what the JSON says of them, and a model that was loaded from them."""
 
-    content: bytes
+    content: bytes | dict[str, bytes]
     facts: dict[str, Any]
     model: Callable[[Tensor], list[Tensor]]
 
 
 def load(
     run: str | os.PathLike[str], encoder: nn.Module | None = None
-) -> tuple[Encoder, ScoringTransform]:
-    """A run's encoder, in eval mode, and the transform that makes its input from an image.
+) -> tuple[Encoder, Callable[[Any], Tensor]]:
+    """A run's encoder, in eval mode, and the transform that makes its input from one example.
 
     Args:
         run: A run's folder or checkpoint.
         encoder: The module, if the run's cannot be rebuilt from its class path.
     """
     trained = Run(run).encoder(encoder)
-    return trained, ScoringTransform(trained.image_size)
+    return trained, scoring_transform(trained.form)
 
 
 def export(
@@ -65,41 +66,49 @@ def export(
     Args:
         run: A run's folder or checkpoint.
         out: The file. Its description goes beside it, with .json added to the name.
-        format: By default from the file's suffix: .safetensors, .pt, .pth or .onnx.
+        format: By default from the file's suffix: .safetensors, .pt, .pth or .onnx. With none,
+            it is a folder for the library transformers.
         head: Whether to include the classifier of a probe or a fine-tuning.
         encoder: The module, if the run's cannot be rebuilt from its class path.
     """
     source, path = Run(run), Path(out).expanduser()
     kind = format or _SUFFIXES.get(path.suffix.lower())
-    require(kind in _SUFFIXES.values(), "Give --format safetensors, state_dict or onnx.")
     require(
-        _SUFFIXES.get(path.suffix.lower(), kind) == kind,
+        kind in _SUFFIXES.values(), "Give --format safetensors, state_dict, onnx or transformers."
+    )
+    require(
+        not path.suffix or _SUFFIXES.get(path.suffix.lower(), kind) == kind,
         f"{path.name} is no name for the format {kind}. Change the suffix or --format.",
     )
-    beside = _description_path(path)
+    beside = _description_path(path, kind == "transformers")
     trained, classifier = source.encoder(encoder), source.classifier if head else None
     layer = classifier and classifier.head
     if kind == "onnx":
         content = to_onnx(trained, layer)
         outputs = ["features", "logits"][: 1 + bool(layer)]
         candidates = iter([_Export(content, {"outputs": outputs}, onnx_runner(content))])
+    elif kind == "transformers":
+        candidates = iter([_Export(*as_folder(trained, layer))])
     else:
         candidates = _as_weights(source, trained, layer, kind == "safetensors")
     made, error = _first_faithful(candidates, trained, layer)
     facts = {
         _MAKER: crl_lightning.__version__,
         "format": kind,
-        "preprocessing": _preprocessing(trained),
+        "preprocessing": trained.preprocessing(),
         "features": trained.width,
         "classes": classifier and classifier.classes,
         "step": source.stage.step,
         "used_labels": source.split.used_labels,
         "largest_difference": error,
     }
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with atomic_write(path) as file:
-        file.write(made.content)
-        file.flush()  # a full disk must show before the old description goes
+    files = made.content if isinstance(made.content, dict) else {"": made.content}
+    with ExitStack() as stack:  # no file takes its place until all are written
+        for name, content in files.items():
+            (path / name).parent.mkdir(parents=True, exist_ok=True)
+            file = stack.enter_context(atomic_write(path / name))
+            file.write(content)
+            file.flush()  # a full disk must show before the old description goes
         write_text(beside, json.dumps(facts | made.facts, indent=2) + "\n")
     terminal.say(
         f"Saved {path} and {beside.name}. Its outputs are the run's to within {error:.1g}."
@@ -109,9 +118,12 @@ def export(
     return path
 
 
-def _description_path(path: Path) -> Path:
+def _description_path(path: Path, is_folder: bool) -> Path:
     """Where the JSON goes, if neither file would replace anything but an earlier export."""
-    require(path.name and not path.is_dir(), f"{path} is a folder. Give --out a file name.")
+    require(
+        path.name and (is_folder or not path.is_dir()),
+        f"{path} is a folder. Give --out a file name.",
+    )
     beside = path.with_name(f"{path.name}.json")
     try:
         ours = _MAKER in json.loads(beside.read_bytes())
@@ -122,20 +134,6 @@ def _description_path(path: Path) -> Path:
     return beside
 
 
-def _preprocessing(encoder: Encoder) -> dict[str, Any]:
-    def numbers(values: Tensor) -> list[float]:
-        return [round(value, 7) for value in values.flatten().tolist()]
-
-    return {
-        "steps": "upright RGB; largest central square; resize; divide by 255; (x - mean) / std",
-        "size": encoder.image_size,
-        "interpolation": "bilinear, antialiased",
-        "mean": numbers(encoder.mean),
-        "std": numbers(encoder.std),
-        "input": "images: float32 [batch, 3, size, size]",
-    }
-
-
 def _as_weights(
     source: Run, trained: Encoder, head: nn.Linear | None, safe: bool
 ) -> Iterator[_Export]:
@@ -143,6 +141,10 @@ def _as_weights(
     spec = source.checkpoint["encoder"]
     described = spec["name"], spec["image_size"], spec["stem"], spec["args"]
     own = trained.backbone.state_dict()
+    require(
+        spec["name"].startswith(OBJECT) or standalone_code(*described),
+        "A transformer exports as a folder. Give --out a name without a suffix.",
+    )
 
     def exported(lines: list[str] | None, model: nn.Module, state: dict[str, Any]) -> _Export:
         state = {
@@ -194,14 +196,12 @@ def _first_faithful(
     candidates: Iterator[_Export], trained: Encoder, head: nn.Linear | None
 ) -> tuple[_Export, float]:
     """The first that gives the run's outputs at two batch sizes, and its largest difference."""
-    seeded, size = torch.Generator().manual_seed(0), trained.image_size
-    shapes = F.interpolate(torch.rand(4, 3, 4, 4, generator=seeded), size, mode="bilinear")
-    images = shapes.lerp(torch.rand(shapes.shape, generator=seeded), 0.2)
-    features = trained(images)
+    inputs = trained.samples(4)
+    features = trained(inputs)
     wanted = {"features": features, "logits": head and head(features)}
     cause = ""
     for made in candidates:
-        batches = ((images - trained.mean) / trained.std).split(3)
+        batches = trained.normalized(inputs).contiguous().split(3)
         try:
             found = [torch.cat(parts) for parts in zip(*map(made.model, batches), strict=True)]
         except Exception as error:  # such as a batch size that the graph has fixed

@@ -84,9 +84,9 @@ def _finetune(
     if config.layer_decay is None:
         config.layer_decay = _LAYER_DECAY if stage.step or stage.warm else 1.0
     gentle = (stage.warm and start.base.outside) or not batch_norms(encoder)
-    config.optimizer = config.optimizer.completed(slower=4 if gentle else 1)
+    config.optimizer = config.optimizer.completed(slower=(4 if gentle else 1) / encoder.pace)
     stored, rates = start.stored(spec), (config.layer_decay, config.label_smoothing)
-    supply = encoder.image_size, hardware, _EPOCHS, config.label_fraction
+    supply = encoder, hardware, _EPOCHS, config.label_fraction
     classes, facts = len(corpus.labeled.classes), {}
     if config.unlabeled is None:
         data = start.datamodule(corpus, *supply)
@@ -168,5 +168,6 @@ class _FineTuning(Fitting[FinetuneConfig, FineTune]):
             self.data.unlabeled.corpus if isinstance(self.data, RegularizedDataModule) else corpus
         )
         counts = {"data/labels": len(corpus.pretrain_rows), "data/unreadable": unreadable(read)}
+        counts |= corpus.labeled.inputs.oddities(module.encoder.form)
         certified = after.certificates(head, self.outside, self.config.certificate)
         return {**scores, **after.facts, **counts, **certified}

@@ -23,7 +23,6 @@ from crl_lightning.distributed import gather_objects
 from crl_lightning.errors import require
 from crl_lightning.methods.trainable import Trainable
 from crl_lightning.networks.encoder import batch_norms
-from crl_lightning.networks.timm_models import PREFIX as TIMM
 from crl_lightning.signals import Stopped
 from crl_lightning.workflows.config import PretrainConfig, SupervisedConfig
 from crl_lightning.workflows.hardware import COMPILE_AFTER_VIEWS, Hardware, can_compile, global_rank
@@ -74,7 +73,7 @@ class Fitting(Generic[C, M]):
     def facts(self, what: str, name: str | None = None) -> dict[str, str]:
         """What to print at the start. `what` is trained, on the encoder of that `name`."""
         config, data, start = self.config, self.data, self.output.resume_step
-        spec = self.output.stored["encoder"]
+        spec, about = self.output.stored["encoder"], data.describe()
         stem = f" with the {spec['stem']} stem" if spec["stem"] else ""
         norms = batch_norms(self.module.encoder)
         frozen = ", BatchNorm frozen" * bool(norms and not norms[0].training)
@@ -82,16 +81,15 @@ class Fitting(Generic[C, M]):
         epochs = round(self.steps / data.steps_per_epoch, 1)
         rate = f"{config.optimizer.name} at {config.optimizer.peak_rate(data.batch_size):.3g}"
         return {
-            "data": f"{len(data.sampler.rows):,} of {len(data.corpus.data):,} images "
-            f"in {config.data}",
+            "data": f"{about['amount']} in {config.data}",
             "labels": describe_labels(data.corpus),
-            "model": f"{what}, {name or spec['name']}{stem}, {data.image_size} px{frozen}",
+            "model": f"{what}, {name or spec['name']}{stem}, {about['form']}{frozen}",
             "views": config.views.describe(),
             "training": f"{length} ({epochs:g} epochs), {rate}"
             + (f", resuming from step {start:,}" if start else ""),
             "hardware": f"{self.hardware}, {'compiled' if self.compiled else 'not compiled'}, "
             f"{data.worker_count(self.hardware.accelerator, self.hardware.ranks)} workers, "
-            f"images {data.feed.store.place}",
+            f"{about['place']}",
         }
 
     def fit(
@@ -138,8 +136,7 @@ class Fitting(Generic[C, M]):
         )
         require(len(set(seen)) == 1, "The nodes hold different data. Give each the same files.")
         trainer = self.hardware.trainer(
-            # Some of timm's models keep layers that serve only their classifier.
-            unused_parameters=bool(self.outside) or stored["encoder"]["name"].startswith(TIMM),
+            unused_parameters=bool(self.outside) or self.module.encoder.has_spare_weights,
             max_steps=self.steps,
             max_epochs=-1,
             callbacks=callbacks,

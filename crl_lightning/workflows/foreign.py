@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -12,8 +12,10 @@ from crl_lightning.data.record import SplitRecord
 from crl_lightning.errors import require
 from crl_lightning.files import plain
 from crl_lightning.imports import OBJECT
+from crl_lightning.methods import usual_method
 from crl_lightning.networks import Encoder, Stem, build_encoder, default_stem
 from crl_lightning.networks.backbones import is_class_path, is_pretrained, library_model
+from crl_lightning.networks.text.models import Texts
 from crl_lightning.networks.weights import describe_names, load_weights, weights_digest
 from crl_lightning.workflows.config import PretrainConfig, SupervisedConfig
 from crl_lightning.workflows.formats import upgrade_settings
@@ -21,7 +23,9 @@ from crl_lightning.workflows.output import announce
 from crl_lightning.workflows.run import Run, Stage, describe_encoder
 
 
-def run_of_encoder(config: SupervisedConfig, backbone: nn.Module | None, usual_size: int) -> Run:
+def run_of_encoder(
+    config: SupervisedConfig, backbone: nn.Module | None, usual_size: int | None, texts: Texts
+) -> Run:
     """That of `config.encoder`, whose size and stem `config` then holds."""
     name, weights = str(config.encoder), config.weights
     if weights is not None:
@@ -34,7 +38,7 @@ def run_of_encoder(config: SupervisedConfig, backbone: nn.Module | None, usual_s
     config.image_size = size = config.image_size or usual_size
     usual = default_stem(name, size)
     config.stem = config.stem or ("standard" if usual and weights else usual)
-    encoder = _built(name, size, config.stem, config.encoder_args, backbone, config.seed)
+    encoder = _built(name, size, config.stem, config.encoder_args, backbone, config.seed, texts)
     if weights is not None and (left := load_weights(encoder.backbone, Path(weights))):
         announce({"left out": f"{describe_names(left)}, which the encoder does not use"})
     warm = bool(weights) or is_pretrained(name) or is_class_path(name)
@@ -60,16 +64,17 @@ def reinitialized(source: Run, config: SupervisedConfig) -> Run:
 
 def _built(
     name: str,
-    size: int,
+    size: int | None,
     stem: Stem | None,
     args: Mapping[str, Any],
     backbone: nn.Module | None,
     seed: int,
+    texts: Texts | None = None,
 ) -> Encoder:
     torch.manual_seed(seed)
     if backbone is not None:
-        return Encoder(copy.deepcopy(backbone), size)
-    return build_encoder(name, size, stem, args)
+        return Encoder(copy.deepcopy(backbone), cast(int, size))
+    return build_encoder(name, size, stem, args, texts)
 
 
 def _as_run(
@@ -83,6 +88,7 @@ def _as_run(
     config = PretrainConfig(
         encoder=name, encoder_args=args, stem=stem, image_size=encoder.image_size
     )
+    config.method = {"name": usual_method(encoder)}
     config.freeze_batchnorm = is_pretrained(name) or outside is not None
     config.views, run = config.views.for_size(encoder.image_size), Run(name)
     run.checkpoint = {

@@ -39,7 +39,7 @@ def output_file(out: str | None, suffix: str, is_ours: Callable[[Path], bool], w
 @contextmanager
 def in_full_precision(config: FromRunConfig) -> Iterator[Hardware]:
     """The frame of a command whose numbers others will use, so fp32 unless the user says."""
-    require(config.data is not None, "There are no images. Give --data.")
+    require(config.data is not None, "There is no data. Give --data.")
     trainer = replace(config.trainer, precision=config.trainer.precision or "32-true")
     with command(config.devices, trainer) as hardware:
         yield hardware
@@ -47,8 +47,8 @@ def in_full_precision(config: FromRunConfig) -> Iterator[Hardware]:
 
 def skipped_note(catalog: Catalog, written: int) -> str:
     """The end of a line that reports `written` rows."""
-    skipped = len(catalog.images.items) - written
-    return f"; skipped {skipped:,} unreadable image(s)" * bool(skipped)
+    skipped = len(catalog.inputs.items) - written
+    return f"; skipped {skipped:,} unusable {catalog.inputs.ledger.noun[:-1]}(s)" * bool(skipped)
 
 
 @dataclass
@@ -76,7 +76,7 @@ class _Streamer(pl.LightningModule):
         return scoring_loader(
             catalog,
             np.arange(len(catalog)),
-            self.encoder.image_size,
+            self.encoder.form,
             self.device.type,
             config.batch_size,
             config.trainer.workers,

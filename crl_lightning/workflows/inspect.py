@@ -48,7 +48,7 @@ def inspect(
     request = Request.read(config, settings)
     path = _choose_file(out, request.sources)
     hardware = Hardware.choose(request.config.devices, request.config.trainer)
-    catalogs = [open_catalog(source, thorough=True) for source in request.sources]
+    catalogs = [open_catalog(source, True, request.config.encoding) for source in request.sources]
     surveys = [Survey.of(catalog) for catalog in catalogs]
     problems = [
         problem for pair in zip(catalogs, surveys, strict=True) for problem in _problems(*pair)
@@ -100,7 +100,7 @@ def _choose_file(out: str | os.PathLike[str] | None, sources: list[Any]) -> Path
 
 def _problems(catalog: Catalog, survey: Survey) -> list[str]:
     problems = []
-    if len(survey.unreadable) > catalog.images.ledger.limit:
+    if len(survey.unreadable) > catalog.inputs.ledger.limit:
         problems.append(
             f"A run would stop: more than 10 images of {catalog.name}, and more than 1%, are "
             "unreadable. Repair or remove them."

@@ -39,7 +39,7 @@ def predict(
     encoder: nn.Module | None = None,
     **settings: Any,
 ) -> Path:
-    """Write the likeliest classes of every readable image, in input order, to a CSV file.
+    """Write the likeliest classes of every readable input, in input order, to a CSV file.
 
     Args:
         run: The folder or checkpoint of a probe or a fine-tuning, or the `Run` that it returned.
@@ -57,7 +57,9 @@ def predict(
                 f"{source.path} has no classifier. Fit one with crl probe or crl finetune, and "
                 "give its --out."
             )
-        catalog = open_catalog(datasets.get("data", cast(str, chosen.data)))
+        catalog = open_catalog(
+            datasets.get("data", cast(str, chosen.data)), encoding=chosen.encoding
+        )
         if out.exists() and os.path.exists(catalog.name) and out.samefile(catalog.name):
             raise UserError(f"{out} is the data itself. Choose another --out.")
         writer = partial(_writing, out, catalog, classifier, chosen.top)
@@ -73,7 +75,7 @@ def _holds_predictions(path: Path) -> bool:
 @contextmanager
 def _writing(out: Path, catalog: Catalog, classifier: Classifier, top: int) -> Iterator[Sink]:
     out.parent.mkdir(parents=True, exist_ok=True)
-    images, classes = catalog.images, [as_text(name) for name in classifier.classes]
+    inputs, classes = catalog.inputs, [as_text(name) for name in classifier.classes]
     top, written = min(top, len(classes)), 0
     endings = ["", *(f"_{place}" for place in range(2, top + 1))]
     with atomic_write(out) as file:
@@ -87,7 +89,7 @@ def _writing(out: Path, catalog: Catalog, classifier: Classifier, top: int) -> I
                 *(t.tolist() for t in (features.rows, choices, chances)), strict=True
             ):
                 cells = [(classes[index], f"{p:.6g}") for index, p in zip(*best, strict=True)]
-                name = as_text(images.path(row) or images.name(row))
+                name = as_text(inputs.path(row) or inputs.name(row))
                 lines.append([name, *(cell for pair in cells for cell in pair)])
             file.write(csv_bytes(lines))
             written += len(lines)

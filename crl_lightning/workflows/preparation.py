@@ -136,13 +136,19 @@ class Request:
         """Read and split the data."""
         ancestry = self.ancestry
         if self.earlier and self.earlier.knew_copies_by_bytes:
-            self.use([open_catalog(source).by_bytes() for source in self.sources])
+            self.use(
+                [
+                    open_catalog(each, encoding=self.config.encoding).by_bytes()
+                    for each in self.sources
+                ]
+            )
         return load_corpus(
             self.data,
             self.labeled,
             use_groups=self.method_class.datamodule_class.uses_groups,
             split_seed=self.config.split_seed,
             inherited=SplitRecord.from_state_dict(ancestry["split"]) if ancestry else None,
+            encoding=self.config.encoding,
         )
 
     def completed(self, corpus: Corpus, hardware: Hardware) -> PretrainConfig:
@@ -150,7 +156,7 @@ class Request:
         pipeline = None if self.pipeline is None else self.user_pipeline
         return complete(self.config, corpus, hardware, pipeline)
 
-    def encoder(self, chosen: PretrainConfig) -> tuple[Encoder, dict[str, Any]]:
+    def encoder(self, chosen: PretrainConfig, corpus: Corpus) -> tuple[Encoder, dict[str, Any]]:
         """The encoder before this run's first step, and the checkpoint's entry for it."""
         name, args = cast(str, chosen.encoder), chosen.encoder_args
         size = cast(int, chosen.image_size)
@@ -162,7 +168,7 @@ class Request:
         if self.backbone is not None:
             encoder = Encoder(copy.deepcopy(self.backbone), size).train()
         else:
-            encoder = build_encoder(name, size, chosen.stem, args)
+            encoder = build_encoder(name, size, chosen.stem, args, corpus.training_texts)
             if not is_pretrained(name) and not is_class_path(name):
                 self.method_class.initialize(encoder)
         return encoder, describe_encoder(encoder, name, chosen.stem, args)

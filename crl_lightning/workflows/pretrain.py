@@ -39,7 +39,7 @@ def pretrain(config: PretrainConfig | str | os.PathLike[str] | None = None, **se
         chosen = request.completed(corpus, hardware)
         chosen.out = choose_folder(chosen.out, chosen.method["name"].rpartition(".")[2])
         torch.manual_seed(chosen.seed)
-        encoder, spec = request.encoder(chosen)
+        encoder, spec = request.encoder(chosen, corpus)
         if chosen.freeze_batchnorm:
             encoder.freeze_batchnorm()
         chosen.optimizer = complete_optimizer(chosen, encoder)
@@ -47,12 +47,15 @@ def pretrain(config: PretrainConfig | str | os.PathLike[str] | None = None, **se
         origin = request.parent and _inherit(method, request.parent)
         data = method.datamodule(
             corpus,
-            image_size=encoder.image_size,
+            image_size=chosen.image_size,
             batch_size=chosen.batch_size,
             views=replace(chosen.views, albumentations=request.pipeline),
             seed=chosen.seed,
             workers=chosen.trainer.workers,
             preload=chosen.trainer.cache,
+        )
+        data.batch_size = chosen.batch_size = chosen.batch_size or data.usual_batch_size(
+            hardware.ranks
         )
         indescribable = spec["name"].startswith(OBJECT) and not chosen.init_from
         stored: dict[str, Any] = {"encoder": spec, "ancestry": request.ancestry}

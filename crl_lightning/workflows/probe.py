@@ -13,6 +13,7 @@ from torch import nn
 from crl_lightning.callbacks import ClassifierMonitor, LastCheckpoint
 from crl_lightning.data.corpus import check_classes
 from crl_lightning.data.embeddings import read_embeddings
+from crl_lightning.data.forms import describe_form
 from crl_lightning.distributed import copy_from_rank_zero
 from crl_lightning.evaluation.embeddings import OUTSIDE, Embeddings
 from crl_lightning.evaluation.verdict import verdict_alone
@@ -78,7 +79,7 @@ def probe(
         )
         trained, stored = assessment.encoders.trained, start.stored(base.checkpoint["encoder"])
         if chosen.protocol == "sgd":
-            data = start.datamodule(corpus, trained.image_size, hardware, _EPOCHS)
+            data = start.datamodule(corpus, trained, hardware, _EPOCHS)
             chosen.optimizer = chosen.optimizer.completed()
         start.source = None  # which frees its checkpoint
         del base
@@ -90,7 +91,7 @@ def probe(
                 launch(job, hardware)
             elif not output.finished:
                 what = {"run": chosen.run} if chosen.run else {"encoder": chosen.encoder}
-                labels = {"size": f"{trained.image_size} px", "labels": describe_labels(corpus)}
+                labels = {"size": describe_form(trained.form), "labels": describe_labels(corpus)}
                 announce({**what, **labels, "hardware": hardware})
                 launch(partial(_solve, assessment, output), hardware)
             return conclude(output.folder, output.finished)

@@ -41,7 +41,7 @@ class Regularizer(NamedTuple):
         source = cast(str, config.unlabeled) if start.unlabeled is None else start.unlabeled
         catalog = labeled.labeled
         if not is_same_source(source, catalog):
-            catalog = open_catalog(source)
+            catalog = open_catalog(source, encoding=config.encoding)
         config.unlabeled = catalog.name
         corpus = load_corpus(
             catalog,
@@ -75,7 +75,7 @@ def describe(config: FinetuneConfig, data: RegularizedDataModule) -> dict[str, s
     if rule.threshold is not None:
         form = f"kept under {rule.threshold:g}, from a weight of {rule.weight:g}"
     return {
-        "unlabelled": f"{len(unlabeled.sampler.rows):,} of {len(unlabeled.corpus.data):,} images "
+        "unlabelled": f"{unlabeled.describe()['amount']} "
         f"in {config.unlabeled}, {unlabeled.batch_size} a step",
         "their loss": f"{config.method['name']}, {form}; {config.unlabeled_views.describe()}",
     }

@@ -79,6 +79,7 @@ def misfit(error: RuntimeError) -> str:
 
 def describe_encoder(untrained: Encoder, name: str, stem: str | None, args: Any) -> dict[str, Any]:
     """A checkpoint's `encoder` entry: how to rebuild the network, and where it started."""
+    name, args = untrained.describe(name, args)
     if model := library_model(name):
         name, args = model.without_weights(args)
     return {
@@ -223,6 +224,11 @@ class Run:
         """The images that this run was scored on."""
         config = self.checkpoint["config"]
         return config.get("labeled") or config["data"]
+
+    @property
+    def encoding(self) -> str | None:
+        """That of the text files that it read."""
+        return self.checkpoint.get("config", {}).get("encoding")
 
     @property
     def classifier(self) -> Classifier | None:

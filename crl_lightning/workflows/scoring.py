@@ -86,6 +86,7 @@ class Assessment:
         for prefix, measured in (("", check.scores), ("untrained/", judge.untrained or {})):
             scores |= {prefix + k: v for k, v in measured.items() if k.startswith("health/")}
         scores["data/unreadable"] = unreadable(self.corpus)
+        scores |= self.corpus.data.inputs.oddities(self.encoders.trained.form)
         if self.stage.warm and self.stage.has_baseline:
             scores["untrained/pretrained"] = True
         if global_rank() == 0:
@@ -125,7 +126,7 @@ class Assessment:
     def _probe(self, encoder: Encoder) -> tuple[Fitted, Reported, pl.Trainer]:
         data = LabeledDataModule(
             self.corpus,
-            image_size=encoder.image_size,
+            form=encoder.form,
             batch_size=self.batch_size,
             workers=self.workers,
         )
@@ -159,7 +160,7 @@ class Assessment:
         if made is not None and made.step == step and judge.untrained:
             return made
         trained, untrained = (encoder.to(self.device.device) for encoder in self.encoders)
-        watch = Watch(self.corpus, trained.image_size, training and training.positives, self.device)
+        watch = Watch(self.corpus, trained.form, training and training.positives, self.device)
         if step and not judge.untrained:
             judge.remember(start := watch.check(0, untrained))
             findings.note_untrained(start)

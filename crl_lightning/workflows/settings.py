@@ -16,7 +16,7 @@ from crl_lightning.data.catalog import source_name
 from crl_lightning.data.sources import Source, is_path
 from crl_lightning.errors import UserError, require
 from crl_lightning.files import plain
-from crl_lightning.methods import METHODS, Method, method_class
+from crl_lightning.methods import METHODS, Method, method_class, usual_method
 from crl_lightning.networks import Encoder
 from crl_lightning.workflows.config import FinetuneConfig, FromRunConfig, PretrainConfig
 from crl_lightning.workflows.run import Run, misfit
@@ -170,7 +170,7 @@ def source_run(config: FromRunConfig) -> Run:
 def build_method(config: PretrainConfig | FinetuneConfig, encoder: Encoder) -> Method:
     """The method that `config` names, around `encoder`."""
     options = dict(config.method)
-    return method_class(options.pop("name"))(encoder=encoder, optimizer=config.optimizer, **options)
+    return method_class(options.pop("name")).build(encoder, config.optimizer, **options)
 
 
 def take_head(method: Method, parent: Run) -> bool:
@@ -190,7 +190,7 @@ def restore_method(source: Run, encoder: Encoder) -> tuple[Method, PretrainConfi
     stored = source.pretraining
     config = parse_settings(PretrainConfig, stored["config"])
     if stored["state_dict"] is None:  # no head was trained with these weights
-        config.method = {"name": DEFAULT_METHOD, "output_dim": None}
+        config.method = {"name": usual_method(encoder), "output_dim": None}
     method = build_method(config, encoder)
     try:
         method.load_state_dict((stored["state_dict"] or {}) | encoder.state_dict(prefix="encoder."))

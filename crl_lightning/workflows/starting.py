@@ -19,10 +19,11 @@ from crl_lightning.data.supervised import COLORS_KEPT, with_labels
 from crl_lightning.errors import require
 from crl_lightning.files import plain
 from crl_lightning.imports import OBJECT, class_path
+from crl_lightning.networks import Encoder
 from crl_lightning.networks.backbones import library_model
 from crl_lightning.workflows import inheritance
 from crl_lightning.workflows.config import FinetuneConfig, Precision, SupervisedConfig
-from crl_lightning.workflows.defaults import affordable_epochs, usual_size
+from crl_lightning.workflows.defaults import affordable_epochs
 from crl_lightning.workflows.folder import settings_of_a_false_start
 from crl_lightning.workflows.foreign import reinitialized, run_of_encoder
 from crl_lightning.workflows.hardware import Hardware
@@ -111,21 +112,27 @@ class Start(Generic[C]):
         wanted = self.earlier is None or (again and bool(place or config.encoder))
         if config.run and wanted:
             self.source = source_run(config)
-            config.data = config.data or self.source.labeled_data
+            if not config.data:
+                config.data = self.source.labeled_data
+                config.encoding = config.encoding or self.source.encoding
             self.source.encoders(self.backbone)  # its mistakes should not wait for a long scan
         elif wanted:
             library_model(str(config.encoder))
         require(config.data is not None, "There are no labelled images. Give --data.")
         self.data = catalog = open_catalog(
-            cast(str, config.data) if self.data is None else self.data
+            cast(str, config.data) if self.data is None else self.data, encoding=config.encoding
         )
-        if config.encoder and wanted:
-            size = config.image_size or usual_size(catalog, config.encoder, hardware.accelerator)
-            self.source = run_of_encoder(config, self.backbone, size)
+        config.data, foreign = catalog.name, config.encoder and wanted
+        inherited = None if foreign else SplitRecord.from_state_dict(self.ancestry["split"])
+        corpus = load_corpus(catalog, catalog, split_seed=config.split_seed, inherited=inherited)
+        if foreign:
+            size = catalog.inputs.usual_size(
+                str(config.encoder), hardware.accelerator, config.image_size
+            )
+            self.source = run_of_encoder(config, self.backbone, size, corpus.training_texts)
         if reinitialize and self.source:
             self.source = reinitialized(self.source, config)
-        config.data, inherited = catalog.name, SplitRecord.from_state_dict(self.ancestry["split"])
-        return load_corpus(catalog, catalog, split_seed=config.split_seed, inherited=inherited)
+        return corpus
 
     @property
     def ancestry(self) -> dict[str, Any]:
@@ -145,7 +152,7 @@ class Start(Generic[C]):
     def datamodule(
         self,
         corpus: Corpus,
-        size: int,
+        encoder: Encoder,
         hardware: Hardware,
         epochs: int,
         fraction: float = 1.0,
@@ -156,15 +163,17 @@ class Start(Generic[C]):
         Unless the user says, training takes so many `epochs`, within limits.
         """
         config, images = self.config, len(with_labels(corpus, fraction).pretrain_rows)
-        config.batch_size = config.batch_size or default_batch_size(images, hardware.ranks)
+        config.batch_size = config.batch_size or default_batch_size(
+            images, hardware.ranks, corpus.labeled.inputs.largest_batch
+        )
         if config.epochs is None and config.max_steps is None:
             enough = math.ceil(_FEWEST_STEPS / max(1, images // config.batch_size))
             config.epochs = max(affordable_epochs(epochs, images, hardware.accelerator), enough)
         config.trainer = replace(config.trainer, precision=cast(Precision, hardware.precision))
-        views = self.views("views", size, forced=COLORS_KEPT)
+        views = self.views("views", encoder.image_size, forced=COLORS_KEPT)
         data = build(
             corpus,
-            image_size=size,
+            form=encoder.form,
             label_fraction=fraction,
             views=views,
             batch_size=config.batch_size,
@@ -176,7 +185,7 @@ class Start(Generic[C]):
         return data
 
     def views(
-        self, section: str, size: int, forced: Settings, usual: Settings | None = None
+        self, section: str, size: int | None, forced: Settings, usual: Settings | None = None
     ) -> ViewsConfig:
         """Complete that section of `config`: from the pretraining's, and the user's `views`.
 
@@ -185,6 +194,8 @@ class Start(Generic[C]):
         config, given = self.config, self.given
         if self.earlier is None:
             own = inheritance.views_after(self.base.pretraining["config"], given) | forced
+            for stated in (given.get("views"), given.get(section)):
+                _parse(type(config), {"views": stated}).views.check_for(size)
             layers = own, given.get("views") or {}, given.get(section) or {}
             chosen = _parse(type(config), merge(*({"views": layer} for layer in layers))).views
         else:

@@ -8,7 +8,7 @@ from crl_lightning.callbacks import Monitor, StopOnPlateau
 from crl_lightning.evaluation.verdict import Verdict
 from crl_lightning.evaluation.watch import Check, method_setting
 from crl_lightning.methods import Method
-from crl_lightning.reporting.tracking import log_reconstructions
+from crl_lightning.reporting.tracking import log_examples
 from crl_lightning.workflows.config import PretrainConfig
 from crl_lightning.workflows.fitting import Fitting
 from crl_lightning.workflows.output import announce
@@ -25,8 +25,8 @@ class Pretraining(Fitting[PretrainConfig, Method]):
 
             def follow(verdict: Verdict, check: Check | None) -> None:
                 findings.follow(verdict, check)
-                if config.wandb.images and check is not None and check.reconstructions:
-                    log_reconstructions(loggers, check.reconstructions, check.step)
+                if check is not None:
+                    log_examples(loggers, config.wandb, check)
 
             monitor = Monitor(config.monitor.every_n_steps, follow, self.warm)
             watching: list[pl.Callback] = [monitor] * config.monitor.enabled

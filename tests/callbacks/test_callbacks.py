@@ -70,7 +70,7 @@ def test_the_monitor_logs_scores_and_bounds_from_step_zero_to_the_last(photos):
     ("images", "size", "views"), [(72, 8, 72), (3000, 32, 64), (3000, 224, 8192)]
 )
 def test_training_between_checks_is_twenty_times_a_checks_images(images, size, views):
-    assert check_interval(images, images, size, views) * views >= 20 * images
+    assert check_interval(images * size**2, images, views * size**2) * views >= 20 * images
 
 
 def test_short_epochs_do_not_bring_more_checks(photos):

@@ -14,13 +14,20 @@ from crl_lightning.data.sources.arrays import ARRAY_SUFFIXES, list_arrays
 from crl_lightning.data.sources.datasets import list_dataset
 from crl_lightning.data.sources.folder import is_image, list_folder, walk
 from crl_lightning.data.sources.listing import Listing
-from crl_lightning.data.sources.manifest import MANIFEST_SUFFIXES, read_manifest
+from crl_lightning.data.sources.manifest import read_manifest
 from crl_lightning.data.sources.shards import is_shard, list_shards
+from crl_lightning.data.sources.tables import TABLE_SUFFIXES, key_column
+from crl_lightning.data.sources.texts import (
+    LINES_SUFFIXES,
+    is_document,
+    list_text_folder,
+    list_text_rows,
+)
 from crl_lightning.errors import UserError, require
 from crl_lightning.imports import OBJECT, class_path
 
 Source = str | os.PathLike[str] | Dataset[Any] | Mapping[str, Dataset[Any]]
-_KINDS = "a folder of images, or a .csv, .tsv, .npz, .npy or .tar file"
+_KINDS = "a folder of images or texts, or a .csv, .tsv, .jsonl, .npz, .npy or .tar file"
 
 
 def is_path(source: object) -> bool:
@@ -41,8 +48,12 @@ def name_of(source: Source) -> str:
     return os.path.abspath(os.path.expanduser(name))
 
 
-def list_source(source: Source) -> Listing:
-    """What a source holds."""
+def list_source(source: Source, encoding: str | None = None) -> Listing:
+    """What a source holds. `encoding` is that of its texts and tables."""
+    try:
+        "a".encode(encoding or "utf-8")
+    except LookupError as error:
+        raise UserError(f"Unknown encoding {encoding}. Use one such as utf-8 or cp1252.") from error
     name = name_of(source)
     if not is_path(source):
         return list_dataset(name, source)
@@ -58,7 +69,10 @@ def list_source(source: Source) -> Listing:
     path = Path(name)
     if path.is_dir():
         files = list(walk(path))
-        shards = [] if any(map(is_image, files)) else list(filter(is_shard, files))
+        documents, images = (sum(map(kind, files)) for kind in (is_document, is_image))
+        shards = [] if images else list(filter(is_shard, files))
+        if not (images or shards) and 2 * documents > len(files):
+            return list_text_folder(path, files, encoding)
         return list_shards(name, path, shards) if shards else list_folder(path, files)
     if is_shard(name):
         matches = [name] if path.exists() else _expand(name)
@@ -67,8 +81,11 @@ def list_source(source: Source) -> Listing:
     require(path.exists(), f"{path} does not exist. Give {_KINDS}.")
     if path.suffix.lower() in ARRAY_SUFFIXES:
         return list_arrays(path)
-    require(path.suffix.lower() in MANIFEST_SUFFIXES, f"{path} is not {_KINDS}. Give one of those.")
-    return read_manifest(path)
+    if path.suffix.lower() in LINES_SUFFIXES:
+        return list_text_rows(path, encoding)
+    require(path.suffix.lower() in TABLE_SUFFIXES, f"{path} is not {_KINDS}. Give one of those.")
+    reader = list_text_rows if key_column(path, encoding) == "text" else read_manifest
+    return reader(path, encoding)
 
 
 def _expand(pattern: str) -> list[str]:

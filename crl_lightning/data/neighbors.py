@@ -1,0 +1,50 @@
+"""Runs of consecutive sentences."""
+
+from typing import Any, cast
+
+import numpy as np
+
+from crl_lightning.data.positives import EXAMPLES, SCORING_EPOCH, Positives
+from crl_lightning.data.pretraining import PretrainDataModule
+from crl_lightning.data.samplers import Sampler, ShuffledSampler
+from crl_lightning.data.text.feed import ABSENT, TextFeed
+from crl_lightning.errors import require
+
+
+class NeighborSampler(ShuffledSampler):
+    """Once an epoch, a run from each of `sentences` but a document's last.
+
+    Its `slots` are consecutive, and those past the document's end are `ABSENT`.
+    """
+
+    def __init__(self, sentences: np.ndarray, firsts: np.ndarray, slots: int) -> None:
+        self.firsts, self.slots = firsts, slots
+        super().__init__(sentences[sentences + 1 < self.ends(sentences)])
+
+    def ends(self, sentences: np.ndarray) -> np.ndarray:
+        """The sentence after the last of each one's document."""
+        return self.firsts[np.searchsorted(self.firsts, sentences, "right")]
+
+    def draw(self, seed: int, epoch: int, index: int, batch_size: int) -> np.ndarray:
+        starts = super().draw(seed, epoch, index, batch_size)
+        runs = starts + np.arange(self.slots)[:, None]
+        return np.where(runs < self.ends(starts), runs, ABSENT)
+
+
+class NeighborDataModule(PretrainDataModule):
+    """ids [`span`, N, L] of consecutive sentences. Other arguments as the base class's."""
+
+    unit = "sentences"
+
+    def __init__(self, *args: Any, span: int = 2, **options: Any) -> None:
+        self.span = span
+        super().__init__(*args, **options)
+
+    def build_sampler(self) -> Sampler:
+        require(isinstance(self.feed, TextFeed), "Only text has neighbouring sentences.")
+        return NeighborSampler(self.examples().rows, cast(TextFeed, self.feed).firsts, self.span)
+
+    def positives(self) -> Positives:
+        sampler = cast(NeighborSampler, self.sampler)
+        pairs = sampler.draw(0, SCORING_EPOCH, 0, EXAMPLES)[:2]
+        return Positives(self.corpus.data, self.feed, pairs, 1, sampler.ends(pairs[0]), self.form)

@@ -1,0 +1,93 @@
+"""The rows of a CSV or TSV file, as people save one."""
+
+import csv
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from operator import itemgetter
+from pathlib import Path
+from typing import TextIO
+
+from crl_lightning.data.sources.listing import SPLIT_NAMES, Declared
+from crl_lightning.errors import UserError, require
+
+TABLE_SUFFIXES = (".csv", ".tsv")
+LONGEST_CELL = 2**24
+_KEYS, _OTHERS = ("path", "text"), ("label", "group", "split")
+_DELIMITERS = ",;\t|"
+_HEADER_SEARCH_LINES = 20
+_SPLITS = {name: int(split) for name, split in {"": Declared.TRAIN, **SPLIT_NAMES}.items()}
+
+
+def key_column(file: Path, encoding: str | None) -> str:
+    """Whether the table lists files by `path`, or holds `text`."""
+    with opened(file, encoding) as text:
+        return _key(_find_header(text, file)[2])
+
+
+def split_named(name: str, file: Path, line: int) -> int:
+    """A `Declared` value."""
+    if (split := _SPLITS.get(name.lower())) is None:
+        raise UserError(f"{file}, line {line}: the split is {name!r}; use train, val or test.")
+    return split
+
+
+@contextmanager
+def opened(file: Path, encoding: str | None) -> Iterator[TextIO]:
+    """The file's lines. Without an `encoding`, it is UTF-8, 16 or 32, marked or not."""
+    with file.open("rb") as stream:
+        found = json.detect_encoding(stream.read(4))
+    limit = csv.field_size_limit(LONGEST_CELL)
+    try:
+        # A file that shows itself to be Unicode is so, whatever the other files are.
+        with file.open(
+            encoding=encoding if found == "utf-8" and encoding else found, newline=""
+        ) as text:
+            yield text
+    except UnicodeDecodeError as error:
+        raise UserError(
+            f"{file} is not {encoding or 'UTF-8 or UTF-16'} text, so its accents are ambiguous. "
+            "Save it as CSV UTF-8, or give its --encoding."
+        ) from error
+    except csv.Error as error:
+        raise UserError(f"{file} is not valid CSV: {error}. Check its quotes.") from error
+    finally:
+        csv.field_size_limit(limit)
+
+
+def records(file: Path, encoding: str | None) -> Iterator[tuple[int, Iterator[str]]]:
+    """Each non-blank row's line number, and its path or text, label, group and split."""
+    with opened(file, encoding) as text:
+        skipped, delimiter, header = _find_header(text, file)
+        width, blanks, names = len(header), [""] * len(header), (_key(header), *_OTHERS)
+        pick = itemgetter(*(header.index(name) if name in header else -1 for name in names))
+        reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=True)
+        for cells in reader:
+            line = skipped + reader.line_num
+            if len(cells) > width and "".join(cells[width:]).strip():
+                raise UserError(
+                    f"{file}, line {line} has more cells than the header. "
+                    f"Put quotes around values that contain {delimiter!r}."
+                )
+            if "".join(cells).strip():
+                yield line, map(str.strip, pick(cells + blanks))
+
+
+def _key(header: Sequence[str]) -> str:
+    return next((key for key in _KEYS if key in header), "")
+
+
+def _find_header(lines: Iterator[str], file: Path) -> tuple[int, str, list[str]]:
+    """Consume `lines` up to the header; return their number, the delimiter and the column names."""
+    for number, line in zip(range(1, _HEADER_SEARCH_LINES + 1), lines, strict=False):
+        for delimiter in _DELIMITERS:
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+            header = [cell.strip().lower() for cell in cells]
+            if key := _key(header):
+                for name in (key, *_OTHERS):
+                    require(header.count(name) < 2, f"{file} has two {name} columns. Keep one.")
+                return number, delimiter, header
+    raise UserError(
+        f"{file} has no `path` column, nor one of `text`. Start it with a header such as "
+        "path,label,group."
+    )

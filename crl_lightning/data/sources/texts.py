@@ -1,0 +1,125 @@
+"""Sources of text: folders of .txt files, and tables or JSON Lines with a `text` field."""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from crl_lightning.data import cache
+from crl_lightning.data.sources.files import Files
+from crl_lightning.data.sources.folder import count_suffixes, interpret
+from crl_lightning.data.sources.listing import (
+    Groups,
+    Items,
+    Listing,
+    Names,
+    Stamp,
+    canonical,
+    group_from,
+    name_from,
+)
+from crl_lightning.data.sources.tables import LONGEST_CELL, opened, records, split_named
+from crl_lightning.errors import UserError, require
+from crl_lightning.files import atomic_write
+
+LINES_SUFFIXES = (".jsonl", ".ndjson")
+_NOTICE = re.compile(r"(readme|licen[cs]e|copying)\.txt", re.IGNORECASE)
+Records = Iterator[tuple[int, Iterable[str]]]
+
+
+class TextItems(Items):
+    """Random access to a source's documents."""
+
+    def text(self, index: int) -> str:
+        """A document. It may raise anything."""
+        raise NotImplementedError
+
+
+class _TextFiles(Files, TextItems):
+    def __init__(self, root: Path, paths: Iterable[str], encoding: str | None) -> None:
+        super().__init__(root, paths)
+        self.encoding = encoding or "utf-8"
+
+    def text(self, index: int) -> str:
+        path = Path(self.path(index))
+        if not path.is_file():  # a pipe or a device might never end
+            raise ValueError("not a file")
+        if path.stat().st_size > LONGEST_CELL:
+            raise ValueError(f"over the limit of {LONGEST_CELL // 2**20} MiB")
+        try:
+            return path.read_text(self.encoding)
+        except UnicodeError as error:
+            raise ValueError(f"not {self.encoding}") from error
+
+
+class _Rows(TextItems):
+    """A table's texts, copied into the cache one after another."""
+
+    def __init__(self, content: cache.Mapped, starts: np.ndarray, lines: np.ndarray) -> None:
+        self._content, self._starts, self._lines = content, starts, lines
+
+    def __len__(self) -> int:
+        return len(self._lines)
+
+    def text(self, index: int) -> str:
+        return self._content.array[slice(*self._starts[index : index + 2])].tobytes().decode()
+
+    def name(self, index: int) -> str:
+        return f"line {self._lines[index]}"
+
+
+def is_document(path: str) -> bool:
+    """Whether a file in a folder is one of its texts."""
+    return path.lower().endswith(".txt") and not _NOTICE.fullmatch(os.path.basename(path))
+
+
+def list_text_folder(root: Path, files: Sequence[str], encoding: str | None) -> Listing:
+    """The documents among `files`, with folders as labels and splits."""
+    paths = list(filter(is_document, files))
+    labels, splits = interpret(paths)
+    others = count_suffixes(file for file in files if not is_document(file))
+    return Listing(_TextFiles(root, paths, encoding), Names.of(labels), splits, ignored=others)
+
+
+def list_text_rows(file: Path, encoding: str | None) -> Listing:
+    """A document for each row of a table, or each line of JSON."""
+    read = _json_lines if file.suffix.lower() in LINES_SUFFIXES else records
+    version = f"{Stamp.of(file, file.stat())} {encoding}".encode()
+    starts, lines, labels, groups, splits = [0], [], [], [], []
+    with cache.entry(str(file), "texts", version) as path:
+        cache.check_room(file.stat().st_size)
+        with cache.writing(), atomic_write(path) as copy:
+            for line, (text, label, group, split) in read(file, encoding):
+                starts.append(starts[-1] + copy.write(text.encode(errors="surrogatepass")))
+                lines.append(line)
+                labels.append(canonical(label))
+                groups.append(canonical(group))
+                splits.append(split_named(split, file, line))
+        require(starts[-1], f"{file} holds no text. Fill in its text field.")
+        content = cache.Mapped(path, 0, np.dtype(np.uint8), (starts[-1],))
+    items = _Rows(content, np.array(starts), np.array(lines))
+    return Listing(items, Names.of(labels), np.array(splits), Groups.of(Names.of(groups)))
+
+
+def _json_lines(file: Path, encoding: str | None) -> Records:
+    with opened(file, encoding) as lines:
+        for number, line in enumerate(lines, 1):
+            if not line.strip():
+                continue
+            try:
+                fields = {name.strip().lower(): value for name, value in json.loads(line).items()}
+                text, label = fields["text"], fields.get("label")
+            except (ValueError, AttributeError, KeyError, RecursionError) as error:
+                raise UserError(
+                    f"{file}, line {number} is not a JSON object with a text field. Give one "
+                    'document a line, as in {"text": "...", "label": "..."}.'
+                ) from error
+            require(
+                isinstance(text, str | None) and not isinstance(label, list | dict),
+                f"{file}, line {number}: text must be a string, and label one string or number.",
+            )
+            split = str(fields.get("split") or "").strip()
+            yield number, (text or "", name_from(label), group_from(fields.get("group")), split)

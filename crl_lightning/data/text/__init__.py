@@ -1,0 +1,1 @@
+"""Documents, their tokens, and batches of them."""

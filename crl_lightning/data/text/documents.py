@@ -1,0 +1,127 @@
+"""The documents of a source, and what identifies them."""
+
+import logging
+import unicodedata
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from crl_lightning.data.inputs import Inputs
+from crl_lightning.data.progress import shown
+from crl_lightning.data.scan import content_hash
+from crl_lightning.data.sources.texts import TextItems
+from crl_lightning.data.text.tokens import Tokens, sentences_of, tokenized
+from crl_lightning.data.unreadable import Ledger
+from crl_lightning.errors import UserError, brief, require
+from crl_lightning.networks import TextForm
+from crl_lightning.networks.text.form import PAD
+from crl_lightning.networks.text.models import NAMES, is_text_model
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Documents(Inputs):
+    """Those that are readable and not `empty`. `sizes` [N] holds their characters.
+
+    `hashes` are of their text, and `likenesses` the same apart from case and spacing.
+    """
+
+    items: TextItems
+    hashes: np.ndarray
+    likenesses: np.ndarray
+    empty: int
+    _tokens: dict[str, Tokens] = field(default_factory=dict)
+
+    largest_batch = 32
+
+    @classmethod
+    def read(cls, name: str, items: TextItems) -> "Documents":
+        """Read each of the source's items once."""
+        ledger, problems = Ledger(name, len(items), "documents"), []
+        facts = np.zeros((len(items), 3), np.int64)
+        for index in shown(iter(range(len(items))), len(items), "Checking documents", False):
+            try:
+                facts[index] = _identify(_clean(items.text(index)))
+            except (OSError, ValueError) as error:
+                problems.append(f"{items.name(index)} ({brief(error)})")
+                if len(problems) > ledger.limit:
+                    break
+        ledger.add(problems)
+        kept = np.flatnonzero(facts[:, 0])
+        require(len(kept), f"Every document of {name} is empty. Add some text.")
+        if empty := len(items) - len(kept) - len(problems):
+            log.warning("Skipping %d empty of %d documents.", empty, len(items))
+        sizes, hashes, likenesses = facts[kept].T
+        return cls(items, kept, sizes, ledger, hashes, likenesses, empty)
+
+    def text(self, row: int) -> str:
+        """A document, as it was when the source was read."""
+        try:
+            text = _clean(self.items.text(self.indices.item(row)))
+            if content_hash(text.encode()) != self.hashes[row]:
+                raise ValueError("its text is another")
+        except (OSError, ValueError) as error:
+            raise UserError(
+                f"{self.name(row)} has changed since this command began ({brief(error)}). "
+                "Run it again."
+            ) from error
+        return text
+
+    def texts(self, rows: np.ndarray) -> Iterator[str]:
+        """Those of `rows`, one at a time."""
+        return map(self.text, rows.tolist())
+
+    def tokens(self, form: TextForm) -> Tokens:
+        """All the documents' tokens, from the cache if they are there."""
+        if form.tokenizer_json not in self._tokens:
+            texts = self.texts(np.arange(len(self)))
+            self._tokens[form.tokenizer_json] = tokenized(
+                self.ledger.name, self.hashes, texts, form
+            )
+        return self._tokens[form.tokenizer_json]
+
+    @property
+    def at_hand(self) -> bool:
+        return True
+
+    def usual_size(self, encoder: str, device: str, asked: int | None) -> None:
+        require(
+            is_text_model(encoder),
+            f"{self.ledger.name} is text, and {encoder} encodes images. Use {NAMES}.",
+        )
+        require(asked is None, "Text has no image_size. Its length is --encoder_args.window.")
+
+    def volume(self, rows: np.ndarray, form: TextForm) -> int:
+        return int(np.diff(self.tokens(form).bounds)[rows].sum())
+
+    def oddities(self, form: TextForm) -> dict[str, int]:
+        tokens = self.tokens(form)
+        single = int((np.diff(tokens.firsts.array) == 1).sum())
+        return {"data/empty": self.empty, "data/one_sentence": single, "data/long": tokens.long}
+
+
+@dataclass(frozen=True)
+class TextTransform:
+    """A document -> its ids [L]. To batch several, fill them on the right with -1."""
+
+    form: TextForm
+
+    def __call__(self, text: str) -> torch.Tensor:
+        sentences = self.form.encode(sentences_of(_clean(text)))
+        return torch.tensor([token for ids in sentences for token in ids] or [PAD])
+
+
+def _clean(text: str) -> str:
+    """The same text, however an editor saved it."""
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    if "\0" in text:
+        raise ValueError("it holds null bytes, as UTF-16 and binary files do")
+    return unicodedata.normalize("NFC", text.strip())
+
+
+def _identify(text: str) -> tuple[int, int, int]:
+    likeness = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+    return len(text), content_hash(text.encode()), content_hash(likeness.encode())

@@ -1,0 +1,108 @@
+"""A source's tokens, made once and mapped from the cache."""
+
+import array
+import hashlib
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+
+from crl_lightning.data import cache
+from crl_lightning.data.progress import shown
+from crl_lightning.files import atomic_write
+from crl_lightning.imports import import_extra
+from crl_lightning.networks import TextForm
+from crl_lightning.networks.text.form import PAD
+
+LONGEST_SENTENCE = 96  # tokens; one that is longer counts as several, and loses none
+_CHARACTERS_AT_ONCE = 2**20
+_FOOTER = 4  # numbers: of tokens, of sentences' bounds, of documents' bounds, of long sentences
+
+
+@dataclass
+class Tokens:
+    """Sentence s is `ids[starts[s]:starts[s + 1]]`, and document d begins with sentence `firsts[d]`.
+
+    `long` counts the sentences that were cut into several.
+    """
+
+    ids: cache.Mapped
+    starts: cache.Mapped
+    firsts: cache.Mapped
+    long: int
+
+    @cached_property
+    def bounds(self) -> np.ndarray:
+        """Where each document starts in `ids`, and then where the last one ends."""
+        return self.starts.array[self.firsts.array]
+
+    def padded(self, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+        """Those spans of `ids`, [N, L], filled on the right to the longest of them."""
+        batch = np.full((len(starts), (ends - starts).max(initial=1)), PAD, np.int32)
+        for row, start, end in zip(batch, starts.tolist(), ends.tolist(), strict=True):
+            row[: end - start] = self.ids.array[start:end]
+        return batch
+
+    def announce(self, rows: np.ndarray) -> None:
+        """Nothing needs fetching."""
+
+    def load(self, rows: np.ndarray) -> np.ndarray:
+        """Whole documents."""
+        return self.padded(self.bounds[rows], self.bounds[rows + 1])
+
+
+def sentences_of(text: str) -> list[str]:
+    """Each but the first starts with a space, as some tokenizers need."""
+    parts = (part.strip() for part in import_extra("sentencex").segment("en", text))
+    return [" " * bool(place) + part for place, part in enumerate(filter(None, parts))]
+
+
+def tokenized(source: str, hashes: np.ndarray, texts: Iterator[str], form: TextForm) -> Tokens:
+    """The tokens of `texts`, which have these `hashes` and are read only if they must be."""
+    import_extra("sentencex")
+    kind = f"tokens {hashlib.sha256(form.tokenizer_json.encode()).hexdigest()}"
+    recipe = f"{version('sentencex')} {LONGEST_SENTENCE}".encode()
+    with cache.entry(source, kind, recipe + hashes.tobytes()) as path:
+        if not path.exists():
+            with cache.writing():
+                _write(path, shown(texts, len(hashes), "Tokenising", False), form)
+        footer = np.fromfile(path, np.int64, offset=path.stat().st_size - 8 * _FOOTER)
+        ids, starts, firsts, long = footer.tolist()
+        return Tokens(
+            cache.Mapped(path, 0, np.dtype(np.int32), (ids,)),
+            cache.Mapped(path, 4 * ids, np.dtype(np.int64), (starts,)),
+            cache.Mapped(path, 4 * ids + 8 * starts, np.dtype(np.int64), (firsts,)),
+            long,
+        )
+
+
+def _write(path: Path, texts: Iterable[str], form: TextForm) -> None:
+    starts, firsts, long = array.array("q", [0]), array.array("q", [0]), 0
+    with atomic_write(path) as file:
+        for documents in _batches(texts):
+            cache.check_room(4 * _CHARACTERS_AT_ONCE)
+            encoded = iter(form.encode([each for document in documents for each in document]))
+            for document in documents:
+                for ids in filter(None, itertools.islice(encoded, len(document))):
+                    file.write(array.array("i", ids))
+                    pieces, start = -(-len(ids) // LONGEST_SENTENCE), starts[-1]
+                    starts.extend(start + len(ids) * (n + 1) // pieces for n in range(pieces))
+                    long += pieces > 1
+                firsts.append(len(starts) - 1)
+        count = starts[-1] + 2 - starts[-1] % 2  # never empty, and what follows is aligned
+        file.write(array.array("i", [PAD] * (count - starts[-1])))
+        file.writelines([starts, firsts, array.array("q", [count, len(starts), len(firsts), long])])
+
+
+def _batches(texts: Iterable[str]) -> Iterator[list[list[str]]]:
+    batch, characters = [], 0
+    for text in texts:
+        batch.append(sentences_of(text))
+        if (characters := characters + len(text)) >= _CHARACTERS_AT_ONCE:
+            yield batch
+            batch, characters = [], 0
+    yield batch

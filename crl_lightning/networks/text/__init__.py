@@ -1,0 +1,1 @@
+"""Encoders of text. Their libraries are imported only when one is built."""

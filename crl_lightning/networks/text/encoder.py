@@ -1,0 +1,98 @@
+"""A text backbone together with its tokenizer."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from crl_lightning.networks.encoder import Encoder, evaluating
+from crl_lightning.networks.text.form import PAD, TextForm
+
+_TOKENS_AT_ONCE = 8192
+
+
+class TextEncoder(Encoder):
+    """ids [N, L], filled on the right with `PAD` -> features [N, `width`].
+
+    A row may be of any length. Its windows' features are averaged, each weighted by its tokens.
+
+    Args:
+        backbone: Maps windows of ids, with their marks, to one vector each.
+        form: The tokenizer and the window.
+    """
+
+    form: TextForm
+    image_size = None  # type: ignore[assignment]
+    description: tuple[str, dict[str, Any]] | None = None
+
+    def __init__(self, backbone: nn.Module, form: TextForm) -> None:
+        nn.Module.__init__(self)
+        self.backbone, self.form = backbone.cpu(), form
+        self.width = self.test_output().shape[1]
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.backbone.parameters()).device
+
+    def describe(self, name: str, args: Mapping[str, Any]) -> tuple[str, Mapping[str, Any]]:
+        return self.description or (name, args)
+
+    def prepared(self, inputs: Tensor) -> Tensor:
+        return inputs
+
+    def windows(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """The windows [W, K] that have tokens, and each one's row and place in it, [W, 2]."""
+        length = min(self.form.room, ids.shape[1])
+        windows = F.pad(ids, (0, -ids.shape[1] % length), value=PAD).unflatten(1, (-1, length))
+        filled = windows[..., 0] != PAD
+        return windows[filled], filled.nonzero()
+
+    def normalized(self, ids: Tensor) -> Tensor:
+        """Windows with the tokenizer's marks around their tokens."""
+        ids, (before, after) = ids.to(self.device, torch.long), self.form.marks
+        ids = torch.cat([ids.new_tensor(before).expand(len(ids), -1), ids], dim=1)
+        ends = (ids != PAD).sum(dim=1, keepdim=True) + torch.arange(len(after), device=ids.device)
+        marks = ids.new_tensor(after).expand(len(ids), -1)
+        return F.pad(ids, (0, len(after)), value=PAD).scatter(1, ends, marks)
+
+    def _features(self, ids: Tensor) -> Tensor:
+        windows, owners = self.windows(ids.to(self.device))
+        if not len(windows):
+            return torch.zeros(len(ids), self.width, device=self.device)
+        # In order of length, a pass wastes little on padding.
+        counts, order = (windows != PAD).sum(dim=1).sort(descending=True, stable=True)
+        windows, rows, lengths = windows[order], owners[order, 0], counts.tolist()
+        parts, first = [], 0
+        while first < len(lengths):
+            last = first + max(1, _TOKENS_AT_ONCE // lengths[first])
+            parts.append(self.backbone(self.normalized(windows[first:last, : lengths[first]])))
+            first = last
+        weighted = torch.cat(parts).float() * counts[:, None]
+        sums = weighted.new_zeros(len(ids), weighted.shape[1]).index_add(0, rows, weighted)
+        return sums / (ids != PAD).sum(dim=1, keepdim=True).clamp(min=1).to(sums.device)
+
+    def samples(self, count: int) -> Tensor:
+        length, kinds = min(self.form.room, 12), self.form.tokenizer.get_vocab_size()
+        ids = (torch.arange(count * length).view(count, length) * 37 + 101) % kinds
+        ids[1::2, 1 + length // 2 :] = PAD
+        return ids.to(self.device)
+
+    def largest_input(self) -> Tensor:
+        return self.samples(1)[0, :1].expand(self.form.room)
+
+    def preprocessing(self) -> dict[str, Any]:
+        return {
+            "steps": "tokenise; encode a window at a time; average the windows by their tokens",
+            "window": self.form.window,
+            "input": "ids: int64 [batch, tokens], filled on the right with -1",
+            "tokenizer": self.form.tokenizer_json,
+        }
+
+    def compile(self, *args: Any, **options: Any) -> None:
+        super().compile(*args, **{"dynamic": True} | options)
+
+    def test_output(self) -> Tensor:
+        with evaluating(self):
+            return self(self.samples(2))

@@ -1,0 +1,56 @@
+"""A transformer as a folder that `transformers` loads unaided."""
+
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from torch import Tensor, nn
+
+from crl_lightning.errors import UserError, require
+from crl_lightning.networks.encoder import Encoder
+from crl_lightning.networks.text.encoder import TextEncoder
+from crl_lightning.networks.text.transformer import Transformer, fetch
+
+CLASSIFIER = "classifier.safetensors"
+_PROBE = "A sentence, with Größe & 猫 in it."
+
+
+def as_folder(
+    encoder: Encoder, head: nn.Linear | None
+) -> tuple[dict[str, bytes], dict[str, Any], Callable[[Tensor], list[Tensor]]]:
+    """The files by name, what to say of them, and the network that `transformers` makes of them."""
+    if not isinstance(encoder, TextEncoder) or not isinstance(encoder.backbone, Transformer):
+        raise UserError(
+            "Only a transformer of text exports as a folder. Give --out a suffix, or --format "
+            "safetensors, state_dict or onnx."
+        )
+    with tempfile.TemporaryDirectory() as name:
+        encoder.backbone.save(Path(name), encoder.form)
+        if head is not None:
+            state = {key: value.contiguous() for key, value in head.state_dict().items()}
+            safetensors.torch.save_file(state, Path(name, CLASSIFIER))
+        loaded, tokenizer, _ = fetch(name)
+        files = {path.name: path.read_bytes() for path in Path(name).iterdir()}
+    again = type(encoder.form)(tokenizer, encoder.form.window)
+    require(
+        (again.encode([_PROBE]), again.marks)
+        == (encoder.form.encode([_PROBE]), encoder.form.marks),
+        "The export fails its check: its tokenizer gives other ids. Nothing was written.",
+    )
+
+    def outputs(ids: Tensor) -> list[Tensor]:
+        features = loaded.eval()(ids)
+        return [features] if head is None else [features, head(features)]
+
+    steps = (
+        "tokenise a window at a time; average last_hidden_state over the attention mask; average "
+        "the windows by their tokens"
+    )
+    facts = {
+        "outputs": ["features", "logits"][: 1 + bool(head)],
+        "preprocessing": {"steps": steps, "window": encoder.form.window},
+        "classifier": head and CLASSIFIER,
+    }
+    return files, facts, outputs

@@ -1,0 +1,97 @@
+"""Text encoders by name."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from torch import nn
+
+from crl_lightning.errors import require
+from crl_lightning.networks.text import layers
+from crl_lightning.networks.text.encoder import TextEncoder
+from crl_lightning.networks.text.form import SPECIAL, TextForm, train_tokenizer
+from crl_lightning.networks.text.transformer import Transformer, fetch
+
+PREFIX = "hf:"
+Texts = Callable[[], Iterable[str]]
+_STORED = "hf"  # in a checkpoint, a published model that is rebuilt from its configuration
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "bag": {"vocabulary": 16384, "width": 256, "window": 512},
+    "gru": {"vocabulary": 16384, "width": 128, "window": 64},
+    "transformer": {"vocabulary": 8192, "width": 128, "window": 128, "depth": 2, "dropout": 0.0},
+}
+_LAYERS = {"bag": layers.Bag, "gru": layers.Recurrent}
+_PACE = {"bag": 16.0, "gru": 8.0, "transformer": 4.0, _STORED: 0.5}
+_PRETRAINED_WINDOW, _HEAD_WIDTH = 128, 64
+NAMES = f"{', '.join(_OPTIONS)} or {PREFIX}NAME"
+
+
+def is_text_model(name: str) -> bool:
+    """Whether an encoder's name is that of a text encoder."""
+    return name in _PACE or name.startswith(PREFIX)
+
+
+def build_text_encoder(name: str, args: Mapping[str, Any], texts: Texts | None) -> TextEncoder:
+    """A new one trains its tokenizer on `texts`. One that a run describes has it in `args`."""
+    if name.startswith(PREFIX):
+        options = _checked(name, {"window": None}, args)
+        backbone, tokenizer, longest = fetch(name.removeprefix(PREFIX))
+        window = options["window"] or min(_PRETRAINED_WINDOW, longest)
+        require(window <= longest, f"{name} takes windows of up to {longest} tokens.")
+        stored = {"window": window, "config": backbone.config, "special": backbone.special}
+        return _described(_STORED, backbone, stored | {"tokenizer": tokenizer})
+    if name == _STORED:
+        require(
+            "config" in args, f"Name a model, as in {PREFIX}distilbert/distilbert-base-uncased."
+        )
+        return _described(name, Transformer.from_config(args["config"], args["special"]), args)
+    options = _checked(name, _OPTIONS[name] | {"tokenizer": None}, args)
+    if options["tokenizer"] is None:
+        require(texts is not None, f"{name} needs texts on which to train its tokenizer.")
+        assert texts is not None
+        options["tokenizer"] = train_tokenizer(texts(), options["vocabulary"], name not in _LAYERS)
+    kinds, width = _kinds(options), options["width"]
+    if name in _LAYERS:
+        return _described(name, _LAYERS[name](kinds, width), options)
+    config = {
+        "model_type": "bert",
+        "vocab_size": kinds,
+        "hidden_size": width,
+        "intermediate_size": 4 * width,
+        "num_hidden_layers": options["depth"],
+        "num_attention_heads": max(1, width // _HEAD_WIDTH),
+        "max_position_embeddings": options["window"],
+        "hidden_dropout_prob": options["dropout"],
+        "attention_probs_dropout_prob": options["dropout"],
+    }
+    return _described(name, Transformer.from_config(config, SPECIAL), options)
+
+
+def text_code(name: str, args: Mapping[str, Any]) -> list[str] | None:
+    """Lines that build a bag or a GRU as `model`, with nothing of this package."""
+    if name not in _LAYERS:
+        return None
+    call = f"model = {_LAYERS[name].__name__}({_kinds(args)}, {int(args['width'])})"
+    return ["import torch", *inspect.getsource(_LAYERS[name]).splitlines(), call]
+
+
+def _kinds(options: Mapping[str, Any]) -> int:
+    return int(TextForm(options["tokenizer"], options["window"]).tokenizer.get_vocab_size())
+
+
+def _checked(name: str, usual: dict[str, Any], args: Mapping[str, Any]) -> dict[str, Any]:
+    for key, value in args.items():
+        known = ", ".join(each for each in usual if each != "tokenizer")
+        require(key in usual, f"{name} has no encoder_args.{key}. Use {known}.")
+        require(
+            key in ("tokenizer", "dropout") or (isinstance(value, int) and value > 0),
+            f"encoder_args.{key} is {value}; use a whole number, 1 or more.",
+        )
+    return usual | dict(args)
+
+
+def _described(name: str, backbone: nn.Module, args: Mapping[str, Any]) -> TextEncoder:
+    encoder = TextEncoder(backbone, TextForm(args["tokenizer"], args["window"]))
+    encoder.description, encoder.pace = (name, dict(args)), _PACE[name]
+    encoder.has_spare_weights = isinstance(backbone, Transformer)
+    return encoder

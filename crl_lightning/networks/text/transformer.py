@@ -1,0 +1,111 @@
+"""A masked language model of `transformers`, as an encoder."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from crl_lightning.errors import UserError, brief, require
+from crl_lightning.imports import import_extra
+from crl_lightning.networks.text.form import PAD, TextForm
+
+_PRIVATE = ("_name_or_path", "auto_map")
+
+
+class Transformer(nn.Module):
+    """ids [N, L] -> the mean of the last hidden states. It keeps its head for the vocabulary.
+
+    `special` maps roles such as `mask_token` to the tokenizer's own.
+    """
+
+    def __init__(self, model: nn.Module, special: Mapping[str, str]) -> None:
+        super().__init__()
+        self.model: Any = model.train()
+        self.special = dict(special)
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any], special: Mapping[str, str]) -> "Transformer":
+        """With random weights. Only architectures that `transformers` itself has can be named."""
+        library = import_extra("transformers")
+        settings = library.AutoConfig.for_model(**config)
+        return cls(library.AutoModelForMaskedLM.from_config(settings), special)
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """What `from_config` needs, as plain data."""
+        config = json.loads(self.model.config.to_json_string())
+        return {name: value for name, value in config.items() if name not in _PRIVATE}
+
+    def _inputs(self, ids: Tensor) -> dict[str, Tensor]:
+        present = ids != PAD
+        filled = ids.where(present, self.model.config.pad_token_id or 0)
+        return {"input_ids": filled, "attention_mask": present.long()}
+
+    def forward(self, ids: Tensor) -> Tensor:
+        states, present = self.model.base_model(**self._inputs(ids))[0], (ids != PAD)[..., None]
+        return (states.float() * present).sum(dim=1) / present.sum(dim=1)
+
+    def logits(self, ids: Tensor, chosen: Tensor) -> Tensor:
+        """Those of the vocabulary at the `chosen` [N, L] positions alone: [M, vocabulary]."""
+
+        # Each architecture has its own head, but all apply it to the base model's states.
+        def keep_chosen(_: nn.Module, __: Any, output: Any) -> None:
+            output.last_hidden_state = output.last_hidden_state[chosen][None]
+
+        with self.model.base_model.register_forward_hook(keep_chosen):
+            return self.model(**self._inputs(ids)).logits[0]
+
+    def save(self, folder: Path, form: TextForm) -> None:
+        """Write what `transformers` loads."""
+        tokenizer = import_extra("transformers").PreTrainedTokenizerFast(
+            tokenizer_object=import_extra("tokenizers").Tokenizer.from_str(form.tokenizer_json),
+            model_max_length=form.window,
+            model_input_names=["input_ids", "attention_mask"],
+            **self.special,
+        )
+        with _no_bars():
+            self.model.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+
+
+def fetch(place: str) -> tuple[Transformer, str, int]:
+    """A model of the hub or in a folder, its tokenizer's JSON, and the most tokens it takes."""
+    library = import_extra("transformers")
+    place = str(Path(place).expanduser()) if place.startswith("~") else place
+    try:
+        config = library.AutoConfig.from_pretrained(place, trust_remote_code=False)
+        require(
+            type(config) in library.MODEL_FOR_MASKED_LM_MAPPING and not config.is_encoder_decoder,
+            f"{place} is a {config.model_type} model. Name an encoder of BERT's kind.",
+        )
+        tokenizer = library.AutoTokenizer.from_pretrained(place, trust_remote_code=False)
+        with _no_bars():
+            model = library.AutoModelForMaskedLM.from_pretrained(
+                place, trust_remote_code=False, dtype="float32"
+            )
+        content = tokenizer.backend_tokenizer.to_str()
+    except UserError:
+        raise
+    except Exception as error:  # the hub's client and its HTTP library have their own kinds
+        cure = "Check the name and the network, or give a downloaded copy as hf:FOLDER."
+        if "trust_remote_code" in str(error):
+            raise UserError(f"{place} needs code of its own, which is never run.") from error
+        raise UserError(f"Cannot load {place}: {brief(error)}\n{cure}") from error
+    special = {k: v for k, v in tokenizer.special_tokens_map.items() if isinstance(v, str)}
+    longest = min(tokenizer.model_max_length, getattr(config, "max_position_embeddings", 512))
+    return Transformer(model, special), content, longest
+
+
+@contextmanager
+def _no_bars() -> Iterator[None]:
+    logging = import_extra("transformers").logging
+    shown = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if shown:
+            logging.enable_progress_bar()
