@@ -19,7 +19,7 @@ from crl_lightning.data.unreadable import Ledger
 from crl_lightning.errors import require
 
 MAX_WIDTH, MAX_MAGNITUDE = 8192, 1e30
-_NAMES = ("embeddings", "labels", "classes", "positives", "groups", "split", "paths")
+_NAMES = ("embeddings", "labels", "classes", "positives", "groups", "split", "paths", "used_labels")
 
 
 class EmbeddingFile(NamedTuple):
@@ -29,6 +29,7 @@ class EmbeddingFile(NamedTuple):
     positives: Tensor | None
     catalog: Catalog
     names: np.ndarray | None
+    used_labels: bool
 
 
 def read_embeddings(path: Path, normalize: bool = False) -> EmbeddingFile:
@@ -50,9 +51,8 @@ def read_embeddings(path: Path, normalize: bool = False) -> EmbeddingFile:
     images = Images(Items(), np.arange(count), np.zeros((count, 2), np.int32), Ledger(name, count))
     groups = Groups.of(columns.names("groups"))
     catalog = Catalog(name, images, hashes, hashes, hashes, *labels, columns.splits(), groups)
-    return EmbeddingFile(
-        values, positives, catalog, columns["paths"] if "paths" in arrays else None
-    )
+    names = columns["paths"] if "paths" in arrays else None
+    return EmbeddingFile(values, positives, catalog, names, bool(np.any(arrays.get("used_labels"))))
 
 
 def _hashes(values: np.ndarray, labels: np.ndarray) -> np.ndarray:

@@ -104,6 +104,16 @@ class RegularizedDataModule(SupervisedDataModule):
         trained = self.unlabeled.corpus.record(pretrained=True)
         super().__init__(replace(corpus, split=trained), **options)
 
+    @property
+    def labels_used(self) -> int:
+        """Pairs that are drawn from the labelled images' classes use their labels too."""
+        other, labeled = self.unlabeled.corpus, self.corpus.labeled
+        if other.groups is None or not set(labeled.classes) <= set(other.groups.names):
+            return super().labels_used
+        paired = other.data.hashes[other.pretrain_rows]
+        more = ~np.isin(paired, labeled.hashes[self.corpus.pretrain_rows])
+        return super().labels_used + int(more.sum())
+
     def held_out_views(self) -> Iterator[KeyedViews]:
         """This rank's share of fixed batches that the method's loss is not trained on."""
         assert self.trainer is not None

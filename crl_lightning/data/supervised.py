@@ -84,6 +84,11 @@ class SupervisedDataModule(PretrainDataModule):
         )
         self._labels = torch.from_numpy(self.corpus.labeled.labels)
 
+    @property
+    def labels_used(self) -> int:
+        """How many labels shape the network."""
+        return len(self.corpus.pretrain_rows)
+
     def build_sampler(self) -> Sampler:
         return ShuffledSampler(self.corpus.pretrain_rows)
 

@@ -41,6 +41,7 @@ class Embeddings(NamedTuple):
         drawn = replace(catalog, splits=np.zeros_like(catalog.splits))
         sources = [catalog, catalog] if as_declared else [catalog if usable else drawn]
         corpus = load_corpus(*sources, split_seed=seed)
+        corpus = replace(corpus, split=replace(corpus.split, used_labels=file.used_labels))
         largest = max(float(file.values.max()), -float(file.values.min())) or 1.0
         return cls(file, corpus, bool(usable or not len(fitted)), largest)
 

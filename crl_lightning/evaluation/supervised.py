@@ -147,7 +147,7 @@ def _judged(gain: Gain, evidence: str, finished: bool) -> tuple[str, str, str, b
         )
     if not finished:  # until the rate has fallen, a good run may well be behind
         return TOO_EARLY, evidence, "let it run", False
-    cure = "train for longer or change --optimizer.lr, or use crl probe"
+    cure = "train for longer or change --optimizer.lr, or solve a probe instead"
     if gain.fell:
         return BEHIND, evidence, cure, True
     if gain.saturated:

@@ -18,7 +18,8 @@ from crl_lightning.methods.fine_tune import FineTune
 from crl_lightning.networks.encoder import batch_norms, evaluating, keeping_statistics
 from crl_lightning.optim import OptimizerConfig
 
-_LEAST_WEIGHT = 1e-8  # at zero, the method's own head would get no gradient to scale back up
+# At zero, the method's own head would get no gradient to scale back up. fp16 needs more.
+_LEAST_WEIGHT, _LEAST_IN_FP16 = 1e-8, 1e-3
 _MEMORY, _STEPS_PER_GAP = 10, 25
 _MARGIN = 0.02  # the weight aims this far inside the threshold, or half of all runs would miss it
 
@@ -89,6 +90,11 @@ class Regularized(FineTune):
     def _data(self) -> RegularizedDataModule:
         return cast(RegularizedDataModule, self.labeled_data)
 
+    @property
+    def _applied_weight(self) -> Tensor:
+        scaled = getattr(self.trainer.precision_plugin, "scaler", None) is not None
+        return self.weight.clamp(min=_LEAST_IN_FP16 if scaled else _LEAST_WEIGHT)
+
     def compile_networks(self) -> None:
         self.method.compile_networks()
 
@@ -97,10 +103,10 @@ class Regularized(FineTune):
         with keeping_statistics(self.encoder):
             unsupervised = self.method.loss_of(*batch.unlabeled)
         self._losses = torch.stack([supervised, unsupervised]).detach()
-        return self.logged(supervised + self.weight.clamp(min=_LEAST_WEIGHT) * unsupervised)
+        return self.logged(supervised + self._applied_weight * unsupervised)
 
     def on_before_optimizer_step(self, optimizer: Any) -> None:
-        shared, weight = set(self.encoder.parameters()), self.weight.clamp(min=_LEAST_WEIGHT)
+        shared, weight = set(self.encoder.parameters()), self._applied_weight
         for parameter in self.method.parameters():
             if parameter not in shared and parameter.grad is not None:
                 parameter.grad.div_(weight)

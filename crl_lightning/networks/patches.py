@@ -35,8 +35,8 @@ def patch_size(encoder: Encoder) -> int:
     vit: Any = encoder.backbone
     require(
         isinstance(vit, VisionTransformer) and isinstance(vit.patch_embed, PatchEmbed),
-        "A masked autoencoder needs a plain ViT of timm, which can leave patches out. Leave "
-        "--encoder out, give one such as timm:vit_small_patch16_224, or use --method autoencoder.",
+        "A masked autoencoder needs a plain ViT of timm, which can leave patches out. Use one, "
+        "such as timm:vit_small_patch16_224, or --method autoencoder.",
     )
     require(
         vit.attn_pool is None,

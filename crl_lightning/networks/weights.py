@@ -30,7 +30,11 @@ def load_weights(backbone: nn.Module, path: Path) -> list[str]:
     whole = [prefix for prefix, names in lacking.items() if not names]
     require(len(whole) == 1, f"{path} holds several such networks: {_some(whole)}. Keep one.")
     found = {key.removeprefix(whole[0]): state[key] for key in state if key.startswith(whole[0])}
-    extra = [name for name in found if name not in own and name.split(".")[0] not in _CLASSIFIERS]
+    later = {key.split(".")[0] for key in found if key not in own}
+    heads = {*_CLASSIFIERS}
+    if isinstance(backbone, nn.Sequential) and len(later) == 1:  # one layer after the last
+        heads |= {name for name in later if name.isdecimal() and int(name) >= len(backbone)}
+    extra = [name for name in found if name not in own and name.split(".")[0] not in heads]
     require(not extra, f"{path} does not fit the encoder, which has no {_some(extra)}. {_CURE}")
     for name in needed:
         require(

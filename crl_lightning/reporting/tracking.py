@@ -45,7 +45,7 @@ class WandbConfig:
         entity: The team.
         name: The run's display name.
         mode: By default online when logged in, and otherwise offline.
-        images: Whether to send reconstructions, which show your images, at each check.
+        images: Whether a pretraining sends reconstructions, which show your images.
     """
 
     project: str | None = None

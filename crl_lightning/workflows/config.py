@@ -18,7 +18,7 @@ from crl_lightning.theory.bounds import MAX_NEGATIVES
 from crl_lightning.theory.pools import Mode
 
 Precision = Literal["32-true", "bf16-mixed", "16-mixed"]
-MAX_IMAGE_SIZE = 2048
+MAX_IMAGE_SIZE, _MOST_FOLDS = 2048, 20
 
 
 def _at_least(config: object, prefix: str = "", **minimums: int) -> None:
@@ -263,7 +263,12 @@ class ProbeConfig(SupervisedConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         _at_least(self, folds=2)
-        require(self.penalty is None or self.penalty > 0, "penalty must be a positive number.")
+        require(
+            (self.folds or 0) <= _MOST_FOLDS, f"folds is {self.folds}; use {_MOST_FOLDS} or less."
+        )
+        require(
+            self.penalty is None or 0 < self.penalty < 1e30, "penalty must be a positive number."
+        )
         require(not (self.penalty and self.folds), "folds choose the penalty. Give one or neither.")
 
     def check_parts(self) -> None:
@@ -319,6 +324,7 @@ class FinetuneConfig(SupervisedConfig):
     def check_parts(self) -> None:
         """Refuse the settings that would have no effect."""
         usual = FinetuneConfig()
+        require(not (self.scratch and self.reinitialize), "Give --scratch or --reinitialize.")
         for name in ("method", "unlabeled_views", "regularization"):
             require(
                 self.unlabeled or getattr(self, name) == getattr(usual, name),

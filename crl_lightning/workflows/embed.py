@@ -13,7 +13,10 @@ from typing import Any, cast
 import numpy as np
 from torch import nn
 
+from crl_lightning.data import load_corpus
 from crl_lightning.data.catalog import Catalog, open_catalog
+from crl_lightning.data.record import Role
+from crl_lightning.errors import UserError
 from crl_lightning.evaluation.features import Features
 from crl_lightning.files import atomic_write
 from crl_lightning.reporting import terminal
@@ -26,7 +29,10 @@ from crl_lightning.workflows.inference import (
     skipped_note,
 )
 from crl_lightning.workflows.launch import launch
+from crl_lightning.workflows.run import Run
 from crl_lightning.workflows.settings import command_settings, detach_datasets, source_run
+
+_ARRAYS = {"embeddings", "paths", "rows", "labels", "classes", "split", "groups", "used_labels"}
 
 
 def embed(
@@ -51,7 +57,7 @@ def embed(
         out = output_file(chosen.out, ".npz", _holds_embeddings, "embeddings")
         trained = source.encoder(encoder)
         catalog = open_catalog(datasets.get("data", cast(str, chosen.data)))
-        writer = partial(_writing, out, catalog, trained.width)
+        writer = partial(_writing, out, catalog, trained.width, _splits(catalog, source))
         launch(Inference(trained, catalog, chosen, hardware, writer), hardware)
     return out
 
@@ -60,11 +66,28 @@ def _holds_embeddings(path: Path) -> bool:
     if not zipfile.is_zipfile(path):
         return False
     with np.load(path) as arrays:
-        return {"embeddings"} <= set(arrays) <= {"embeddings", "paths", "rows", "labels", "classes"}
+        return {"embeddings"} <= set(arrays) <= _ARRAYS
+
+
+def _splits(catalog: Catalog, source: Run) -> dict[str, np.ndarray]:
+    """The split that a probe of the run would have, so that one of the file scores no seen row."""
+    try:
+        corpus = load_corpus(catalog, catalog, inherited=source.split)
+    except UserError:  # there is nothing to score
+        return {}
+    held = [corpus.roles == role for role in (Role.REPORTED, Role.VALIDATION)]
+    arrays = {"split": np.select(held, ["test", "val"], "train")}
+    if catalog.groups.names:
+        arrays["groups"] = corpus.units(np.arange(len(catalog)))
+    if corpus.split.used_labels:
+        arrays["used_labels"] = np.array(True)
+    return arrays
 
 
 @contextmanager
-def _writing(out: Path, catalog: Catalog, width: int) -> Iterator[Sink]:
+def _writing(
+    out: Path, catalog: Catalog, width: int, splits: dict[str, np.ndarray]
+) -> Iterator[Sink]:
     """The features wait on the disk, as an array's header needs their number."""
     out.parent.mkdir(parents=True, exist_ok=True)
     read = np.zeros(len(catalog), bool)
@@ -82,7 +105,8 @@ def _writing(out: Path, catalog: Catalog, width: int) -> Iterator[Sink]:
                 np.lib.format.write_array_header_1_0(member, header)
                 spool.seek(0)
                 shutil.copyfileobj(spool, member)
-            for name, array in _descriptions(catalog, rows).items():
+            kept = {name: array[rows] if array.ndim else array for name, array in splits.items()}
+            for name, array in (_descriptions(catalog, rows) | kept).items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.lib.format.write_array(member, array, allow_pickle=False)
     note = skipped_note(catalog, len(rows))

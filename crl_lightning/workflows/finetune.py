@@ -99,7 +99,7 @@ def _finetune(
         )
         config.regularization.batch_size = joint.unlabeled.batch_size
         module = Regularized(extra.method, classes, config.optimizer, config.regularization, *rates)
-        facts = describe(config, joint)
+        facts = describe(config, joint, extra.new_head)
     start.source = None  # which frees its checkpoint
     with claim("finetune", config, data.corpus, start.earlier, **stored) as output:
         if not output.finished:
@@ -167,6 +167,6 @@ class _FineTuning(Fitting[FinetuneConfig, FineTune]):
         read = (
             self.data.unlabeled.corpus if isinstance(self.data, RegularizedDataModule) else corpus
         )
-        counts = {"data/labels": len(corpus.pretrain_rows), "data/unreadable": unreadable(read)}
+        counts = {"data/labels": self.data.labels_used, "data/unreadable": unreadable(read)}
         certified = after.certificates(head, self.outside, self.config.certificate)
         return {**scores, **after.facts, **counts, **certified}

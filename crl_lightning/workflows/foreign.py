@@ -54,6 +54,7 @@ def reinitialized(source: Run, config: SupervisedConfig) -> Run:
     encoder = _built(spec["name"], size, stem or "standard", args, None, config.seed)
     run = _as_run(encoder, spec["name"], stem, args, warm=False, outside=None)
     run.checkpoint["split"] = source.checkpoint["split"]
+    run.pretraining["config"]["method"] = source.method[0]
     run.pretraining["config"]["views"] = upgrade_settings(source.pretraining["config"])["views"]
     return run
 

@@ -112,12 +112,16 @@ class _BySGD(Fitting[ProbeConfig, LinearProbe]):
 
     def __call__(self) -> None:
         with self.output.recording() as (loggers, findings):
-            monitor = ClassifierMonitor(self.config.check_every_n_steps)
+            monitor = ClassifierMonitor(self.config.check_every_n_steps, compare=True)
             step, logged = self.fit(loggers, monitor, [monitor])
             module = self.module.to(self.assessment.device.device)
             copy_from_rank_zero(module.buffers())
             self.assessment.head = module.linear_head()
             scores, verdict, _ = self.assessment(findings)
+            if monitor.verdict and monitor.verdict.bad:  # the layer is what predict and export use
+                verdict = monitor.verdict
+                if global_rank() == 0:
+                    findings.add(verdict._replace(step=findings.step))
             self.output.finish(loggers, step, scores, logged, verdict)
 
 

@@ -9,6 +9,7 @@ import torch
 from crl_lightning.data import Corpus, RegularizedDataModule, load_corpus
 from crl_lightning.data.catalog import open_catalog
 from crl_lightning.data.corpus import is_same_source
+from crl_lightning.errors import require
 from crl_lightning.methods import Method
 from crl_lightning.networks import Encoder
 from crl_lightning.workflows.config import FinetuneConfig, PretrainConfig
@@ -22,20 +23,20 @@ class Regularizer(NamedTuple):
     method: Method
     corpus: Corpus
     datamodule: Callable[..., RegularizedDataModule]
+    new_head: bool
 
     @classmethod
     def of(
         cls, start: Start[FinetuneConfig], encoder: Encoder, labeled: Corpus, ranks: int
     ) -> "Regularizer":
         """That of `start`, whose config then names it in full."""
-        config, before = start.config, start.base.pretraining["config"]["method"]
+        config, before = start.config, start.base.method[0]
         same = config.method.get("name", before["name"]) == before["name"]
         asked = (before if same else {}) | config.method
         config.method = parse_settings(PretrainConfig, {"method": asked}).method
         torch.manual_seed(config.seed)
         method = build_method(config, encoder)
-        if same and start.source is not None:
-            take_head(method, start.source)
+        new_head = start.earlier is None and not (same and take_head(method, start.base))
         views = start.views("unlabeled_views", encoder.image_size, {}, method.default_views)
 
         source = cast(str, config.unlabeled) if start.unlabeled is None else start.unlabeled
@@ -50,6 +51,11 @@ class Regularizer(NamedTuple):
             split_seed=config.split_seed,
             inherited=labeled.split,
         )
+        require(
+            corpus.groups is None or corpus.groups.names,
+            f"{config.method['name']} draws pairs from groups, and {catalog.name} has none. Use "
+            "class folders or a group column, or another --method.",
+        )
         build = partial(
             RegularizedDataModule,
             datamodule=method.datamodule,
@@ -57,7 +63,7 @@ class Regularizer(NamedTuple):
             unlabeled_views=views,
             ranks=ranks,
         )
-        return cls(method, corpus, build)
+        return cls(method, corpus, build, new_head)
 
     def stored(self, stored: dict[str, Any], config: FinetuneConfig) -> dict[str, Any]:
         """The checkpoint's entries, which the unlabelled images and a user's method change."""
@@ -68,7 +74,7 @@ class Regularizer(NamedTuple):
         return stored | {"pretraining": pretraining, "fingerprint": fingerprint}
 
 
-def describe(config: FinetuneConfig, data: RegularizedDataModule) -> dict[str, str]:
+def describe(config: FinetuneConfig, data: RegularizedDataModule, new_head: bool) -> dict[str, str]:
     """What to print at the start."""
     unlabeled, rule = data.unlabeled, config.regularization
     form = f"at a weight of {rule.weight:g}"
@@ -77,5 +83,6 @@ def describe(config: FinetuneConfig, data: RegularizedDataModule) -> dict[str, s
     return {
         "unlabelled": f"{len(unlabeled.sampler.rows):,} of {len(unlabeled.corpus.data):,} images "
         f"in {config.unlabeled}, {unlabeled.batch_size} a step",
-        "their loss": f"{config.method['name']}, {form}; {config.unlabeled_views.describe()}",
+        "their loss": f"{config.method['name']}{' with a new head' * new_head}, {form}; "
+        f"{config.unlabeled_views.describe()}",
     }

@@ -194,6 +194,15 @@ class Run:
         }
 
     @property
+    def method(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The settings of its latest method, and any weights of that outside the encoder."""
+        config, state = self.checkpoint.get("config", {}), self.checkpoint["state_dict"]
+        if not config.get("unlabeled"):
+            return self.pretraining["config"]["method"], self.pretraining["state_dict"] or {}
+        own = {k.removeprefix("method."): v for k, v in state.items() if k.startswith("method.")}
+        return config["method"], {k: v for k, v in own.items() if not k.startswith(_ENCODER_PREFIX)}
+
+    @property
     def stage(self) -> Stage:
         """How far the pretraining had come."""
         return self._stage(self.pretraining)

@@ -74,10 +74,10 @@ def method_name(settings: Settings, inherited: bool = False) -> str:
     )
     if inherited and "name" not in method:
         for key in (key for key in ("out", "init_from", "run") if settings.get(key)):
-            with suppress(UserError, KeyError):  # the command itself will say what is wrong
+            with suppress(UserError):  # the command itself will say what is wrong
                 run = Run(str(settings[key]))
-                stored = run.checkpoint if key == "out" else run.pretraining
-                return str(stored["config"]["method"]["name"])
+                own = run.pretraining["config"]["method"] if key == "init_from" else run.method[0]
+                return str(own["name"])
     return str(method.get("name", DEFAULT_METHOD))
 
 
@@ -176,7 +176,7 @@ def build_method(config: PretrainConfig | FinetuneConfig, encoder: Encoder) -> M
 def take_head(method: Method, parent: Run) -> bool:
     """Load the parent's weights outside the encoder, if they fit."""
     own = method.encoder.state_dict(prefix="encoder.")
-    weights = (parent.pretraining["state_dict"] or {}) | own
+    weights = parent.method[1] | own
     shapes = [
         {k: getattr(v, "shape", None) for k, v in w.items()} for w in (weights, method.state_dict())
     ]

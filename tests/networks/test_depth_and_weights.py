@@ -76,3 +76,9 @@ def test_weights_that_do_not_fit_are_refused(state, tmp_path):
         with pytest.raises(UserError, match=message):
             load_weights(network, path)
     assert same_weights(network.state_dict(), before)
+
+
+def test_the_small_cnns_own_classifier_is_left_out(tmp_path):
+    backbone = build_encoder("small_cnn", 16).backbone
+    torch.save(nn.Sequential(*backbone, nn.Linear(512, 3)).state_dict(), tmp_path / "w.pt")
+    assert load_weights(backbone, tmp_path / "w.pt") == ["16.weight", "16.bias"]

@@ -75,6 +75,19 @@ def test_a_fine_tuned_run_serves_as_a_run(parent, tuned, tmp_path):
         crl.probe(parent, out=tuned.path)
 
 
+def test_its_embeddings_keep_the_split_and_the_mark(tuned, tmp_path):
+    path = crl.embed(tuned, data="sklearn:digits", out=tmp_path / "e.npz")
+    held = np.isin(open_catalog("sklearn:digits").hashes, tuned.split.hashes[~tuned.split.trained])
+    assert np.array_equal(np.load(path)["split"] == "test", held)
+    summary = crl.probe(embeddings=path, out=tmp_path / "a", label_curve=False, **FP32).summary
+    assert (summary["used_labels"], summary["data/reported"]) == (True, held.sum())
+
+
+def test_a_probe_by_sgd_that_fails_says_so(parent, tmp_path):
+    settings = SHORT | {"protocol": "sgd", "label_curve": False, "optimizer.lr": 0}
+    assert crl.probe(parent, out=tmp_path, **settings).summary["verdict"] == "collapsed"
+
+
 @pytest.mark.parametrize(
     ("settings", "verdict"),
     [({"optimizer.lr": 1e-5}, "behind a linear probe"), ({"optimizer.lr": 0}, "collapsed")],

@@ -112,7 +112,7 @@ def test_no_held_out_image_is_trained_on_and_the_run_reruns(photos, others, tmp_
         crl.pretrain(out=run.path, data=photos)
 
 
-def test_the_method_its_options_and_its_head_come_from_the_run(photos, tmp_path):
+def test_the_method_its_options_and_its_head_come_from_the_run(photos, tmp_path, capsys):
     method = {"name": "autoencoder", "code_dim": 8}
     run = crl.pretrain(data=photos, method=method, max_steps=2, out=tmp_path / "a", **TINY)
     flags = f"finetune {run.path} --unlabeled {photos} --method.noise 0.1 --optimizer.lr 0"
@@ -126,6 +126,20 @@ def test_the_method_its_options_and_its_head_come_from_the_run(photos, tmp_path)
         )
     assert yaml.safe_load((tmp_path / "b/scratch/config.yaml").read_text())["unlabeled"] is None
     assert "bound/L_mu" in crl.diagnose(tmp_path / "b", out=tmp_path / "c").summary
+    for fresh in (False, True):
+        capsys.readouterr()
+        settings = {"unlabeled": photos, "reinitialize": fresh, "max_steps": 1, **FP32}
+        later = crl.finetune(tmp_path / "b", out=tmp_path / str(fresh), **settings)
+        assert later.checkpoint["config"]["method"] == tuned["config"]["method"]
+        assert ("with a new head" in capsys.readouterr().out) is fresh
+
+
+def test_pairs_from_the_classes_count_as_labels(photos, tmp_path):
+    settings = {**TINY, "data": photos, "method": "latent_class", "max_steps": 1}
+    run = crl.finetune(out=tmp_path / "a", unlabeled=photos, label_fraction=0.1, **settings)
+    assert run.summary["data/labels"] >= 57 - 16
+    with pytest.raises(crl.UserError, match="draws pairs from groups"):
+        crl.finetune(out=tmp_path / "b", unlabeled=photos / "ant", **settings)
 
 
 @pytest.mark.parametrize(("threshold", "met"), [(0.36, True), (5, True), (0, False)])
