@@ -35,7 +35,7 @@ def import_extra(module: str) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         raise UserError(
-            f'Text needs {module}, which is missing. In the project\'s folder: pip install ".[text]"'
+            f'Text needs {module}. In the project\'s folder, run: pip install ".[text]"'
         ) from error
 
 

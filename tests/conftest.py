@@ -8,7 +8,7 @@ from hypothesis import settings
 
 from crl_lightning.evaluation import bounds, watch
 from crl_lightning.reporting import charts
-from tests.support import SHARED, write_classes
+from tests.support import SHARED, write_classes, write_topics
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
@@ -63,6 +63,12 @@ def cache_dir(tmp_path_factory, monkeypatch):
 def photos(tmp_path_factory):
     """Three classes of 30 images. Tests must not change it."""
     return write_classes(tmp_path_factory.mktemp("photos"), {"ant": 30, "bee": 30, "cow": 30})
+
+
+@pytest.fixture(scope="session")
+def articles(tmp_path_factory):
+    """Three topics of 30 documents. Tests must not change it."""
+    return write_topics(tmp_path_factory.mktemp("articles"), {"ant": 30, "bee": 30, "cow": 30})
 
 
 @pytest.fixture(scope="session")

@@ -46,6 +46,25 @@ def write_classes(root, counts, seed=0, size=(16, 16)):
     return root
 
 
+def write_topics(root, counts, seed=0):
+    """A folder for each name in `counts`, of documents that favour eight words of its own."""
+    for label, (name, count) in enumerate(counts.items()):
+        words = [f"{'xyzw'[label]}{a}{b}" for a in "aeio" for b in "km"] + ["the", "of", "and"]
+        (root / name).mkdir(parents=True, exist_ok=True)
+        for index in range(count):
+            rng = np.random.default_rng([seed, label, index])
+            sizes = rng.integers(3, 12, rng.integers(2, 8))
+            text = " ".join(" ".join(rng.choice(words, size)).capitalize() + "." for size in sizes)
+            (root / name / f"{index:03}.txt").write_text(text, "utf-8")
+    return root
+
+
+def text_encoder(name, corpus, **args):
+    torch.manual_seed(0)
+    args = {"width": 16, "window": 24, "vocabulary": 320} | args
+    return build_encoder(name, args=args, texts=corpus.training_texts)
+
+
 def write_tar(path, members, mode="w"):
     """A tar file of `members`: names and their bytes."""
     path.parent.mkdir(parents=True, exist_ok=True)

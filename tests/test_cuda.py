@@ -63,6 +63,19 @@ def test_reconstruction_and_regularisation_on_one_gpu(photos, tmp_path, method, 
     assert crl.finetune(run, out=tmp_path / "b", **settings).summary["regularization/met"]
 
 
+@pytest.mark.parametrize(
+    ("method", "encoder"),
+    [("quick_thoughts", "bag"), ("latent_class", "gru"), ("masked", "transformer")],
+)
+def test_text_on_one_gpu(articles, tmp_path, method, encoder):
+    settings = {"max_steps": 30, "devices": 1, "trainer.chunk_size": 8, **OFF}
+    run = crl.pretrain(
+        data=articles, method=method, encoder=encoder, out=tmp_path / "a", **settings
+    )
+    tuned = crl.finetune(run, unlabeled=articles, out=tmp_path / "b", **settings)
+    assert tuned.summary["frozen/top1"] > 0.8
+
+
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_two_gpus_with_synchronised_batchnorm_train_what_one_does(photos, tmp_path):
     settings = {

@@ -41,7 +41,7 @@ _QUICKLY_DECODED_PIXELS = 2**30
 
 
 def default_batch_size(images: int, ranks: int = 1, largest: int = Images.largest_batch) -> int:
-    """`largest`, halved until an epoch has several steps, and made to fit the data and the ranks."""
+    """`largest`, halved until an epoch has several steps, and fitted to the data and the ranks."""
     size = largest
     while size > _SMALLEST_DEFAULT_BATCH_SIZE and size * _STEPS_PER_EPOCH_WANTED > images:
         size //= 2

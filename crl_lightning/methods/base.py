@@ -64,7 +64,7 @@ class Method(Trainable):
 
     @classmethod
     def suggestions(cls, inputs: Inputs, size: int | None, accelerator: str) -> dict[str, Any]:
-        """Its `default_network` for images of the asked `size` or their own, or its `text_defaults`."""
+        """Its `default_network` at the asked `size` or the images' own, or its `text_defaults`."""
         cls._check_kind(isinstance(inputs, Documents))
         if cls.text_defaults is not None and isinstance(inputs, Documents):
             return cls.text_defaults._asdict()

@@ -46,8 +46,8 @@ class WandbConfig:
         entity: The team.
         name: The run's display name.
         mode: By default online when logged in, and otherwise offline.
-        images: Whether to send reconstructions, which show your images, at each check.
-        texts: Whether to send filled-in examples, which quote your text, at each check.
+        images: Whether a pretraining sends reconstructions, which show your images.
+        texts: Whether it sends filled-in examples, which quote your text.
     """
 
     project: str | None = None

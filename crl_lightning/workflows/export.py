@@ -33,7 +33,7 @@ _MAKER = "crl_lightning"
 
 
 class _Export(NamedTuple):
-    """The file's bytes or the folder's, what the JSON says of them, and a model that was loaded from them."""
+    """A file's bytes or a folder's, what the JSON says of them, and a model loaded from them."""
 
     content: bytes | dict[str, bytes]
     facts: dict[str, Any]

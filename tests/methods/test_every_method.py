@@ -12,7 +12,15 @@ from crl_lightning.data import RegularizedDataModule, load_corpus
 from crl_lightning.methods import METHODS, RegularizationConfig, Regularized
 from crl_lightning.optim import OptimizerConfig
 from tests.stopping import TIMED
-from tests.support import Recorder, on_ranks, plain_trainer, same_weights, tiny_encoder, tiny_vit
+from tests.support import (
+    Recorder,
+    on_ranks,
+    plain_trainer,
+    same_weights,
+    text_encoder,
+    tiny_encoder,
+    tiny_vit,
+)
 
 # BatchNorm, which CPUs cannot synchronise, is left out.
 OPTIONS = {
@@ -20,27 +28,39 @@ OPTIONS = {
     "latent_class": {"output_dim": None},
     "autoencoder": {"code_dim": 16, "noise": 0.1, "sparsity": 0.1, "ordered": True},
     "masked": {},
+    "quick_thoughts": {"span": 3},
 }
-CASES = [(name, joint) for name in METHODS for joint in (False, True)]
+TEXT_ENCODERS = {"latent_class": "gru", "masked": "transformer", "quick_thoughts": "bag"}
+KINDS = [(name, "images") for name, method in METHODS.items() if method.takes_images]
+KINDS += [(name, "text") for name, method in METHODS.items() if method.text_defaults]
+CASES = [(*kind, joint) for kind in KINDS for joint in (False, True)]
 
 
-def build(photos, name, joint, optimizer, **encoder):
-    network = tiny_vit() if name == "masked" else tiny_encoder(**encoder)
-    method = METHODS[name](network, optimizer, **OPTIONS[name])
-    corpus = load_corpus(photos, use_groups=method.datamodule_class.uses_groups)
+@pytest.fixture(scope="module")
+def sources(photos, articles):
+    return {"images": photos, "text": articles}
+
+
+def build(sources, name, kind, joint, optimizer, **encoder):
+    corpus = load_corpus(sources[kind], use_groups=METHODS[name].datamodule_class.uses_groups)
+    if kind == "text":
+        network = text_encoder(TEXT_ENCODERS[name], corpus)
+    else:
+        network = tiny_vit() if name == "masked" else tiny_encoder(**encoder)
+    method = METHODS[name].build(network, optimizer, **OPTIONS[name])
     if not joint:
-        return method, method.datamodule(corpus, image_size=8, batch_size=12)
-    sizes = {"image_size": 8, "batch_size": 20, "unlabeled_batch_size": 12}
+        return method, method.datamodule(corpus, batch_size=12)
+    sizes = {"form": network.form, "batch_size": 20, "unlabeled_batch_size": 12}
     return (
         Regularized(method, 3, optimizer, RegularizationConfig(threshold=0.5)),
         RegularizedDataModule(corpus, method.datamodule, **sizes),
     )
 
 
-def train_all(photos):
+def train_all(sources):
     found, optimizer = {}, OptimizerConfig("sgd", lr=0.05, lr_scaling="none")
-    for name, joint in CASES:
-        module, data = build(photos, name, joint, optimizer, norm=False)
+    for name, kind, joint in CASES:
+        module, data = build(sources, name, kind, joint, optimizer, norm=False)
         start, logger = {k: v.clone() for k, v in module.encoder.state_dict().items()}, Recorder()
         watching = [callbacks.TrainingLog(1)]
         if joint or name in ("autoencoder", "masked"):
@@ -48,18 +68,20 @@ def train_all(photos):
         trainer = plain_trainer(max_steps=4, logger=logger, callbacks=watching, log_every_n_steps=0)
         trainer.fit(module, data)
         assert not same_weights(start, module.encoder.state_dict())
-        found[name, joint] = module.state_dict(), logger.rows
+        found[name, kind, joint] = module.state_dict(), logger.rows
     return found
 
 
 @pytest.fixture(scope="module")
-def trained(photos):
-    return train_all(photos), on_ranks(lambda: train_all(photos), 2)[0]
+def trained(sources):
+    return train_all(sources), on_ranks(lambda: train_all(sources), 2)[0]
 
 
-@pytest.mark.parametrize(("name", "joint"), CASES)
-def test_two_processes_train_and_log_what_one_does(trained, name, joint):
-    (expected_weights, expected_rows), (weights, rows) = (each[name, joint] for each in trained)
+@pytest.mark.parametrize(("name", "kind", "joint"), CASES)
+def test_two_processes_train_and_log_what_one_does(trained, name, kind, joint):
+    (expected_weights, expected_rows), (weights, rows) = (
+        each[name, kind, joint] for each in trained
+    )
     torch.testing.assert_close(weights, expected_weights, rtol=1e-4, atol=1e-5)
     for row, expected in zip(rows, expected_rows, strict=True):
         for metric in (m for m in row if not m.startswith(TIMED) and "bound" not in m):
@@ -75,10 +97,10 @@ class StopIn(pl.Callback):
             os.kill(os.getpid(), signal.SIGTERM)
 
 
-@pytest.mark.parametrize(("name", "joint"), CASES)
-def test_a_stopped_training_ends_as_a_straight_one(photos, tmp_path, name, joint):
+@pytest.mark.parametrize(("name", "kind", "joint"), CASES)
+def test_a_stopped_training_ends_as_a_straight_one(sources, tmp_path, name, kind, joint):
     def fit(path, *stops):
-        module, data = build(photos, name, joint, OptimizerConfig(), dropout=0.2)
+        module, data = build(sources, name, kind, joint, OptimizerConfig(), dropout=0.2)
         last = callbacks.LastCheckpoint(path)
         steady = [callbacks.SeedEachStep(), StopIn(*stops), last, callbacks.SaveOnSignal(last)]
         trainer = plain_trainer(max_steps=28, callbacks=steady)

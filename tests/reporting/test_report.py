@@ -10,7 +10,7 @@ import pytorch_lightning as pl
 import crl_lightning as crl
 from crl_lightning.cli import main
 from crl_lightning.methods import SimCLR
-from tests.support import HOSTILE, QUICK, wandb_folders, write_classes
+from tests.support import HOSTILE, QUICK, wandb_folders, write_classes, write_csv
 
 SMALL = {
     **QUICK,
@@ -201,3 +201,24 @@ def test_an_unmet_threshold_leads_the_report(run, data, tmp_path, visit):
     assert page.locator(".verdict.bad").inner_text().startswith("Threshold unmet: the held-out")
     assert "the threshold is unmet" in page.locator(".regularization").inner_text()
     assert page.locator(".regularization img").count() == 4
+
+
+@pytest.mark.parametrize(
+    ("method", "asked"), [("masked", False), ("masked", True), ("quick_thoughts", False)]
+)
+def test_text_stays_text_in_the_report_and_out_of_wandb_unless_asked(
+    tmp_path, visit, brisk, method, asked
+):
+    rows = [(f"{HOSTILE[0]} sentinel {n}. " * 4 + HOSTILE[1], HOSTILE[n % 2]) for n in range(60)]
+    table = write_csv(tmp_path / "a.csv", ["text", "label"], rows)
+    settings = {**QUICK, "max_steps": 2, "wandb": {"mode": "offline", "texts": asked}}
+    run = crl.pretrain(data=table, out=tmp_path / "a", method=method, **settings)
+    page = visit(run.path / "report.html", 400)
+    section = page.locator(".filled" if method == "masked" else ".sentences")
+    assert "<" in section.inner_text() and "sentinel" in section.inner_text()
+    assert page.locator(".excerpt").first.inner_text().startswith(HOSTILE[0])
+    assert not page.locator("[onerror]").count()
+    assert (page.locator("mark").count() > 10) is (method == "masked")
+    (folder,) = wandb_folders(run.path)
+    files = [*folder.glob("*.wandb"), *folder.glob("files/**/*.json")]
+    assert (b"sentinel" in b"".join(path.read_bytes() for path in files)) is asked

@@ -25,7 +25,7 @@ _FOOTER = 4  # numbers: of tokens, of sentences' bounds, of documents' bounds, o
 
 @dataclass
 class Tokens:
-    """Sentence s is `ids[starts[s]:starts[s + 1]]`, and document d begins with sentence `firsts[d]`.
+    """Sentence s is `ids[starts[s]:starts[s + 1]]`, and document d begins at sentence `firsts[d]`.
 
     `long` counts the sentences that were cut into several.
     """
