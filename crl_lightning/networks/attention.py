@@ -1,12 +1,17 @@
-"""The faster of timm's two ways to compute attention."""
+"""The faster of two ways to compute attention."""
 
 from torch import Tensor, nn
 
 _SHORT = 256  # tokens; beyond, the memory that the fused kernel saves starts to matter
 
 
+def should_fuse(layer: nn.Module, tokens: Tensor) -> bool:
+    """Not to train short sequences [N, L, ...] on a CPU: the fused backward is slow in bf16."""
+    return not (layer.training and tokens.is_cpu and tokens.shape[1] <= _SHORT)
+
+
 def tune_attention(network: nn.Module) -> None:
-    """Train short sequences on a CPU by plain products: the fused backward is slow in bf16."""
+    """Have timm's attention layers follow `should_fuse`."""
     from timm.models.vision_transformer import Attention
 
     for layer in network.modules():
@@ -15,6 +20,6 @@ def tune_attention(network: nn.Module) -> None:
 
 
 def _choose(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-    fused = not (layer.training and inputs[0].is_cpu and inputs[0].shape[1] <= _SHORT)
+    fused = should_fuse(layer, inputs[0])
     if layer.fused_attn != fused:
         layer.fused_attn = fused  # type: ignore[assignment]

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from crl_lightning.errors import UserError, brief, require
 from crl_lightning.imports import import_extra
+from crl_lightning.networks.attention import should_fuse
 from crl_lightning.networks.text.form import PAD, TextForm
 
 _PRIVATE = ("_name_or_path", "auto_map")
@@ -25,6 +26,7 @@ class Transformer(nn.Module):
         super().__init__()
         self.model: Any = model.train()
         self.special = dict(special)
+        self._can_fuse = self._fused = self.model.config._attn_implementation == "sdpa"
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], special: Mapping[str, str]) -> "Transformer":
@@ -40,6 +42,9 @@ class Transformer(nn.Module):
         return {name: value for name, value in config.items() if name not in _PRIVATE}
 
     def _inputs(self, ids: Tensor) -> dict[str, Tensor]:
+        if self._fused != (self._can_fuse and should_fuse(self, ids)):
+            self._fused = not self._fused
+            self.model.set_attn_implementation("sdpa" if self._fused else "eager")
         present = ids != PAD
         filled = ids.where(present, self.model.config.pad_token_id or 0)
         return {"input_ids": filled, "attention_mask": present.long()}
