@@ -90,10 +90,10 @@ def print_table(header: list[str], rows: list[list[Any]]) -> None:
     print()
 
 
-def print_rates(title: str, rates: dict[str, list[float]]) -> None:
+def print_rates(title: str, rates: dict[str, list[float]], things: str = "images") -> None:
     """The medians of `take_turns`, each beside that of "crl"."""
     ours, rows = statistics.median(rates["crl"]), []
     for name, values in rates.items():
         rate, span = statistics.median(values), f"{min(values):,.0f} to {max(values):,.0f}"
         rows.append([name, f"{rate:,.0f}", span, f"{ours / rate:.2f}x"])
-    print_table([title, "images/s", "range", "crl's ratio"], rows)
+    print_table([title, f"{things}/s", "range", "crl's ratio"], rows)

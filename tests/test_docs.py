@@ -41,6 +41,13 @@ def test_the_added_method_works_in_every_command_shown(tmp_path, monkeypatch, br
     assert (tmp_path / "rotation.safetensors").exists()
 
 
+def test_the_text_example_runs(articles, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "articles").symlink_to(articles)
+    exec(*blocks("docs/text.md", "python"), names := {})
+    assert names["method"].trainer.callback_metrics["train/loss"] > 0
+
+
 def test_the_theorys_example_runs():
     (example,) = blocks("docs/bounds.md", "python")
     exec(example, names := {})

@@ -39,8 +39,9 @@ class Corpus:
     spare_rows: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
 
     def training_texts(self) -> Iterator[str]:
-        """The documents that a tokenizer may be trained on."""
-        return self.data.documents.texts(self.pretrain_rows)
+        """The documents that a tokenizer may be trained on, in an order that favours none."""
+        rows = self.pretrain_rows
+        return self.data.documents.texts(rows[np.argsort(self.data.hashes[rows], kind="stable")])
 
     @property
     def has_labels(self) -> bool:
@@ -58,9 +59,10 @@ class Corpus:
     def record(self, pretrained: bool) -> SplitRecord:
         """The split with the probe's training added, and the encoder's if `pretrained`."""
         used = self.labeled.hashes[self.rows(Role.TRAIN, Role.MONITOR, Role.VALIDATION)]
-        if pretrained:
-            used = np.concatenate([used, self.data.hashes[self.pretrain_rows]])
-        return replace(self.split, trained=self.split.trained | np.isin(self.split.hashes, used))
+        split, rows = self.split, self.pretrain_rows if pretrained else self.pretrain_rows[:0]
+        encoded = np.isin(split.hashes, self.data.hashes[rows])
+        trained = split.trained | encoded | np.isin(split.hashes, used)
+        return replace(split, trained=trained, encoded=split.encoded | encoded)
 
     def units(self, rows: np.ndarray) -> np.ndarray:
         """A number for each of `labeled`'s `rows`, which its copies and its groups share."""
@@ -128,7 +130,7 @@ def load_corpus(
             rows = np.intersect1d(rows, groups.rows)
         spare = np.zeros(len(rows), bool)
         if is_text and (wanted := min(_MOST_SPARE, round(_SPARE_SHARE * len(rows)))):
-            spare = set_aside(roles.record, catalog.hashes[rows], wanted, unseen_first=False)
+            spare = set_aside(roles.record, catalog.hashes[rows], wanted, or_seen=False)
         parts = scored, roles.labeled_roles, roles.record, rows[spare]
         return Corpus(catalog, rows[~spare], groups, *parts)
 

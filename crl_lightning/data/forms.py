@@ -1,5 +1,7 @@
 """Where an encoder's form meets a source. Text and images part here, and a mismatch is refused."""
 
+from dataclasses import replace
+
 from crl_lightning.augment import ViewsConfig
 from crl_lightning.data.catalog import Catalog
 from crl_lightning.data.feeds import Feed, build_feed
@@ -7,7 +9,7 @@ from crl_lightning.data.images import ScoringTransform
 from crl_lightning.data.store import Squares
 from crl_lightning.data.text.documents import TextTransform
 from crl_lightning.data.text.feed import TextFeed, Unit
-from crl_lightning.data.text.tokens import Tokens
+from crl_lightning.data.text.tokens import CHECKED_TOKENS, Tokens
 from crl_lightning.errors import UserError
 from crl_lightning.networks import Form, TextForm
 
@@ -33,10 +35,10 @@ def training_feed(catalog: Catalog, form: Form, views: ViewsConfig, unit: Unit) 
     return build_feed(catalog.images, views, form)
 
 
-def scoring_store(catalog: Catalog, form: Form) -> Squares | Tokens:
-    """What loads whole rows, with nothing random."""
+def scoring_store(catalog: Catalog, form: Form, brief: bool = False) -> Squares | Tokens:
+    """What loads rows with nothing random: whole, or if `brief`, a long document's beginning."""
     if isinstance(form, TextForm):
-        return catalog.documents.tokens(form)
+        return replace(catalog.documents.tokens(form), most=CHECKED_TOKENS if brief else None)
     return Squares(catalog.images, form)
 
 

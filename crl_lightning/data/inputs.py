@@ -41,7 +41,7 @@ class Inputs:
         raise NotImplementedError
 
     def volume(self, rows: np.ndarray, form: Any) -> int:
-        """The pixels or tokens that an encoder of that `form` reads in `rows`."""
+        """The pixels or tokens of `rows` that a check reads, with an encoder of that `form`."""
         raise NotImplementedError
 
     def oddities(self, form: Any) -> dict[str, int]:

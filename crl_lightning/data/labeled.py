@@ -47,15 +47,16 @@ class _Batches:
     def __init__(
         self, store: Squares | Tokens, labels: np.ndarray, rows: np.ndarray, batch_size: int
     ) -> None:
-        self.store, self.labels, self.rows, self.batch_size = store, labels, rows, batch_size
-        ranks = distributed.world_size()
-        self.count = math.ceil(len(rows) / (batch_size * ranks)) * ranks
+        self.store, self.labels, self.rows = store, labels, rows
+        ranks, cuts = distributed.world_size(), store.cuts(rows, batch_size)
+        self.count = math.ceil(len(cuts) / ranks) * ranks
+        self.cuts = [*cuts, *[len(rows)] * ranks]
 
     def __len__(self) -> int:
         return self.count
 
     def __getitem__(self, index: int) -> LabeledBatch:
-        rows = self.rows[index * self.batch_size : (index + 1) * self.batch_size]
+        rows = self.rows[self.cuts[index] : self.cuts[index + 1]]
         self.store.announce(rows)
         skipped: list[str] = []
         while True:
@@ -91,10 +92,11 @@ def scoring_loader(
     accelerator: str,
     batch_size: int | None = None,
     workers: int | None = None,
+    brief: bool = False,
 ) -> DataLoader[LabeledBatch]:
-    """This rank's batches of `rows`."""
+    """This rank's batches of `rows`. If `brief`, long documents are cut off."""
     batch_size = batch_size or scoring_batch_size(form)
-    batches = _Batches(scoring_store(catalog, form), catalog.labels, rows, batch_size)
+    batches = _Batches(scoring_store(catalog, form, brief), catalog.labels, rows, batch_size)
     ranks, rank = distributed.world_size(), distributed.rank()
     batch_bytes = 3 * catalog.inputs.volume(np.resize(rows, batch_size), form)
     workers = scoring_workers(catalog, accelerator, len(batches) // ranks, batch_bytes, workers)

@@ -31,13 +31,14 @@ class SplitRecord:
     paired: np.ndarray  # a group from which training drew its pairs
     memberships: np.ndarray  # [2, E]: the (image, group) pairs of entries that make the units
     used_labels: bool
+    encoded: np.ndarray  # an image that the encoder itself was trained on
 
     @classmethod
     def empty(cls) -> "SplitRecord":
         """The record of a run with no ancestor."""
         numbers, flags = np.zeros(0, np.int64), np.zeros(0, bool)
         pairs = numbers.reshape(2, 0)
-        return cls(numbers, numbers, numbers, numbers, flags, flags, flags, pairs, False)
+        return cls(numbers, numbers, numbers, numbers, flags, flags, flags, pairs, False, flags)
 
     def after(self, earlier: "SplitRecord") -> "SplitRecord":
         """This record, with the entries that only `earlier` has and all that it trained on."""
@@ -45,7 +46,7 @@ class SplitRecord:
         old, new = (np.searchsorted(hashes, record.hashes) for record in (earlier, self))
         earlier = replace(earlier, units=earlier.units + len(self.hashes))
         arrays = {}
-        for name in ("pictures", "units", "roles", "settled", "trained", "paired"):
+        for name in ("pictures", "units", "roles", "settled", "trained", "paired", "encoded"):
             arrays[name] = values = np.zeros(len(hashes), getattr(self, name).dtype)
             values[old] = getattr(earlier, name)
             values[new] = getattr(self, name) | (values[new] if values.dtype == bool else 0)
@@ -61,4 +62,5 @@ class SplitRecord:
     def from_state_dict(cls, state: dict[str, Any]) -> "SplitRecord":
         """The inverse of `state_dict`."""
         arrays = {name: tensor.numpy() for name, tensor in state.items() if name != "used_labels"}
+        arrays.setdefault("encoded", arrays["trained"])  # formats up to 3 did not tell them apart
         return cls(**arrays, used_labels=bool(state["used_labels"]))

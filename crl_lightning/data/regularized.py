@@ -83,19 +83,26 @@ class RegularizedDataModule(SupervisedDataModule):
         **options: Any,
     ) -> None:
         split = corpus.split
-        nodes = np.searchsorted(split.hashes, corpus.data.hashes)
-        rows = corpus.pretrain_rows[split.roles[nodes[corpus.pretrain_rows]] == Role.TRAIN]
-        largest = corpus.data.inputs.largest_batch
-        size = unlabeled_batch_size or default_batch_size(len(rows) // 2, ranks, largest)
-        wanted = max(size, min(_MOST_HELD_OUT, _HELD_OUT_SHARE * len(rows)))
-        held = set_aside(split, corpus.data.hashes[rows], wanted, unseen_first=True)
+        rows = np.union1d(corpus.pretrain_rows, corpus.spare_rows)
+        rows = rows[
+            split.roles[np.searchsorted(split.hashes, corpus.data.hashes[rows])] == Role.TRAIN
+        ]
+        shared = {
+            k: v for k, v in options.items() if k in ("image_size", "form", "workers", "preload")
+        }
+        whole = datamodule(replace(corpus, pretrain_rows=rows), views=unlabeled_views, **shared)
+        examples, largest = len(whole.sampler.rows), whole.feed.largest_batch
+        size = unlabeled_batch_size or default_batch_size(examples // 2, ranks, largest)
+        each = examples / len(rows)  # a document has several, and some have few
+        needed = size if each == 1 else max(2, 2 * size / each)
+        wanted = max(needed, min(_MOST_HELD_OUT / each, _HELD_OUT_SHARE * len(rows)))
+        held = set_aside(split, corpus.data.hashes[rows], wanted, or_seen=True)
         require(
-            size <= min(held.sum(), (~held).sum()),
-            f"{corpus.data.name} has {len(rows):,} example(s) that may be trained on, too few to "
+            size <= each * min(held.sum(), (~held).sum()),
+            f"{corpus.data.name} has {examples:,} example(s) that may be trained on, too few to "
             f"hold out one batch of {size} and train on another. Add some, or lower "
             "--regularization.batch_size.",
         )
-        shared = {name: options.get(name) for name in ("workers", "preload")}
         shared |= {"batch_size": size, "views": unlabeled_views}
         # Under one seed, the same images would come in the same order from both sides.
         shared["seed"] = options.get("seed", 0) + 2**32

@@ -7,12 +7,10 @@ from crl_lightning.data.record import SplitRecord
 _ENOUGH_UNITS = 20
 
 
-def set_aside(
-    split: SplitRecord, hashes: np.ndarray, wanted: float, unseen_first: bool
-) -> np.ndarray:
+def set_aside(split: SplitRecord, hashes: np.ndarray, wanted: float, or_seen: bool) -> np.ndarray:
     """Which of the rows with these `hashes`: by content, with their copies and any small groups.
 
-    With `unseen_first`, what an earlier run has not trained on goes first.
+    What the encoder has been trained on is taken last, and only with `or_seen`.
     """
     nodes = np.searchsorted(split.hashes, hashes)
     many = len(np.unique(split.units[nodes])) >= _ENOUGH_UNITS
@@ -23,9 +21,11 @@ def set_aside(
     _, first, units, sizes = np.unique(
         names[by_content], return_index=True, return_inverse=True, return_counts=True
     )
-    seen = np.bincount(units, split.trained[nodes[by_content]] & unseen_first) > 0
-    order = np.lexsort((first, seen, sizes > wanted))
+    seen = np.bincount(units, split.encoded[nodes[by_content]]) > 0
+    seen |= or_seen & (sizes > wanted)  # a large unit is a last resort too
+    order = np.lexsort((first, sizes > wanted, seen))
     chosen = order[sizes[order].cumsum() - sizes[order] < wanted]
+    chosen = chosen[or_seen | ~seen[chosen]]
     held = np.zeros(len(hashes), bool)
     held[by_content] = np.isin(units, chosen)
     return held

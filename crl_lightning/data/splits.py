@@ -105,6 +105,7 @@ def split(
         roles=roles[unit_of].astype(np.int8),
         settled=settled[unit_of],
         trained=np.isin(hashes, inherited.hashes[inherited.trained]),
+        encoded=np.isin(hashes, inherited.hashes[inherited.encoded]),
     )
     return Split(roles[unit_of[in_data]], labeled_roles, record)
 

@@ -198,6 +198,10 @@ class Squares(Store):
         )
         self.side = side
 
+    def cuts(self, rows: np.ndarray, size: int) -> list[int]:
+        """Where batches of `size` rows start."""
+        return list(range(0, len(rows), size))
+
     def decode(self, row: int) -> np.ndarray:
         return central_square(self.images.open(row, decoded_for(self.side)), self.side)
 

@@ -11,7 +11,7 @@ _TOLERATED_COUNT, _TOLERATED_SHARE = 10, 0.01
 _NAMED = 100
 _CURES = {
     "images": "crl inspect lists them all",
-    "documents": "if they are not UTF-8, give their --encoding, such as cp1252",
+    "documents": "for any that are not UTF-8, give an --encoding such as cp1252",
 }
 
 

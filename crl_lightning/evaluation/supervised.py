@@ -93,7 +93,7 @@ class Exam:
     def __init__(self, corpus: Corpus, form: Form, device: Device, frozen: Tensor | None) -> None:
         self.corpus, self.device, self.frozen = corpus, device, frozen
         self.rows, kind = exam_rows(corpus), device.device.type
-        loader = scoring_loader(corpus.labeled, self.rows, form, kind, workers=device.workers)
+        loader = scoring_loader(corpus.labeled, self.rows, form, kind, None, device.workers, True)
         self._batches = list(loader)
 
     def probe_start(self, encoder: Encoder) -> LinearHead:

@@ -144,7 +144,7 @@ class Watch:
         accelerator, workers = device.device.type, device.workers
 
         def load(catalog: Catalog, rows: np.ndarray) -> list[LabeledBatch]:
-            return list(scoring_loader(catalog, rows, form, accelerator, workers=workers))
+            return list(scoring_loader(catalog, rows, form, accelerator, None, workers, brief=True))
 
         plain = np.sort(distinct_rows(corpus.data, corpus.unreported_rows(), HEALTH_IMAGES))
         labeled = monitored_rows(corpus)

@@ -36,7 +36,7 @@ class QuickThoughts(Method):
         self,
         encoder: Encoder,
         optimizer: OptimizerConfig | None = None,
-        temperature: float = 0.1,
+        temperature: float = 0.2,
         span: int = 2,
         hidden_dim: int | None = None,
         output_dim: int | None = None,

@@ -21,7 +21,7 @@ from crl_lightning.imports import OBJECT
 from crl_lightning.networks import Encoder
 from crl_lightning.networks.backbones import standalone_code
 from crl_lightning.networks.onnx import onnx_runner, to_onnx
-from crl_lightning.networks.text.folder import as_folder
+from crl_lightning.networks.text.folder import CLASSIFIER, as_folder
 from crl_lightning.reporting import terminal
 from crl_lightning.workflows.run import Run
 
@@ -110,6 +110,8 @@ def export(
             file.write(content)
             file.flush()  # a full disk must show before the old description goes
         write_text(beside, json.dumps(facts | made.facts, indent=2) + "\n")
+    if kind == "transformers" and CLASSIFIER not in files:
+        (path / CLASSIFIER).unlink(missing_ok=True)  # an earlier export's
     terminal.say(
         f"Saved {path} and {beside.name}. Its outputs are the run's to within {error:.1g}."
     )

@@ -10,7 +10,7 @@ from torch import nn
 
 from crl_lightning.augment import ViewsConfig
 from crl_lightning.callbacks import ClassifierMonitor
-from crl_lightning.data import Corpus, RegularizedDataModule
+from crl_lightning.data import Corpus, RegularizedDataModule, SupervisedDataModule
 from crl_lightning.data.record import Role
 from crl_lightning.distributed import copy_from_rank_zero
 from crl_lightning.evaluation.linear import LinearHead
@@ -167,7 +167,8 @@ class _FineTuning(Fitting[FinetuneConfig, FineTune]):
         read = (
             self.data.unlabeled.corpus if isinstance(self.data, RegularizedDataModule) else corpus
         )
-        counts = {"data/labels": self.data.labels_used, "data/unreadable": unreadable(read)}
+        labels = cast(SupervisedDataModule, self.data).labels_used
+        counts = {"data/labels": labels, "data/unreadable": unreadable(read)}
         counts |= corpus.labeled.inputs.oddities(module.encoder.form)
         certified = after.certificates(head, self.outside, self.config.certificate)
         return {**scores, **after.facts, **counts, **certified}

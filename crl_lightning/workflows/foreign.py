@@ -30,6 +30,7 @@ def run_of_encoder(
     name, weights = str(config.encoder), config.weights
     if weights is not None:
         require(not is_pretrained(name), f"{name} brings its own weights. Leave out its tag.")
+        require(usual_size, "--weights are for images. Give a text model as --encoder hf:FOLDER.")
         model = library_model(name)
         require(
             config.image_size or (model and model.own_size()),

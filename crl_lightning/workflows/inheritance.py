@@ -19,7 +19,7 @@ _INCIDENTAL = {"out", "devices", "trainer", "monitor", "certificate", "wandb", "
 _INCIDENTAL |= {"check_every_n_steps"}
 _PLACES = ("data", "labeled", "unlabeled", "run", "weights")
 _ENCODER = ("encoder", "stem", "image_size", "freeze_batchnorm")
-_HANDED_DOWN: tuple[str, ...] = (
+_HANDED_DOWN = (
     "data",
     "labeled",
     *_ENCODER,
@@ -27,7 +27,6 @@ _HANDED_DOWN: tuple[str, ...] = (
     "batch_size",
     "split_seed",
 )
-_HANDED_DOWN += ("encoding",)
 
 
 def resumed(stored: Mapping[str, Any], given: Settings) -> list[Settings]:
@@ -52,7 +51,9 @@ def started_from(stored: Mapping[str, Any], given: Settings) -> list[Settings]:
         given.get("encoder") in (None, earlier["encoder"]),
         f"--init_from brings its own encoder, {earlier['encoder']}. Leave --encoder out.",
     )
-    own = {name: earlier.get(name) for name in _HANDED_DOWN}
+    own = {name: earlier[name] for name in _HANDED_DOWN}
+    if given.get("data") is None:  # other files need not share it
+        own["encoding"] = earlier.get("encoding")
     own["seed"] = (earlier["seed"] + 1) % 2**32  # or it would see the same views again
     if given.get("epochs") is None and given.get("max_steps") is None:
         own |= {name: earlier[name] for name in ("epochs", "max_steps")}

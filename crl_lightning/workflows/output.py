@@ -161,7 +161,7 @@ def claim(
         "command": command,
         "config": settings,
         "classes": corpus.labeled.classes if corpus.has_labels else [],
-        "split": corpus.record(pretrained=command == "pretrain").state_dict(),
+        "split": corpus.record(pretrained=command != "probe").state_dict(),
         "fingerprint": corpus.fingerprint() + stored.get("fingerprint", ""),
     }
     with hold(config, resuming=earlier is not None) as folder:

@@ -131,5 +131,5 @@ def test_progress_shows_the_rate_and_the_time_left(photos, capsys, monkeypatch, 
     fit(SimCLR(tiny_encoder()), photos, [TrainingLog(), Progress()], max_steps=3)
     shown = capsys.readouterr().err
     assert "step 3/3" in shown
-    assert "images/s  0:00:00 left" in shown
+    assert "examples/s  0:00:00 left" in shown
     assert ("━" in shown) == terminal

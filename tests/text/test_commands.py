@@ -9,10 +9,14 @@ import sys
 import numpy as np
 import pytest
 import torch
+import transformers
 from huggingface_hub import snapshot_download
 
 import crl_lightning as crl
 from crl_lightning.cli import main
+from crl_lightning.data.forms import scoring_transform
+from crl_lightning.methods import MaskedText
+from crl_lightning.networks import build_encoder
 from tests.support import QUICK, same_weights, write_csv
 
 pytestmark = pytest.mark.usefixtures("brisk")
@@ -53,7 +57,13 @@ def test_a_masked_run_learns_and_serves_every_command(masked, articles, tmp_path
     probed = crl.probe(masked, out=tmp_path / "b", label_curve=False, **FP32)
     assert probed.summary["probe/top1"] == summary["probe/top1"]
 
-    settings = {"unlabeled": articles, "max_steps": 40, "optimizer.lr": 0.05, "regularization.weight": 0.1, **FP32}
+    settings = {
+        "unlabeled": articles,
+        "max_steps": 40,
+        "optimizer.lr": 0.05,
+        "regularization.weight": 0.1,
+        **FP32,
+    }
     tuned = crl.finetune(masked, out=tmp_path / "c", scratch=True, **settings)
     assert tuned.summary["finetune/top1"] > 0.9 and "scratch/top1" in tuned.summary
     assert tuned.summary["regularization/held_out"] < np.log(summary["untrained/health/perplexity"])
@@ -101,8 +111,12 @@ def test_a_run_from_a_published_model_needs_it_no_more(masked, articles, tmp_pat
     before = run.summary["untrained/health/perplexity"]
     assert before == pytest.approx(masked.summary["health/perplexity"], rel=1e-4)
 
-    (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    with pytest.raises(crl.UserError, match="windows of up to 24"):
+        crl.finetune(run, out=tmp_path / "b", encoder_args={"window": 25})
     config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"attn_implementation": "own/kernel"}))
+    assert build_encoder(f"hf:{folder}").backbone.model.config._attn_implementation == "sdpa"
+    (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     config |= {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}
     (folder / "config.json").write_text(json.dumps(config))
     with pytest.raises(crl.UserError, match="needs code of its own, which is never run"):
@@ -112,13 +126,19 @@ def test_a_run_from_a_published_model_needs_it_no_more(masked, articles, tmp_pat
     assert same_weights(run.encoders().untrained.state_dict(), masked.encoder().state_dict())
 
 
+def test_a_run_reruns_on_two_processes_and_hands_its_encoding_to_its_own_data(articles, tmp_path):
+    settings = {"method": "quick_thoughts", "max_steps": 3, "optimizer.name": "sgd", **SMALL}
+    one = crl.pretrain(data=articles, encoding="cp1252", out=tmp_path / "a", **settings)
+    two = crl.pretrain(one.path / "config.yaml", out=tmp_path / "b", devices=2)
+    torch.testing.assert_close(two.encoder().state_dict(), one.encoder().state_dict())
+    assert two.summary["knn/top1"] == one.summary["knn/top1"]
+    assert crl.pretrain(out=one.path).summary == one.summary
+    for name, data, encoding in (("c", None, "cp1252"), ("d", articles, None)):
+        later = crl.pretrain(init_from=one, data=data, epochs=0, out=tmp_path / name, **QUICK)
+        assert (later.encoding, later.encoder().form) == (encoding, one.encoder().form)
+
+
 def test_distilbert_by_name_gives_its_own_features_and_guesses():
-    import transformers
-
-    from crl_lightning.data.forms import scoring_transform
-    from crl_lightning.methods import MaskedText
-    from crl_lightning.networks import build_encoder
-
     name, text = "distilbert/distilbert-base-uncased", "The capital of France is Paris. It is big."
     try:
         snapshot_download(name, allow_patterns=["model.safetensors", "*.json"])

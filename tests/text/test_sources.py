@@ -19,6 +19,7 @@ from crl_lightning.data import (
     load_corpus,
 )
 from crl_lightning.data.catalog import open_catalog
+from crl_lightning.data.labeled import scoring_loader
 from crl_lightning.data.record import Role
 from crl_lightning.data.text import tokens as token_cache
 from crl_lightning.data.text.documents import TextTransform
@@ -52,7 +53,8 @@ def test_every_kind_of_source_gives_the_same_documents(tmp_path, stored, told, n
     for index, (text, label) in enumerate(rows):
         (folder := tmp_path / "folder" / label).mkdir(parents=True, exist_ok=True)
         (folder / f"{index}.TXT").write_bytes(text.encode(stored))
-    (tmp_path / "folder/README.txt").write_text("Not a document.")
+    for name in ("README.txt", "a/0.json", "b/1.json", "a/2.json"):
+        (tmp_path / "folder" / name).write_text("Not a document.")
     table = write_csv(tmp_path / "a.csv", ["Text ", "label"], rows)
     table.write_bytes(table.read_bytes().decode().encode(stored))
     lines = [json.dumps({"text": t, "label": label}, ensure_ascii=False) for t, label in rows]
@@ -91,6 +93,8 @@ def test_odd_documents_are_handled_and_counted(tmp_path, form, caplog):
         ("a.csv", b"text\ncaf\xe9\n", "give its --encoding"),
         ("a.csv", b"text,label\nyes, it is,a\n", "Put quotes around"),
         ("a.csv", b"text,label\n,a\n", "holds no text"),
+        ("a.tsv", b'text\nfine, this\n"Great" film\n', "at line 3"),
+        ("a.tsv", b'label\ttext\na\t"Open\nb\tshut"\n', "line 2 opens a quote"),
     ],
 )
 def test_an_ambiguous_file_names_its_cause(tmp_path, name, content, message):
@@ -128,6 +132,28 @@ def test_tokens_are_made_once_and_follow_the_text(articles, form, tmp_path, cach
     assert form.decode(changed.load(np.array([0]))[0]) == " another text."
     with pytest.raises(UserError, match="has changed"):
         documents.text(0)
+
+
+def test_a_long_document_has_a_batch_to_itself_and_checks_read_its_start(form, tmp_path):
+    rows = [["xak " * (200_000 if n == 2 else 3 + n)] for n in range(70)]
+    catalog = open_catalog(write_csv(tmp_path / "a.csv", ["text"], rows))
+    whole, brief = (
+        [
+            batch.images.shape
+            for batch in scoring_loader(catalog, np.arange(70), form, "cpu", brief=b)
+        ]
+        for b in (False, True)
+    )
+    assert whole == [(2, 4), (2, 200_000), (64, 70), (2, 72)]
+    assert brief == [(64, 4096), (6, 72)]
+
+
+def test_spare_documents_are_never_ones_that_the_encoder_has_seen(corpus, tmp_path):
+    record, texts = corpus.record(pretrained=True), texts_of(corpus.data)
+    assert np.array_equal(load_corpus(corpus.data, inherited=record).spare_rows, corpus.spare_rows)
+    rows = [[texts[row]] for row in corpus.pretrain_rows]
+    seen = load_corpus(write_csv(tmp_path / "a.csv", ["text"], rows), inherited=record)
+    assert (len(corpus.spare_rows), len(seen.spare_rows)) == (4, 0)
 
 
 def test_the_tokenizer_is_reproducible_and_keeps_marks_as_text(corpus, form):

@@ -12,7 +12,7 @@ from torch.utils.data import Dataset
 from crl_lightning.data.sources import named
 from crl_lightning.data.sources.arrays import ARRAY_SUFFIXES, list_arrays
 from crl_lightning.data.sources.datasets import list_dataset
-from crl_lightning.data.sources.folder import is_image, list_folder, walk
+from crl_lightning.data.sources.folder import count_suffixes, is_image, list_folder, walk
 from crl_lightning.data.sources.listing import Listing
 from crl_lightning.data.sources.manifest import read_manifest
 from crl_lightning.data.sources.shards import is_shard, list_shards
@@ -27,6 +27,7 @@ from crl_lightning.errors import UserError, require
 from crl_lightning.imports import OBJECT, class_path
 
 Source = str | os.PathLike[str] | Dataset[Any] | Mapping[str, Dataset[Any]]
+_TEXTS_AN_IMAGE = 10
 _KINDS = "a folder of images or texts, or a .csv, .tsv, .jsonl, .npz, .npy or .tar file"
 
 
@@ -71,7 +72,9 @@ def list_source(source: Source, encoding: str | None = None) -> Listing:
         files = list(walk(path))
         documents, images = (sum(map(kind, files)) for kind in (is_document, is_image))
         shards = [] if images else list(filter(is_shard, files))
-        if not (images or shards) and 2 * documents > len(files):
+        rivals = max(count_suffixes(f for f in files if not is_document(f)).values(), default=0)
+        # Annotations come one to an image, and notes come alone.
+        if not shards and documents > max(_TEXTS_AN_IMAGE * images, bool(rivals), rivals - 1):
             return list_text_folder(path, files, encoding)
         return list_shards(name, path, shards) if shards else list_folder(path, files)
     if is_shard(name):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from operator import itemgetter
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from crl_lightning.data.sources.listing import SPLIT_NAMES, Declared
 from crl_lightning.errors import UserError, require
@@ -44,7 +44,7 @@ def opened(file: Path, encoding: str | None) -> Iterator[TextIO]:
             encoding=encoding if found == "utf-8" and encoding else found, newline=""
         ) as text:
             yield text
-    except UnicodeDecodeError as error:
+    except UnicodeError as error:
         raise UserError(
             f"{file} is not {encoding or 'UTF-8 or UTF-16'} text, so its accents are ambiguous. "
             "Save it as CSV UTF-8, or give its --encoding."
@@ -62,8 +62,14 @@ def records(file: Path, encoding: str | None) -> Iterator[tuple[int, Iterator[st
         width, blanks, names = len(header), [""] * len(header), (_key(header), *_OTHERS)
         pick = itemgetter(*(header.index(name) if name in header else -1 for name in names))
         reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=True)
-        for cells in reader:
-            line = skipped + reader.line_num
+        line = skipped
+        for cells in _rows(reader, skipped):
+            first, line = line + 1, skipped + reader.line_num
+            require(
+                not (delimiter == "\t" and line > first and any("\t" in cell for cell in cells)),
+                f"{file}, line {first} opens a quote that takes in the rows after it. Put such a "
+                "cell in quotes and double its own, or use JSON Lines.",
+            )
             if len(cells) > width and "".join(cells[width:]).strip():
                 raise UserError(
                     f"{file}, line {line} has more cells than the header. "
@@ -73,6 +79,13 @@ def records(file: Path, encoding: str | None) -> Iterator[tuple[int, Iterator[st
                 yield line, map(str.strip, pick(cells + blanks))
 
 
+def _rows(reader: Any, skipped: int) -> Iterator[list[str]]:
+    try:
+        yield from reader
+    except csv.Error as error:
+        raise csv.Error(f"{error}, at line {skipped + reader.line_num}") from error
+
+
 def _key(header: Sequence[str]) -> str:
     return next((key for key in _KEYS if key in header), "")
 
@@ -80,7 +93,7 @@ def _key(header: Sequence[str]) -> str:
 def _find_header(lines: Iterator[str], file: Path) -> tuple[int, str, list[str]]:
     """Consume `lines` up to the header; return their number, the delimiter and the column names."""
     for number, line in zip(range(1, _HEADER_SEARCH_LINES + 1), lines, strict=False):
-        for delimiter in _DELIMITERS:
+        for delimiter in "\t" * (file.suffix.lower() == ".tsv") + _DELIMITERS:
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
             header = [cell.strip().lower() for cell in cells]
             if key := _key(header):

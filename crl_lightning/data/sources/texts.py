@@ -91,6 +91,7 @@ def list_text_rows(file: Path, encoding: str | None) -> Listing:
     starts, lines, labels, groups, splits = [0], [], [], [], []
     with cache.entry(str(file), "texts", version) as path:
         cache.check_room(file.stat().st_size)
+        file.open("rb").close()  # or the cache would be blamed if it cannot be read
         with cache.writing(), atomic_write(path) as copy:
             for line, (text, label, group, split) in read(file, encoding):
                 starts.append(starts[-1] + copy.write(text.encode(errors="surrogatepass")))
@@ -120,6 +121,10 @@ def _json_lines(file: Path, encoding: str | None) -> Records:
             require(
                 isinstance(text, str | None) and not isinstance(label, list | dict),
                 f"{file}, line {number}: text must be a string, and label one string or number.",
+            )
+            require(
+                len(text or "") <= LONGEST_CELL,
+                f"{file}, line {number} has over {LONGEST_CELL:,} characters. Cut it into parts.",
             )
             split = str(fields.get("split") or "").strip()
             yield number, (text or "", name_from(label), group_from(fields.get("group")), split)

@@ -12,7 +12,7 @@ from crl_lightning.data.inputs import Inputs
 from crl_lightning.data.progress import shown
 from crl_lightning.data.scan import content_hash
 from crl_lightning.data.sources.texts import TextItems
-from crl_lightning.data.text.tokens import Tokens, sentences_of, tokenized
+from crl_lightning.data.text.tokens import CHECKED_TOKENS, Tokens, sentences_of, tokenized
 from crl_lightning.data.unreadable import Ledger
 from crl_lightning.errors import UserError, brief, require
 from crl_lightning.networks import TextForm
@@ -95,7 +95,7 @@ class Documents(Inputs):
         require(asked is None, "Text has no image_size. Its length is --encoder_args.window.")
 
     def volume(self, rows: np.ndarray, form: TextForm) -> int:
-        return int(np.diff(self.tokens(form).bounds)[rows].sum())
+        return int(self.tokens(form).lengths(rows).clip(0, CHECKED_TOKENS).sum())
 
     def oddities(self, form: TextForm) -> dict[str, int]:
         tokens = self.tokens(form)

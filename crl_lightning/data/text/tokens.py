@@ -19,7 +19,8 @@ from crl_lightning.networks import TextForm
 from crl_lightning.networks.text.form import PAD
 
 LONGEST_SENTENCE = 96  # tokens; one that is longer counts as several, and loses none
-_CHARACTERS_AT_ONCE = 2**20
+CHECKED_TOKENS = 4096  # the most of a document that a check during training reads
+_CHARACTERS_AT_ONCE, _PADDED_TOKENS = 2**20, 2**19
 _FOOTER = 4  # numbers: of tokens, of sentences' bounds, of documents' bounds, of long sentences
 
 
@@ -34,6 +35,7 @@ class Tokens:
     starts: cache.Mapped
     firsts: cache.Mapped
     long: int
+    most: int | None = None  # of a document's tokens that `load` gives
 
     @cached_property
     def bounds(self) -> np.ndarray:
@@ -51,8 +53,22 @@ class Tokens:
         """Nothing needs fetching."""
 
     def load(self, rows: np.ndarray) -> np.ndarray:
-        """Whole documents."""
-        return self.padded(self.bounds[rows], self.bounds[rows + 1])
+        """Documents."""
+        return self.padded(self.bounds[rows], self.bounds[rows] + self.lengths(rows))
+
+    def lengths(self, rows: np.ndarray) -> np.ndarray:
+        """How many tokens `load` gives of each."""
+        return (self.bounds[rows + 1] - self.bounds[rows]).clip(0, self.most)
+
+    def cuts(self, rows: np.ndarray, size: int) -> list[int]:
+        """Where batches of up to `size` rows start. A long document has few others beside it."""
+        cuts, longest = [0], 0
+        for place, length in enumerate(self.lengths(rows).tolist()):
+            count, longest = place - cuts[-1], max(longest, length)
+            if count == size or (count and longest * (count + 1) > _PADDED_TOKENS):
+                cuts.append(place)
+                longest = length
+        return cuts[: len(rows)]
 
 
 def sentences_of(text: str) -> list[str]:

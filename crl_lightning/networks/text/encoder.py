@@ -60,7 +60,7 @@ class TextEncoder(Encoder):
     def _features(self, ids: Tensor) -> Tensor:
         windows, owners = self.windows(ids.to(self.device))
         if not len(windows):
-            return torch.zeros(len(ids), self.width, device=self.device)
+            return 0 * self._features(self.samples(1)).expand(len(ids), -1)  # with a gradient
         # In order of length, a pass wastes little on padding.
         counts, order = (windows != PAD).sum(dim=1).sort(descending=True, stable=True)
         windows, rows, lengths = windows[order], owners[order, 0], counts.tolist()

@@ -1,6 +1,7 @@
 """What a text encoder takes: a tokenizer's ids, a window at a time."""
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,6 +10,7 @@ from crl_lightning.errors import require
 from crl_lightning.imports import import_extra
 
 PAD = -1  # fills a batch on the right; no vocabulary has it
+_TRAINING_CHARACTERS, _LONG_WORD = 2**26, re.compile(r"\S{100}")
 SPECIAL = {"pad_token": "[PAD]", "cls_token": "[CLS]", "sep_token": "[SEP]", "mask_token": "[MASK]"}
 
 
@@ -80,10 +82,19 @@ def train_tokenizer(texts: Iterable[str], vocabulary: int, marked: bool) -> str:
         initial_alphabet=library.pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    tokenizer.train_from_iterator(texts, trainer)
+    tokenizer.train_from_iterator(_sample(texts), trainer)
     if marked:
         marks = [(mark, tokenizer.token_to_id(mark)) for mark in ("[CLS]", "[SEP]")]
         tokenizer.post_processor = library.processors.TemplateProcessing(
             single="[CLS] $A [SEP]", special_tokens=marks
         )
     return str(tokenizer.to_str())
+
+
+def _sample(texts: Iterable[str]) -> Iterator[str]:
+    """The first texts, with very long words cut up, since merging those takes quadratic time."""
+    characters = 0
+    for text in texts:
+        yield _LONG_WORD.sub(r"\g<0> ", text)
+        if (characters := characters + len(text)) > _TRAINING_CHARACTERS:
+            return

@@ -12,6 +12,7 @@ class Bag(torch.nn.Module):
     def __init__(self, vocabulary: int, width: int) -> None:
         super().__init__()
         self.embedding = torch.nn.EmbeddingBag(vocabulary, width)
+        torch.nn.init.normal_(self.embedding.weight, std=0.1)  # or rare tokens stay loud noise
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         counts = (ids >= 0).sum(dim=1)

@@ -20,8 +20,9 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "gru": {"vocabulary": 16384, "width": 128, "window": 64},
     "transformer": {"vocabulary": 8192, "width": 128, "window": 128, "depth": 2, "dropout": 0.0},
 }
+_KEPT = ("tokenizer", "config", "special", "longest")  # arguments that only a run gives
 _LAYERS = {"bag": layers.Bag, "gru": layers.Recurrent}
-_PACE = {"bag": 16.0, "gru": 8.0, "transformer": 4.0, _STORED: 0.5}
+_PACE = {"bag": 4.0, "gru": 8.0, "transformer": 4.0, _STORED: 0.5}
 _PRETRAINED_WINDOW, _HEAD_WIDTH = 128, 64
 NAMES = f"{', '.join(_OPTIONS)} or {PREFIX}NAME"
 
@@ -34,16 +35,20 @@ def is_text_model(name: str) -> bool:
 def build_text_encoder(name: str, args: Mapping[str, Any], texts: Texts | None) -> TextEncoder:
     """A new one trains its tokenizer on `texts`. One that a run describes has it in `args`."""
     if name.startswith(PREFIX):
-        options = _checked(name, {"window": None}, args)
+        window = _checked(name, {"window": None}, args)["window"]
         backbone, tokenizer, longest = fetch(name.removeprefix(PREFIX))
-        window = options["window"] or min(_PRETRAINED_WINDOW, longest)
-        require(window <= longest, f"{name} takes windows of up to {longest} tokens.")
-        stored = {"window": window, "config": backbone.config, "special": backbone.special}
-        return _described(_STORED, backbone, stored | {"tokenizer": tokenizer})
+        stored: dict[str, Any] = {
+            "tokenizer": tokenizer,
+            "config": backbone.config,
+            "special": backbone.special,
+        }
+        stored |= {"longest": longest, "window": window or min(_PRETRAINED_WINDOW, longest)}
+        return _described(_STORED, backbone, stored)
     if name == _STORED:
         require(
             "config" in args, f"Name a model, as in {PREFIX}distilbert/distilbert-base-uncased."
         )
+        _checked("This model", dict.fromkeys(["window", *_KEPT]), args)
         return _described(name, Transformer.from_config(args["config"], args["special"]), args)
     options = _checked(name, _OPTIONS[name] | {"tokenizer": None}, args)
     if options["tokenizer"] is None:
@@ -81,16 +86,19 @@ def _kinds(options: Mapping[str, Any]) -> int:
 
 def _checked(name: str, usual: dict[str, Any], args: Mapping[str, Any]) -> dict[str, Any]:
     for key, value in args.items():
-        known = ", ".join(each for each in usual if each != "tokenizer")
-        require(key in usual, f"{name} has no encoder_args.{key}. Use {known}.")
+        known = ", ".join(each for each in usual if each not in _KEPT)
+        is_ours = key != "tokenizer" or str(value).startswith("{")
+        require(key in usual and is_ours, f"{name} has no encoder_args.{key}. Use {known}.")
         require(
-            key in ("tokenizer", "dropout") or (isinstance(value, int) and value > 0),
+            key in (*_KEPT, "dropout") or (isinstance(value, int) and value > 0),
             f"encoder_args.{key} is {value}; use a whole number, 1 or more.",
         )
     return usual | dict(args)
 
 
 def _described(name: str, backbone: nn.Module, args: Mapping[str, Any]) -> TextEncoder:
+    longest = args.get("longest", args["window"])
+    require(args["window"] <= longest, f"This model takes windows of up to {longest} tokens.")
     encoder = TextEncoder(backbone, TextForm(args["tokenizer"], args["window"]))
     encoder.description, encoder.pace = (name, dict(args)), _PACE[name]
     encoder.has_spare_weights = isinstance(backbone, Transformer)

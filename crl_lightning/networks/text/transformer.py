@@ -13,7 +13,9 @@ from crl_lightning.imports import import_extra
 from crl_lightning.networks.attention import should_fuse
 from crl_lightning.networks.text.form import PAD, TextForm
 
-_PRIVATE = ("_name_or_path", "auto_map")
+_PRIVATE = ("_name_or_path", "auto_map", "attn_implementation", "_attn_implementation")
+# A configuration can name an attention kernel, which would be fetched from the hub and run.
+_NO_REMOTE_CODE: dict[str, Any] = {"trust_remote_code": False, "attn_implementation": None}
 
 
 class Transformer(nn.Module):
@@ -22,9 +24,9 @@ class Transformer(nn.Module):
     `special` maps roles such as `mask_token` to the tokenizer's own.
     """
 
-    def __init__(self, model: nn.Module, special: Mapping[str, str]) -> None:
+    def __init__(self, model: Any, special: Mapping[str, str]) -> None:
         super().__init__()
-        self.model: Any = model.train()
+        self.model = model.train()
         self.special = dict(special)
         self._can_fuse = self._fused = self.model.config._attn_implementation == "sdpa"
 
@@ -32,8 +34,10 @@ class Transformer(nn.Module):
     def from_config(cls, config: Mapping[str, Any], special: Mapping[str, str]) -> "Transformer":
         """With random weights. Only architectures that `transformers` itself has can be named."""
         library = import_extra("transformers")
-        settings = library.AutoConfig.for_model(**config)
-        return cls(library.AutoModelForMaskedLM.from_config(settings), special)
+        settings = library.AutoConfig.for_model(
+            **{k: v for k, v in config.items() if k not in _PRIVATE}
+        )
+        return cls(library.AutoModelForMaskedLM.from_config(settings, **_NO_REMOTE_CODE), special)
 
     @property
     def config(self) -> dict[str, Any]:
@@ -89,7 +93,7 @@ def fetch(place: str) -> tuple[Transformer, str, int]:
         tokenizer = library.AutoTokenizer.from_pretrained(place, trust_remote_code=False)
         with _no_bars():
             model = library.AutoModelForMaskedLM.from_pretrained(
-                place, trust_remote_code=False, dtype="float32"
+                place, dtype="float32", **_NO_REMOTE_CODE
             )
         content = tokenizer.backend_tokenizer.to_str()
     except UserError:
