@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 from common import crl, logged_rate, print_rates, print_table, run, summary, take_turns
 
-SEEDS, BATCH, WARMUP, STEPS = 3, 32, 10, 300
+SEEDS, BATCH, WARMUP, STEPS = 3, 32, 10, 160
 CONTESTANTS = ("crl", "Trainer", "Trainer, bf16", "Trainer, bf16 and eager attention")
 PRETRAINED, ADAPTED_DOCUMENTS = "hf:distilbert/distilbert-base-uncased", 300
 
@@ -104,7 +104,7 @@ def tokens_per_second(name: str, data: Path) -> float:
         trainer = transformers.Trainer(
             transformers.AutoModelForMaskedLM.from_pretrained(out, attn_implementation=attention),
             transformers.TrainingArguments(
-                out, per_device_train_batch_size=BATCH, max_steps=STEPS // 5, **settings
+                out, per_device_train_batch_size=BATCH, max_steps=STEPS // 4, **settings
             ),
             transformers.DataCollatorForLanguageModeling(
                 transformers.AutoTokenizer.from_pretrained(out)

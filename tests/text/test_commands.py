@@ -44,7 +44,7 @@ torch.save([features @ head["weight"].T + head["bias"], names["model"](torch.ten
 @pytest.fixture(scope="module")
 def masked(articles, tmp_path_factory):
     out = tmp_path_factory.mktemp("masked")
-    settings = {"method": "masked", "max_steps": 60, "optimizer.lr": 0.03, **SMALL}
+    settings = {"method": "masked", "max_steps": 60, "optimizer.lr": 0.01, **SMALL}
     return crl.pretrain(data=articles, out=out, **settings)
 
 
@@ -57,13 +57,7 @@ def test_a_masked_run_learns_and_serves_every_command(masked, articles, tmp_path
     probed = crl.probe(masked, out=tmp_path / "b", label_curve=False, **FP32)
     assert probed.summary["probe/top1"] == summary["probe/top1"]
 
-    settings = {
-        "unlabeled": articles,
-        "max_steps": 40,
-        "optimizer.lr": 0.05,
-        "regularization.weight": 0.1,
-        **FP32,
-    }
+    settings = {"unlabeled": articles, "max_steps": 100, "optimizer.lr": 0.02, **FP32}
     tuned = crl.finetune(masked, out=tmp_path / "c", scratch=True, **settings)
     assert tuned.summary["finetune/top1"] > 0.9 and "scratch/top1" in tuned.summary
     assert tuned.summary["regularization/held_out"] < np.log(summary["untrained/health/perplexity"])
