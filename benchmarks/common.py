@@ -77,7 +77,7 @@ def per_second(step: Callable[[], int], warmup: int, seconds: float) -> float:
 def take_turns(
     names: Sequence[str], rounds: int, *command: Any, **variables: str
 ) -> dict[str, list[float]]:
-    """The rates that `command --only NAME` prints last, for each name in turn, round after round."""
+    """The rates that `command --only NAME` prints last, for each name in turn, in rounds."""
     rates: dict[str, list[float]] = {name: [] for name in names}
     for _, name in itertools.product(range(rounds), names):
         rates[name].append(float(run(*command, "--only", name, **variables).output.split()[-1]))

@@ -6,12 +6,14 @@ import pytest
 from huggingface_hub import hf_hub_download
 from hypothesis import settings
 
-from crl_lightning.evaluation import bounds, watch
-from crl_lightning.reporting import charts
-from tests.support import SHARED, write_classes, write_topics
+from tests.support import SHARED, briskly, write_classes, write_topics
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name != "test_real_data.py")  # the longest goes first
 
 
 def pytest_collection_finish():
@@ -43,12 +45,9 @@ def scratch_cache(tmp_path_factory):
 
 
 @pytest.fixture
-def brisk(monkeypatch):
-    """For tests of neither bounds nor charts, which are most of a small run's time."""
-    monkeypatch.setitem(bounds.bound_scores.__kwdefaults__, "tuples", 100)
-    monkeypatch.setattr(watch, "_MOST_TUPLES", 100)
-    monkeypatch.setattr(charts, "curves_chart", lambda *_: None)
-    monkeypatch.setattr(charts, "_FEWEST_FOR_TSNE", float("inf"))
+def brisk():
+    with briskly():
+        yield
 
 
 @pytest.fixture

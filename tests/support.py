@@ -8,18 +8,22 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 import cloudpickle
 import numpy as np
+import pytest
 import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
 from PIL import Image
 from torch import nn
 
+from crl_lightning.evaluation import bounds, watch
 from crl_lightning.networks import Encoder, build_encoder
+from crl_lightning.reporting import charts
 from crl_lightning.workflows.hardware import Hardware
 from crl_lightning.workflows.launch import launch
 
@@ -28,6 +32,17 @@ SHARED = ROOT.parent / "shared"
 COLORS = [(200, 60, 60), (60, 200, 60), (60, 60, 200), (200, 200, 60), (60, 200, 200), (9, 9, 9)]
 HOSTILE = ['<img src=x onerror="document.title=1">', "=1+1 {{ 7*7 }} $a_$", "größe & 猫"]
 QUICK = {"wandb": {"mode": "disabled"}, "trainer": {"accelerator": "cpu", "progress": False}}
+
+
+@contextmanager
+def briskly():
+    """For runs that test neither bounds nor charts, which are most of a small run's time."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(bounds.bound_scores.__kwdefaults__, "tuples", 100)
+        patch.setattr(watch, "_MOST_TUPLES", 100)
+        patch.setattr(charts, "curves_chart", lambda *_: None)
+        patch.setattr(charts, "_FEWEST_FOR_TSNE", float("inf"))
+        yield
 
 
 def write_image(path, seed, color=(128, 128, 128), size=(16, 16)):

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from crl_lightning.augment.randomness import uniform
 from crl_lightning.data.labeled import LabeledBatch
 from crl_lightning.distributed import gather_objects
 from crl_lightning.errors import Diverged
@@ -50,7 +51,7 @@ def fill_in(
             batch.images[:, : _WINDOWS_A_DOCUMENT * encoder.form.room]
         )
         keys = hashes[batch.rows][places[:, 0]] + places[:, 1]
-        order = (keys.argsort()).split(_WINDOWS_AT_ONCE)  # rows in order are all of one class
+        order = uniform(keys, 1)[:, 0].argsort().split(_WINDOWS_AT_ONCE)  # so that examples vary
         for ids, own in (
             (windows[part].to(encoder.device), keys[part]) for part in order if len(part)
         ):

@@ -14,6 +14,7 @@ from crl_lightning.optim import OptimizerConfig
 from tests.stopping import TIMED
 from tests.support import (
     Recorder,
+    briskly,
     on_ranks,
     plain_trainer,
     same_weights,
@@ -57,6 +58,7 @@ def build(sources, name, kind, joint, optimizer, **encoder):
     )
 
 
+@briskly()
 def train_all(sources):
     found, optimizer = {}, OptimizerConfig("sgd", lr=0.05, lr_scaling="none")
     for name, kind, joint in CASES:

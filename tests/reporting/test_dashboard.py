@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 import crl_lightning
-from tests.support import QUICK, ROOT, crl, read_metrics, wandb_folders
+from tests.support import QUICK, ROOT, briskly, crl, read_metrics, wandb_folders
 
 
 @pytest.fixture
@@ -46,6 +46,7 @@ def server(monkeypatch):
 
 
 @pytest.fixture(scope="module")
+@briskly()
 def logged(photos, articles, tmp_path_factory):
     """Made before any server's account is in the environment, where the client would keep it."""
     settings = {"encoder": "small_cnn", "image_size": 8, "max_steps": 2, **QUICK}

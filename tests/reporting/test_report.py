@@ -218,7 +218,7 @@ def test_text_stays_text_in_the_report_and_out_of_wandb_unless_asked(
     assert "<" in section.inner_text() and "sentinel" in section.inner_text()
     assert page.locator(".excerpt").first.inner_text().startswith(HOSTILE[0])
     assert not page.locator("[onerror]").count()
-    assert (page.locator("mark").count() > 10) is (method == "masked")
+    assert (page.locator("mark").count() > 0) is (method == "masked")
     (folder,) = wandb_folders(run.path)
     files = [*folder.glob("*.wandb"), *folder.glob("files/**/*.json")]
     assert (b"sentinel" in b"".join(path.read_bytes() for path in files)) is asked

@@ -17,7 +17,7 @@ from crl_lightning.cli import main
 from crl_lightning.data.forms import scoring_transform
 from crl_lightning.methods import MaskedText
 from crl_lightning.networks import build_encoder
-from tests.support import QUICK, same_weights, write_csv
+from tests.support import QUICK, briskly, same_weights, write_csv
 
 pytestmark = pytest.mark.usefixtures("brisk")
 FP32 = {**QUICK, "trainer.precision": "32-true"}
@@ -42,6 +42,7 @@ torch.save([features @ head["weight"].T + head["bias"], names["model"](torch.ten
 
 
 @pytest.fixture(scope="module")
+@briskly()
 def masked(articles, tmp_path_factory):
     out = tmp_path_factory.mktemp("masked")
     settings = {"method": "masked", "max_steps": 60, "optimizer.lr": 0.01, **SMALL}

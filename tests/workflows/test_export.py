@@ -19,7 +19,7 @@ from crl_lightning.data.record import Role
 from crl_lightning.imports import call_code
 from crl_lightning.networks import backbones, build_encoder
 from crl_lightning.workflows.run import describe_encoder
-from tests.support import QUICK, TinyNet, noise, write_classes, write_csv
+from tests.support import QUICK, TinyNet, briskly, noise, write_classes, write_csv
 
 NAMES = ["-1", "=1+1", 'größe, "猫"']
 STRANGER = """
@@ -43,6 +43,7 @@ for path in map(Path, sys.argv[1:]):
 
 
 @pytest.fixture(scope="module")
+@briskly()
 def probed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("probed")
     data = write_classes(folder / "data", dict.fromkeys(NAMES, 15), size=(40, 50))

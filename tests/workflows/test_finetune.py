@@ -15,7 +15,7 @@ from crl_lightning.data.catalog import open_catalog
 from crl_lightning.data.record import Role
 from crl_lightning.methods.classifier import Classifier
 from tests.stopping import outcome
-from tests.support import QUICK, same_weights
+from tests.support import QUICK, briskly, same_weights
 
 pytestmark = pytest.mark.usefixtures("brisk")
 FP32 = {**QUICK, "trainer.precision": "32-true"}
@@ -23,6 +23,7 @@ SHORT = {**FP32, "batch_size": 16, "max_steps": 11, "check_every_n_steps": 4}
 
 
 @pytest.fixture(scope="module")
+@briskly()
 def parent(tmp_path_factory):
     """Two steps on digits, whose views have no flips."""
     settings = {"encoder": "tests.support.TinyNet", "encoder_args": {"dropout": 0.1}}
@@ -31,6 +32,7 @@ def parent(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
+@briskly()
 def tuned(parent, tmp_path_factory):
     settings = {"label_fraction": 0.5, "scratch": True, "optimizer.lr": 0.1, "epochs": 20}
     return crl.finetune(parent, out=tmp_path_factory.mktemp("tuned"), **settings, **FP32)

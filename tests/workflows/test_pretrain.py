@@ -15,8 +15,10 @@ import crl_lightning as crl
 from crl_lightning.augment.pipeline import _albumentations
 from crl_lightning.data.record import Role
 from crl_lightning.data.store import Store
+from crl_lightning.files import plain
 from crl_lightning.methods import Method
 from crl_lightning.optim import OptimizerConfig
+from crl_lightning.reporting.record import flat_settings
 from crl_lightning.workflows.settings import parse_settings, read_settings, recipe_names
 from tests.support import (
     QUICK,
@@ -213,7 +215,7 @@ def test_asking_to_compile_works_with_and_without_a_compiler(photos, tmp_path, c
 def test_every_recipe_is_valid_and_takes_effect(recipe):
     settings = read_settings(recipe)
     config = parse_settings(crl.PretrainConfig, settings)
-    assert (config.epochs, config.method["temperature"]) == (
-        settings["epochs"],
-        settings["method"]["temperature"],
+    assert all(
+        flat_settings(plain(config))[name] == value
+        for name, value in flat_settings(settings).items()
     )

@@ -12,9 +12,10 @@ from pytorch_lightning.loggers import WandbLogger
 import crl_lightning as crl
 from crl_lightning.callbacks import gradient_cache
 from crl_lightning.callbacks.history import History
-from crl_lightning.data import catalog
+from crl_lightning.data import catalog, images
 from crl_lightning.errors import Diverged
-from crl_lightning.workflows import output
+from crl_lightning.methods import base
+from crl_lightning.workflows import defaults, hardware, output
 from tests.stopping import STOPPABLE, Pairs, outcome, stopped_at
 from tests.support import QUICK, TinyNet, noise, write_classes, write_image, write_tar
 
@@ -102,15 +103,14 @@ def test_the_folder_alone_resumes_though_the_data_and_the_run_have_moved(
 
 def test_what_was_chosen_for_one_machine_holds_on_another(photos, tmp_path, monkeypatch):
     settings = {**QUICK, "data": photos, "out": tmp_path, "method": STOPPABLE["method"]}
-    defaults, hardware = crl.workflows.defaults, crl.workflows.hardware
     monkeypatch.setattr(defaults, "_EPOCHS", 1)
     monkeypatch.setattr(hardware, "has_fast_bf16", lambda _: False)
     with stopped_at(monkeypatch, 2):
         crl.pretrain(**settings)
     before = crl.Run(tmp_path).checkpoint["config"]
     monkeypatch.setattr(defaults, "_EPOCHS", 7)
-    monkeypatch.setattr(defaults, "_ENCODER", {"cpu": "resnet18"})
-    monkeypatch.setattr(defaults, "_SMALLEST_SIZE", 32)
+    monkeypatch.setattr(base, "_USUAL_ENCODER", {"cpu": "resnet18"})
+    monkeypatch.setattr(images, "_SMALLEST_SIZE", 32)
     monkeypatch.setattr(hardware, "has_fast_bf16", lambda _: True)
     assert crl.pretrain(**settings).checkpoint["config"] == before
 
