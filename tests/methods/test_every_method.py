@@ -58,7 +58,6 @@ def build(sources, name, kind, joint, optimizer, **encoder):
     )
 
 
-@briskly()
 def train_all(sources):
     found, optimizer = {}, OptimizerConfig("sgd", lr=0.05, lr_scaling="none")
     for name, kind, joint in CASES:
@@ -68,7 +67,8 @@ def train_all(sources):
         if joint or name in ("autoencoder", "masked"):
             watching += [callbacks.ClassifierMonitor() if joint else callbacks.Monitor()]
         trainer = plain_trainer(max_steps=4, logger=logger, callbacks=watching, log_every_n_steps=0)
-        trainer.fit(module, data)
+        with briskly():
+            trainer.fit(module, data)
         assert not same_weights(start, module.encoder.state_dict())
         found[name, kind, joint] = module.state_dict(), logger.rows
     return found

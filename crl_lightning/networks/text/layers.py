@@ -7,7 +7,7 @@ import torch
 
 
 class Bag(torch.nn.Module):
-    """The mean of the tokens' embeddings."""
+    """The mean of the tokens' embeddings, times ten."""
 
     def __init__(self, vocabulary: int, width: int) -> None:
         super().__init__()
@@ -16,7 +16,8 @@ class Bag(torch.nn.Module):
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         counts = (ids >= 0).sum(dim=1)
-        return self.embedding(ids[ids >= 0], counts.cumsum(dim=0) - counts)
+        # At a tenth of this size, a classifier's head would take ten times the steps.
+        return 10 * self.embedding(ids[ids >= 0], counts.cumsum(dim=0) - counts)
 
 
 class Recurrent(torch.nn.Module):
