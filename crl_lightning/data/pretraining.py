@@ -266,22 +266,26 @@ class PretrainDataModule(pl.LightningDataModule):
     def _note_wait(self, seconds: float) -> None:
         self.seconds_waited += seconds
 
+    @property
+    def _part_size(self) -> int | None:
+        """How many views are made at once, if not all."""
+        return self.views_at_once if self.feed.made_in_parts else None
+
     def transfer_batch_to_device(
         self, batch: ImageBatch, device: torch.device, dataloader_idx: int
     ) -> ImageBatch:
-        in_parts = self.views_at_once and self.feed.made_in_parts
-        return batch if in_parts else move_data_to_device(batch, device)
+        return batch if self._part_size else move_data_to_device(batch, device)
 
     def on_after_batch_transfer(self, batch: ImageBatch, dataloader_idx: int) -> Any:
         shape, self.latest_keys = (self.views_per_image * self.sampler.slots, -1), batch.keys
-        if not (self.views_at_once and self.feed.made_in_parts):
+        if not self._part_size:
             return self.feed.on_device(batch).unflatten(0, shape)
         assert self.trainer is not None
         device, size = self.trainer.strategy.root_device, self.image_size
         views = torch.empty(
             *batch.keys.shape, 3, size, size, device="cpu" if self.views_on_host else device
         )
-        count = max(1, self.views_at_once // self.views_per_image)
+        count = max(1, self._part_size // self.views_per_image)
         for part, place in zip(batch.parts(count), views.split(count, dim=1), strict=True):
             made = self.feed.on_device(move_data_to_device(part, device))
             for target, source in zip(place, made.chunk(len(place)), strict=True):

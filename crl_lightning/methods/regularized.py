@@ -92,8 +92,7 @@ class Regularized(FineTune):
 
     @property
     def _applied_weight(self) -> Tensor:
-        scaled = getattr(self.trainer.precision_plugin, "scaler", None) is not None
-        return self.weight.clamp(min=_LEAST_IN_FP16 if scaled else _LEAST_WEIGHT)
+        return self.weight.clamp(min=_LEAST_IN_FP16 if self.scales_loss else _LEAST_WEIGHT)
 
     def compile_networks(self) -> None:
         self.method.compile_networks()

@@ -75,6 +75,11 @@ class Trainable(pl.LightningModule):
         return {}
 
     @property
+    def scales_loss(self) -> bool:
+        """Whether the Trainer multiplies the loss, as it does in fp16."""
+        return getattr(self.trainer.precision_plugin, "scaler", None) is not None
+
+    @property
     def pretraining_data(self) -> PretrainDataModule | None:
         """The DataModule being fitted, unless the user brought a loader of their own."""
         data = getattr(self.trainer, "datamodule", None)
@@ -113,8 +118,8 @@ class Trainable(pl.LightningModule):
         )
         batch_size *= self.trainer.accumulate_grad_batches
         # A fused step would undo fp16's scaling only after the gradient was measured and clipped.
-        scaled = getattr(self.trainer.precision_plugin, "scaler", None) is not None
-        optimizer = build_optimizer(self, config, batch_size, not scaled, self.rate_scales())
+        fused = not self.scales_loss
+        optimizer = build_optimizer(self, config, batch_size, fused, self.rate_scales())
         scheduler = warmup_cosine(optimizer, int(steps), float(config.warmup))
         self.warmup_steps = warmup_length(int(steps), float(config.warmup))
         return {

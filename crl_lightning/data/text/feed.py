@@ -65,7 +65,7 @@ class TextFeed(Feed):
     def examples(self, rows: np.ndarray, hashes: np.ndarray, groups: Groups | None) -> Examples:
         """The parts of these documents, each in its document's group. A lone sentence is none."""
         if self.noun == "documents":
-            return Examples(rows, hashes, groups)
+            return super().examples(rows, hashes, groups)
         counts = np.diff(self.firsts)[rows]
         counts = np.where(counts > (self.noun == "sentences"), counts, 0)
         require(
