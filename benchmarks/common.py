@@ -53,9 +53,15 @@ def summary(folder: Path) -> dict[str, Any]:
 def logged_rate(warmup: int, *flags: Any) -> float:
     """A pretraining's rate after `warmup` steps, with input, views, logging, checks and saving."""
     with tempfile.TemporaryDirectory() as out:
-        crl(*flags, "--out", out, "--devices", 1)
-        with open(f"{out}/metrics.csv") as file:
-            rows = [row for row in csv.DictReader(file) if row["train/images_per_s"]]
+        output = crl(*flags, "--out", out, "--devices", 1).output
+        print(*(line for line in output.splitlines() if line.startswith("Took")), file=sys.stderr)
+        return rate_of_run(Path(out), warmup)
+
+
+def rate_of_run(folder: Path, warmup: int) -> float:
+    """The same of a finished run."""
+    with open(folder / "metrics.csv") as file:
+        rows = [row for row in csv.DictReader(file) if row["train/images_per_s"]]
     windows = [
         (int(row["step"]) - int(previous["step"]), float(row["train/images_per_s"]))
         for previous, row in itertools.pairwise(rows)
@@ -65,13 +71,41 @@ def logged_rate(warmup: int, *flags: Any) -> float:
 
 
 def per_second(step: Callable[[], int], warmup: int, seconds: float) -> float:
-    """The items a second of `step`, which finishes its work and returns how many it handled."""
+    """The items a second of `step`, which returns how many it handled."""
     for _ in range(warmup):
         step()
-    items, started = 0, time.perf_counter()
+    items, started = 0, _now()
     while time.perf_counter() - started < seconds:
         items += step()
-    return items / (time.perf_counter() - started)
+    return items / (_now() - started)
+
+
+def _now() -> float:
+    """The time, once any GPU has caught up."""
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def bare_rate(model, loss: Callable, batch: int, device: str, warmup: int, seconds: float) -> float:
+    """Examples a second of `loss`, its gradient and AdamW, with every saving that `crl` has."""
+    import torch
+
+    from crl_lightning.losses.precision import has_fast_bf16
+    from crl_lightning.workflows.hardware import reusing_memory
+
+    optimizer = torch.optim.AdamW(model.to(device).parameters(), fused=True)
+
+    def step() -> int:
+        with torch.autocast(device, torch.bfloat16, enabled=has_fast_bf16(device)):
+            value = loss()
+        value.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return batch
+
+    with reusing_memory():
+        return per_second(step, warmup, seconds)
 
 
 def take_turns(

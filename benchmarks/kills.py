@@ -26,7 +26,7 @@ import torch
 from common import ENVIRONMENT, print_table
 from torch import nn
 
-TIMED = ("train/images_per_s", "train/data_wait", "train/saving_s", "data_wait/")
+TIMED = ("train/images_per_s", "train/data_wait", "train/saving_s", "data_wait/", "time/")
 ARRANGEMENTS = [(1, "simclr"), (2, "latent_class"), (2, "simclr"), (1, "latent_class")]
 
 

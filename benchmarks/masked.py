@@ -7,7 +7,7 @@ import argparse
 import itertools
 from pathlib import Path
 
-from common import logged_rate, per_second, print_rates, take_turns
+from common import bare_rate, logged_rate, per_second, print_rates, take_turns
 
 SIZE, BATCH, WARMUP, SECONDS, CPU_STEPS = 32, 256, 3, 15, 80
 CONTESTANTS = ("crl", "bare model", "lightly plain", "lightly tuned", "lightly tuned, unfused")
@@ -22,26 +22,10 @@ def our_method(device: str):
 
 
 def bare_model(device: str) -> float:
-    """Forward, loss, backward and AdamW on one fixed batch."""
     import torch
 
-    from crl_lightning.losses.precision import has_fast_bf16
-    from crl_lightning.workflows.hardware import reusing_memory
-
-    method = our_method(device)[0].to(device)
-    optimizer = torch.optim.AdamW(method.parameters(), fused=True)
-    views = torch.rand(1, BATCH, 3, SIZE, SIZE, device=device)
-
-    def step() -> int:
-        with torch.autocast(device, torch.bfloat16, enabled=has_fast_bf16(device)):
-            loss = method.compute_loss(views)
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return BATCH
-
-    with reusing_memory():
-        return per_second(step, WARMUP, SECONDS)
+    method, views = our_method(device)[0], torch.rand(1, BATCH, 3, SIZE, SIZE, device=device)
+    return bare_rate(method, lambda: method.compute_loss(views), BATCH, device, WARMUP, SECONDS)
 
 
 def lightly(data: Path, device: str, tuned: bool, unfused: bool) -> float:

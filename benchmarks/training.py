@@ -6,11 +6,11 @@ python benchmarks/training.py FLOWERS_FOLDER --job photos
 
 import argparse
 import contextlib
-import itertools
 from pathlib import Path
 from typing import NamedTuple
 
-from common import logged_rate, per_second, print_rates, take_turns
+from common import bare_rate, logged_rate, per_second, print_rates, take_turns
+from peer import Peer, lightly_step
 
 
 class Job(NamedTuple):
@@ -18,120 +18,74 @@ class Job(NamedTuple):
     size: int
     batch: int
     warmup: int
-    cpu_steps: int  # of the command
+    steps: int  # of the command
+    seconds: float = 30  # of the others
+    compiled: bool = False
 
 
 JOBS = {
     "small_cnn": Job("small_cnn", 32, 256, 10, 720),
     "resnet18": Job("resnet18", 32, 128, 3, 33),
     "photos": Job("resnet18", 224, 32, 3, 50),
+    "gpu_resnet18": Job("resnet18", 32, 512, 30, 500, 5, compiled=True),
+    "gpu_resnet50": Job("resnet50", 224, 256, 10, 100, 5, compiled=True),
 }
-CONTESTANTS = (
-    "crl",
-    "bare model",
-    "lightly plain",
-    "lightly tuned",
-    "lightly tuned, our allocator",
-)
-SECONDS = 30
+PEERS = {
+    "lightly plain": {},
+    "lightly tuned": {"bf16": True, "in_memory": True},
+    "lightly tuned, one thread": {"bf16": True, "in_memory": True, "threads": 1},
+}
+CONTESTANTS = ("crl", "bare model", *PEERS)
 
 
-def through_the_cli(data: Path, job: Job, device: str) -> float:
-    encoder, size, batch, warmup, steps = job
+def through_the_cli(data: Path, job: Job) -> float:
     split = (data / "test").exists()
     sources = ["--data", data / "train", "--labeled", data / "test"] if split else ["--data", data]
     return logged_rate(
-        warmup,
-        *(*sources, "--encoder", encoder, "--image_size", size, "--batch_size", batch),
-        *("--max_steps", steps if device == "cpu" else 2000),
+        job.warmup,
+        *(*sources, "--encoder", job.encoder, "--image_size", job.size, "--batch_size", job.batch),
+        *("--max_steps", job.steps, "--optimizer.name", "adamw", "--trainer.compile", job.compiled),
+        # So short a run on a GPU would be mostly checks, and decoding for the first time.
+        *["--monitor.enabled", "false", "--trainer.cache", "true"] * job.compiled,
     )
 
 
 def bare_model(job: Job, device: str) -> float:
-    """Forward, loss, backward and AdamW on one fixed batch, with every saving that `crl` has."""
     import torch
 
     from crl_lightning.losses import nt_xent
-    from crl_lightning.losses.precision import has_fast_bf16
     from crl_lightning.networks import build_encoder, projection_head
-    from crl_lightning.workflows.hardware import reusing_memory
 
-    encoder, size, batch, warmup, _ = job
-    backbone = build_encoder(encoder, size).backbone
-    model = torch.nn.Sequential(backbone, projection_head(512, 512, 128)).to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    views = torch.randn(2 * batch, 3, size, size, device=device).to(
-        memory_format=torch.channels_last
-    )
+    encoder = build_encoder(job.encoder, job.size)
+    model = torch.nn.Sequential(encoder.backbone, projection_head(encoder.width, None, 128))
+    if job.compiled:
+        encoder.compile(mode="reduce-overhead")
+    views = torch.randn(2 * job.batch, 3, job.size, job.size, device=device)
+    views = views.to(memory_format=torch.channels_last)
 
-    def step() -> int:
-        with torch.autocast(device, torch.bfloat16, enabled=has_fast_bf16(device)):
-            loss = nt_xent(model(views).view(2, batch, -1), 0.2)
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return batch
+    def loss() -> torch.Tensor:
+        return nt_xent(model(views).view(2, job.batch, -1), 0.2)
 
-    with reusing_memory():
-        return per_second(step, warmup, SECONDS)
+    return bare_rate(model, loss, job.batch, device, job.warmup, job.seconds)
 
 
-def lightly(data: Path, job: Job, device: str, tuned: bool, allocator: bool) -> float:
-    """The plain PyTorch loop that lightly documents, with our network and view settings."""
-    import torch
-    from lightly.data import LightlyDataset
-    from lightly.loss import NTXentLoss
-    from lightly.models.modules import SimCLRProjectionHead
-    from lightly.transforms import SimCLRTransform
-
+def lightly(data: Path, job: Job, device: str, options: dict) -> float:
+    """With our network and view settings and, if it is tuned, our setting of the allocator."""
     from crl_lightning.augment import ViewsConfig
-    from crl_lightning.data.parallel import cores_per_rank
     from crl_lightning.networks import build_encoder
     from crl_lightning.workflows.hardware import reusing_memory
 
-    encoder, size, batch, warmup, _ = job
-    layout = torch.channels_last if tuned else torch.contiguous_format
-    backbone = build_encoder(encoder, size).backbone
-    model = torch.nn.Sequential(backbone, SimCLRProjectionHead(512, 512, 128))
-    model = model.to(device, memory_format=layout)
-    views = ViewsConfig().for_size(size)
-    transform = SimCLRTransform(
-        size,
-        cj_strength=views.jitter_strength,
-        min_scale=views.crop_scale[0],
-        gaussian_blur=views.blur,
-    )
-    loader = torch.utils.data.DataLoader(
-        LightlyDataset(
-            str(data / "train" if (data / "train").exists() else data), transform=transform
-        ),
-        batch_size=batch,
-        shuffle=True,
-        drop_last=True,
-        num_workers=max(1, cores_per_rank() - 1),
-        persistent_workers=True,
-    )
-    batches = itertools.chain.from_iterable(itertools.repeat(loader))
-    criterion = NTXentLoss(temperature=0.2)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.06, momentum=0.9, weight_decay=5e-4)
-
-    def step() -> int:
-        views = next(batches)[0]
-        with torch.autocast(device, torch.bfloat16, enabled=tuned):
-            loss = criterion(*(model(view.to(device, memory_format=layout)) for view in views))
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return batch
-
-    with reusing_memory() if allocator else contextlib.nullcontext():
-        return per_second(step, warmup, SECONDS)
+    peer = Peer(job.batch, crop=ViewsConfig().for_size(job.size).crop_scale[0], **options)
+    backbone = build_encoder(job.encoder, job.size).backbone
+    step = lightly_step(backbone, data, job.size, peer, device)
+    with reusing_memory() if options else contextlib.nullcontext():
+        return per_second(step, job.warmup, job.seconds)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="class folders, or those under train/ and test/")
-    parser.add_argument("--job", choices=JOBS, help="by default both at 32 pixels")
+    parser.add_argument("--job", choices=JOBS, help="by default both at 32 pixels on a CPU")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", choices=CONTESTANTS, help="print this contestant's rate alone")
     arguments = parser.parse_args()
@@ -142,11 +96,11 @@ def main() -> None:
         torch.backends.cudnn.benchmark = True
         name, data, job = arguments.only, arguments.data, JOBS[arguments.job]
         if name == "crl":
-            print(through_the_cli(data, job, device))
+            print(through_the_cli(data, job))
         elif name == "bare model":
             print(bare_model(job, device))
         else:
-            print(lightly(data, job, device, "tuned" in name, "allocator" in name))
+            print(lightly(data, job, device, PEERS[name]))
         return
 
     for title in [arguments.job] if arguments.job else ["small_cnn", "resnet18"]:

@@ -1,5 +1,6 @@
 """Collectives that also work, as the identity, in a single process."""
 
+from collections import deque
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -7,7 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from crl_lightning.devices import Later
+
 T = TypeVar("T")
+FLAG_LAG = {"cpu": 0, "cuda": 1}
 
 
 def world_size() -> int:
@@ -62,11 +66,28 @@ def mean_over_ranks(local: Tensor) -> Tensor:
 
 def max_over_ranks(local: int, device: torch.device) -> int:
     """The largest of every rank's number, or whether any rank's flag is set."""
-    if world_size() == 1:
-        return int(local)
-    largest = torch.tensor(int(local), device=device)
+    return int(_largest(local, device) if world_size() > 1 else local)
+
+
+def _largest(local: int, device: torch.device) -> Tensor:
+    largest = torch.full((), int(local), device=device)  # `torch.tensor` would wait for a GPU
     dist.all_reduce(largest, dist.ReduceOp.MAX)
-    return int(largest)
+    return largest
+
+
+class SharedFlag:
+    """`max_over_ranks` for every step. Several GPUs answer one call late, so that none waits."""
+
+    def __init__(self) -> None:
+        self._answers = deque[Later]()
+
+    def poll(self, local: int, device: torch.device) -> int:
+        """Every rank must call this, and gets the same answer."""
+        if world_size() == 1:
+            return int(local)
+        self._answers.append(Later(_largest(local, device)))
+        ready = len(self._answers) > FLAG_LAG.get(device.type, 0)
+        return int(self._answers.popleft().get()) if ready else 0
 
 
 def copy_from_rank_zero(tensors: Iterable[Tensor]) -> None:

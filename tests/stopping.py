@@ -14,7 +14,7 @@ import torch
 from crl_lightning.methods import LatentClass, SimCLR
 from tests.support import QUICK, read_metrics
 
-TIMED = ("train/images_per_s", "train/data_wait", "train/saving_s", "data_wait/")
+TIMED = ("train/images_per_s", "train/data_wait", "train/saving_s", "data_wait/", "time/")
 
 
 class Signalling:

@@ -2,13 +2,22 @@
 
 import numpy as np
 import pytest
+import pytorch_lightning as pl
 import torch
 from pytorch_lightning.utilities import move_data_to_device
+from torch._dynamo.utils import counters
+from torch._inductor.cudagraph_trees import get_manager
 
 import crl_lightning as crl
 from crl_lightning.augment import StandardViews, ViewsConfig
+from crl_lightning.callbacks import LastCheckpoint, SaveOnSignal, SeedEachStep, TrainingLog
 from crl_lightning.data import UnlabeledDataModule
+from crl_lightning.devices import Later, Stopwatch
 from crl_lightning.losses import nt_xent
+from crl_lightning.methods import SimCLR
+from crl_lightning.networks import build_encoder
+from crl_lightning.optim import OptimizerConfig
+from crl_lightning.workflows.hardware import Hardware
 from tests.stopping import STOPPABLE, stopped_at
 from tests.support import noise, read_metrics, tiny_encoder, write_classes
 
@@ -177,3 +186,63 @@ def test_training_on_labels_on_one_gpu(photos, tmp_path, command):
     settings = {"scratch": True} if command == "finetune" else {"protocol": "sgd"}
     settings |= {"encoder": "small_cnn", "data": photos, "max_steps": 60, "devices": 1, **OFF}
     assert getattr(crl, command)(out=tmp_path, **settings).summary[f"{command}/top1"] > 0.8
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon", "lars", "sgd"])
+@pytest.mark.parametrize("size", [(32, 32), (150, 200)])
+def test_the_host_waits_for_the_gpu_only_at_logged_steps(tmp_path, optimizer, size):
+    class Strict(pl.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            torch.cuda.set_sync_debug_mode("error" if 2 <= trainer.global_step < 9 else "default")
+
+    source = write_classes(tmp_path / "data", {".": 48}, size=size)
+    views = ViewsConfig(blur=0.5, noise=0.1, quarter_turns=True)
+    data = UnlabeledDataModule(source, image_size=32, batch_size=16, views=views, workers=0)
+    method = SimCLR(build_encoder("whitened_cnn", 32), OptimizerConfig(optimizer, clip_norm=1))
+    last, log = LastCheckpoint(tmp_path / "last.ckpt", every_seconds=1e6), TrainingLog(10)
+    callbacks = [SeedEachStep(), log, last, SaveOnSignal(last), Strict()]
+    try:
+        Hardware("cuda", 1, 1, "bf16-mixed").trainer(max_steps=10, callbacks=callbacks).fit(
+            method, data
+        )
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert 0 < log.last_loss < 4
+    assert data.making_views.seconds > 0
+
+
+def test_a_late_value_and_a_stopwatch_do_not_wait_for_the_queue():
+    watch, device = Stopwatch(), torch.device("cuda")
+    for cycles in (1, 2 * 10**9):  # the first round loads the kernels; the second takes a second
+        early = Later(torch.full((), 7, device=device))
+        with watch.timing(device):
+            torch.cuda._sleep(cycles)
+        assert early.get() == 7
+    assert not torch.cuda.current_stream().query()
+    assert watch.seconds > 0.3
+
+
+def test_cuda_graphs_train_what_eager_steps_do(photos, tmp_path):
+    settings = {"data": photos, "encoder": "small_cnn", "max_steps": 12, "devices": 1, **OFF}
+    settings |= {"optimizer": {"name": "sgd", "lr": 0.02}, "monitor.every_n_steps": 5}
+    skipped = counters["inductor"]["cudagraph_skips"]
+    eager, graphed = (
+        crl.pretrain(
+            out=tmp_path / str(on), trainer={"compile": on, "precision": "32-true"}, **settings
+        )
+        for on in (False, True)
+    )
+    assert counters["inductor"]["cudagraph_skips"] == skipped
+    assert get_manager(0, create_if_none_exists=False) is not None
+    states = [run.encoder().state_dict() for run in (eager, graphed)]
+    torch.testing.assert_close(*states, rtol=2e-2, atol=5e-3)
+
+
+def test_two_ranks_on_gpus_stop_together_one_step_after_a_signal(photos, tmp_path, monkeypatch):
+    shared = Hardware("cuda", 2, 1, "bf16-mixed", rehearsal="gloo")
+    monkeypatch.setattr(Hardware, "choose", lambda *_: shared)
+    settings = {**STOPPABLE, "data": photos, "out": tmp_path, "optimizer.name": "muon"}
+    with stopped_at(monkeypatch, 6, rank=1):
+        crl.pretrain(**settings)
+    assert crl.Run(tmp_path).checkpoint["global_step"] == 7
+    assert crl.pretrain(**settings).summary["step"] == 14

@@ -55,6 +55,8 @@ class ViewsConfig:
         quarter_turns: Whether to rotate by a random multiple of 90 degrees.
         source_size: Larger images are first shrunk to the area of a square of this side; by
             default, to the least at which the smallest crop has as many pixels as a view.
+        size: The side of the training views, if less than the image size at which the encoder is
+            scored and used. Small crops lose little by it, and train faster.
     """
 
     enabled: bool = True
@@ -74,15 +76,15 @@ class ViewsConfig:
     preset: Preset = "natural"
     quarter_turns: bool | None = None
     source_size: int | None = None
+    size: int | None = None
 
     def __post_init__(self) -> None:
         require(
             self.preset in _PRESETS, f"views.preset is {self.preset}; use {', '.join(_PRESETS)}."
         )
-        require(
-            self.source_size is None or self.source_size >= 4,
-            f"views.source_size is {self.source_size}; use 4 or more.",
-        )
+        for name in ("source_size", "size"):
+            value = getattr(self, name)
+            require(value is None or value >= 4, f"views.{name} is {value}; use 4 or more.")
         for name in ("flip", "jitter", "grayscale", "blur", "shift", "noise"):
             value = getattr(self, name)
             require(value is None or 0 <= value <= 1, f"views.{name} is {value}; use 0 to 1.")
@@ -110,6 +112,14 @@ class ViewsConfig:
             return ViewsConfig(enabled=False)
         small = _SMALL if image_size <= SMALL_IMAGE_SIZE else {}
         return self.filled(_NATURAL | small | _PRESETS[self.preset])
+
+    def side(self, image_size: int) -> int:
+        """That of a training view, for an encoder of this `image_size`."""
+        require(
+            (self.size or 0) <= image_size,
+            f"views.size is {self.size}, above the image size. Use {image_size} or less.",
+        )
+        return self.size or image_size
 
     def check_for(self, image_size: int | None, has_pipeline: bool = False) -> None:
         """Refuse settings that would have no effect, on inputs without a size."""

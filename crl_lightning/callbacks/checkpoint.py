@@ -13,7 +13,7 @@ from pytorch_lightning.plugins.io import TorchCheckpointIO
 from crl_lightning.callbacks.common import optimizer_tensors
 from crl_lightning.callbacks.history import History
 from crl_lightning.callbacks.judging import Judging
-from crl_lightning.distributed import max_over_ranks
+from crl_lightning.distributed import SharedFlag, max_over_ranks
 from crl_lightning.errors import Diverged
 from crl_lightning.files import atomic_write
 
@@ -65,7 +65,7 @@ class LastCheckpoint(pl.Callback):
         self.history, self.milestones, self.monitor = History(self.path), milestones, monitor
         self.seconds = 0.0  # spent on saving
         self._saved_at: int | None = None
-        self._seen = 0
+        self._seen, self._due = 0, SharedFlag()
         self._after_epoch = self._by_time = 0.0
 
     def state_dict(self) -> dict[str, Any]:
@@ -89,7 +89,7 @@ class LastCheckpoint(pl.Callback):
             return
         self._seen = trainer.global_step
         due = self._after_epoch if trainer.is_last_batch else self._by_time
-        if max_over_ranks(time.monotonic() >= due, trainer.strategy.root_device):
+        if self._due.poll(time.monotonic() >= due, trainer.strategy.root_device):
             self.save(trainer)
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -99,7 +99,7 @@ class LastCheckpoint(pl.Callback):
         """Save now, unless this step is saved already. Every rank must call this."""
         if trainer.global_step == self._saved_at:
             return
-        started = time.monotonic()
+        started, self._due = time.monotonic(), SharedFlag()  # late answers no longer apply
         _check_finite(trainer)
         keeping = trainer.is_global_zero and self.milestones is not None
         for logger in trainer.loggers:

@@ -46,7 +46,7 @@ class ClassifierMonitor(Judging):
         head, self._frozen_hits = state_dict["frozen_head"], state_dict["frozen_hits"]
         self.frozen_head = head and LinearHead(**head)
 
-    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+    def begin(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         data = pretraining_data(trainer, self)
         device = Device.of(trainer, data.workers)
         self._exam = exam = Exam(data.corpus, data.form, device, self._frozen_hits)

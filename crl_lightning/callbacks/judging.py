@@ -7,6 +7,7 @@ from typing import Any
 import pytorch_lightning as pl
 
 from crl_lightning.callbacks.common import log_metrics, log_verdict
+from crl_lightning.devices import Stopwatch
 from crl_lightning.errors import Diverged
 from crl_lightning.evaluation.verdict import Verdict
 from crl_lightning.evaluation.watch import Check
@@ -29,13 +30,18 @@ def check_interval(encoded: int, scored: int, per_step: int) -> int:
 
 
 class Judging(pl.Callback):
-    """A subclass sets `interval` when training starts, and defines `look`."""
+    """A subclass defines `begin`, which sets `interval`, and `look`."""
 
     def __init__(self, every_n_steps: int | None, listener: Listener | None) -> None:
         self.every_n_steps, self.listener, self.interval = every_n_steps, listener, 1
         self.healthy_step: int | None = None  # of the latest check that found nothing wrong
         self.latest: dict[str, float] = {}
         self.verdict: Verdict | None = None
+        self.checking = Stopwatch()
+
+    def begin(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        """Prepare the checks, as training starts."""
+        raise NotImplementedError
 
     def look(self, trainer: pl.Trainer, pl_module: pl.LightningModule, finished: bool) -> None:
         """Check the module, unless that has been done at this step."""
@@ -50,6 +56,10 @@ class Judging(pl.Callback):
         if state_dict.get("verdict"):
             self.verdict = Verdict(**state_dict["verdict"])
 
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        with self.checking.timing(trainer.strategy.root_device):
+            self.begin(trainer, pl_module)
+
     def on_train_batch_end(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any
     ) -> None:
@@ -57,10 +67,12 @@ class Judging(pl.Callback):
         if remaining == 0 or (
             trainer.global_step % self.interval == 0 and remaining >= self.interval
         ):
-            self.look(trainer, pl_module, finished=remaining == 0)
+            with self.checking.timing(trainer.strategy.root_device):
+                self.look(trainer, pl_module, finished=remaining == 0)
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self.look(trainer, pl_module, finished=True)  # in case training was stopped early
+        with self.checking.timing(trainer.strategy.root_device):
+            self.look(trainer, pl_module, finished=True)  # in case training was stopped early
 
     def on_exception(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException

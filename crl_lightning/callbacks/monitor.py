@@ -40,7 +40,7 @@ class Monitor(Judging):
         if state_dict.get("verdict"):
             self.judge.load_state_dict(state_dict["judge"])
 
-    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+    def begin(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         data, form = pretraining_data(trainer, self), _method(pl_module).encoder.form
         self._watch = watch = Watch(
             data.corpus, form, data.positives(), Device.of(trainer, data.workers)

@@ -47,7 +47,7 @@ class TrainingLog(pl.Callback):
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._losses = [loss.to(pl_module.device) for loss in self._losses]
         self._since, self._batches = time.perf_counter(), 0
-        self._waited = pretraining_data(trainer, self).seconds_waited
+        self._waited = pretraining_data(trainer, self).waiting.seconds
 
     def on_before_optimizer_step(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Any
@@ -84,9 +84,9 @@ class TrainingLog(pl.Callback):
     def _speed(self, trainer: pl.Trainer) -> dict[str, float]:
         data, now = pretraining_data(trainer, self), time.perf_counter()
         images, seconds = self._batches * data.batch_size, now - self._since
-        share = (data.seconds_waited - self._waited) / seconds
+        share = (data.waiting.seconds - self._waited) / seconds
         self._images, self._seconds = self._images + images, self._seconds + seconds
-        self._since, self._batches, self._waited = now, 0, data.seconds_waited
+        self._since, self._batches, self._waited = now, 0, data.waiting.seconds
         waits = gather_rows(torch.tensor([share], device=trainer.strategy.root_device)).tolist()
         row = {"train/images_per_s": images / seconds, "train/data_wait": max(waits)}
         return row | {f"data_wait/rank{n}": wait for n, wait in enumerate(waits) if len(waits) > 1}

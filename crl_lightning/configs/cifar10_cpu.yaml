@@ -1,5 +1,5 @@
 # CIFAR-10, or any set of 32-pixel photos, in minutes on a CPU. Give --data.
-encoder: small_cnn
+encoder: whitened_cnn
 image_size: 32
 batch_size: 256
 epochs: 10
@@ -7,4 +7,7 @@ method:
   name: simclr
   temperature: 0.2
 optimizer:
-  name: adamw
+  name: muon
+  warmup: 0.05
+views:
+  size: 24

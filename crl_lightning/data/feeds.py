@@ -74,6 +74,11 @@ class Feed:
         return self.store.in_memory
 
     @property
+    def decodes(self) -> bool:
+        """Whether each epoch decodes the inputs again."""
+        return not (self.in_memory or self.store.is_cached)
+
+    @property
     def place(self) -> str:
         """Where the inputs are, in words."""
         return f"images {self.store.place}"
@@ -219,11 +224,12 @@ class PipelineFeed(Feed):
 
 def build_feed(images: Images, config: ViewsConfig, image_size: int) -> Feed:
     """The feed that `config` asks for. Only the images and the settings decide, not the machine."""
+    side = config.side(image_size)
     if not config.enabled:
-        return WholeFeed(Squares(images, image_size), image_size, None)
+        return WholeFeed(Squares(images, side), side, None)
     if config.albumentations is not None:
-        return PipelineFeed(images, config, image_size)
-    views = StandardViews(config, image_size)
+        return PipelineFeed(images, config, side)
+    views = StandardViews(config.for_size(image_size), side)
     if images.alike_up_to(min(_WHOLE_SIDE, config.source_size or _WHOLE_SIDE)):
-        return WholeFeed(Store(images), image_size, views)
+        return WholeFeed(Store(images), side, views)
     return CropFeed(images, views)

@@ -7,7 +7,7 @@ import shutil
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
@@ -82,11 +82,11 @@ def _start_worker(worker: int) -> None:
 class BatchLoader(DataLoader[T]):
     """A loader of ready-made batches, each with a list of the images that it `skipped`.
 
-    Those go to `ledger`. It leaves torch's global random stream alone. `on_wait` hears how long
-    each batch took to come.
+    Those go to `ledger`. It leaves torch's global random stream alone. It waits for each batch
+    within `waiting`.
     """
 
-    on_wait: Callable[[float], None] | None = None
+    waiting: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def __init__(self, dataset: Any, ledger: Ledger, **options: Any) -> None:
         options = {"batch_size": None, "generator": torch.Generator(), **options}
@@ -98,13 +98,13 @@ class BatchLoader(DataLoader[T]):
         return self._noted(super().__iter__())
 
     def _noted(self, batches: Iterator[Any]) -> Iterator[Any]:
-        asked = time.perf_counter()
-        for batch in batches:
-            if self.on_wait is not None:
-                self.on_wait(time.perf_counter() - asked)
+        while True:
+            with self.waiting():
+                batch = next(batches, None)
+            if batch is None:
+                return
             self.ledger.add(batch.skipped)
             yield batch
-            asked = time.perf_counter()
 
 
 def runs(count: int, most: int, costs: np.ndarray | None = None) -> list[range]:

@@ -3,8 +3,10 @@
 For text it receives ids [slots, N, L].
 """
 
+import itertools
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, ClassVar, cast
 
 import numpy as np
@@ -31,6 +33,7 @@ from crl_lightning.data.positives import EXAMPLES, POSITIVES, Positives, distinc
 from crl_lightning.data.samplers import LatentClassSampler, Rho, Sampler, ShuffledSampler, view_keys
 from crl_lightning.data.sources import Source
 from crl_lightning.data.text.feed import Unit
+from crl_lightning.devices import Stopwatch
 from crl_lightning.errors import require
 from crl_lightning.networks import Form
 
@@ -82,7 +85,6 @@ class PretrainDataModule(pl.LightningDataModule):
     views_at_once: int | None = None  # set by `GradientCache`, as is the next
     views_on_host = False
     passes_per_step = 1  # of the encoder, whose activations are held together
-    seconds_waited = 0.0  # by this rank, for batches
     latest_keys: Tensor | None = None  # those of the views that were made last
 
     def __init__(
@@ -123,6 +125,7 @@ class PretrainDataModule(pl.LightningDataModule):
         self.check_ranks(1)
         self.seed, self.workers, self.preload = int(seed), workers, preload
         self._resumed_at, self._kept = 0, False
+        self.waiting, self.making_views = Stopwatch(), Stopwatch()  # both of this rank
 
     @property
     def image_size(self) -> int:
@@ -243,9 +246,9 @@ class PretrainDataModule(pl.LightningDataModule):
         self.keep(steps, local_ranks())
 
     def train_dataloader(self) -> DataLoader[ImageBatch]:
-        device = self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
+        device = self._device
         accelerator, workers = device.type, self.worker_count(device.type, distributed.world_size())
-        loader: BatchLoader[ImageBatch] = BatchLoader(
+        loader = _Epochs(
             self.batches(None if workers else device),
             self.corpus.data.inputs.ledger,
             num_workers=workers,
@@ -253,7 +256,7 @@ class PretrainDataModule(pl.LightningDataModule):
             persistent_workers=workers > 0,
             pin_memory=accelerator == "cuda",
         )
-        loader.on_wait = self._note_wait
+        loader.waiting = partial(self.waiting.timing, device)
         return loader
 
     def batches(self, keep_on: torch.device | None = None) -> Any:
@@ -263,8 +266,9 @@ class PretrainDataModule(pl.LightningDataModule):
             self.feed.keep_on(keep_on, self.sampler.rows)
         return _Batches(self, distributed.rank(), distributed.world_size())
 
-    def _note_wait(self, seconds: float) -> None:
-        self.seconds_waited += seconds
+    @property
+    def _device(self) -> torch.device:
+        return self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
 
     @property
     def _part_size(self) -> int | None:
@@ -274,14 +278,18 @@ class PretrainDataModule(pl.LightningDataModule):
     def transfer_batch_to_device(
         self, batch: ImageBatch, device: torch.device, dataloader_idx: int
     ) -> ImageBatch:
-        return batch if self._part_size else move_data_to_device(batch, device)
+        with self.waiting.timing(device):
+            return batch if self._part_size else move_data_to_device(batch, device)
 
     def on_after_batch_transfer(self, batch: ImageBatch, dataloader_idx: int) -> Any:
+        with self.making_views.timing(self._device):
+            return self._views_of(batch)
+
+    def _views_of(self, batch: ImageBatch) -> Tensor | HostViews:
         shape, self.latest_keys = (self.views_per_image * self.sampler.slots, -1), batch.keys
         if not self._part_size:
             return self.feed.on_device(batch).unflatten(0, shape)
-        assert self.trainer is not None
-        device, size = self.trainer.strategy.root_device, self.image_size
+        device, size = self._device, self.image_size
         views = torch.empty(
             *batch.keys.shape, 3, size, size, device="cpu" if self.views_on_host else device
         )
@@ -365,7 +373,7 @@ class _Batches:
 
 
 class _Positions(DistributedSampler[tuple[int, int]]):
-    """An epoch's worth of (epoch, index). Lightning leaves a `DistributedSampler` as it is."""
+    """Every (epoch, index) from here on. Lightning leaves a `DistributedSampler` as it is."""
 
     def __init__(self, data: PretrainDataModule) -> None:
         self.data, self.epoch = data, 0
@@ -373,7 +381,27 @@ class _Positions(DistributedSampler[tuple[int, int]]):
     def __len__(self) -> int:
         return self.data.steps_per_epoch
 
+    @property
+    def upcoming(self) -> int:
+        return self.data.batches_done() if self.data.trainer else self.epoch * len(self)
+
     def __iter__(self) -> Iterator[tuple[int, int]]:
-        steps = len(self)
-        first = self.data.batches_done() if self.data.trainer else self.epoch * steps
-        return (divmod(position, steps) for position in range(first, first + steps))
+        return (divmod(position, len(self)) for position in itertools.count(self.upcoming))
+
+
+class _Epochs(BatchLoader[ImageBatch]):
+    """Cuts one stream into epochs, so that the workers do not stop and start at each."""
+
+    sampler: _Positions
+    _stream: Iterator[ImageBatch] | None = None
+    _position = 0
+
+    def __iter__(self) -> Any:
+        if self._stream is None or self._position != self.sampler.upcoming:
+            self._stream, self._position = super().__iter__(), self.sampler.upcoming
+        return self._epoch(self._stream)
+
+    def _epoch(self, stream: Iterator[ImageBatch]) -> Iterator[ImageBatch]:
+        for batch in itertools.islice(stream, len(self)):
+            self._position += 1
+            yield batch

@@ -173,7 +173,7 @@ class RegularizedDataModule(SupervisedDataModule):
         return JointViews(labeled, self._views(self.unlabeled, batch.unlabeled))
 
     def _views(self, data: PretrainDataModule, batch: ImageBatch) -> KeyedViews:
-        data.trainer = self.trainer
+        data.trainer, data.making_views = self.trainer, self.making_views
         data.views_at_once, data.views_on_host = self.views_at_once, self.views_on_host
         data.corpus.data.inputs.ledger.add(batch.skipped)
         return KeyedViews(data.on_after_batch_transfer(batch, 0), batch.keys)

@@ -47,9 +47,14 @@ class Store:
     @property
     def place(self) -> str:
         """Where the images are, in words."""
-        if isinstance(self._kept, cache.Mapped):
+        if self.is_cached:
             return f"cached in {cache.folder()}"
         return "in memory" if self.in_memory else "read from their source"
+
+    @property
+    def is_cached(self) -> bool:
+        """Whether the decoded images are on the disk."""
+        return isinstance(self._kept, cache.Mapped)
 
     @property
     def in_memory(self) -> bool:

@@ -40,6 +40,7 @@ class Method(Trainable):
     views_per_image: ClassVar[int | None] = None  # by default the DataModule's
     default_views: ClassVar[dict[str, Any]] = {}  # for the settings that the user leaves open
     takes_images: ClassVar[bool] = True
+    takes_smaller_views: ClassVar[bool] = True  # than the encoder's image size
     text_defaults: ClassVar[TextDefaults | None] = None  # None if it takes no text
     loss: LossName = "logistic"
     norm_limit: float | None = None  # the longest that `project` can return, if that is known
@@ -109,6 +110,11 @@ class Method(Trainable):
     def datamodule(self, corpus: Corpus, **options: Any) -> PretrainDataModule:
         """A DataModule that gives the batches `compute_loss` expects."""
         options["views"] = (options.get("views") or ViewsConfig()).filled(self.default_views)
+        require(
+            self.takes_smaller_views or options["views"].size is None,
+            f"{type(self).__name__} restores whole images. Use --image_size, not views.size.",
+        )
+        self.encoder.check_view_size(options["views"].size)
         if options.get("image_size") is None:
             options.setdefault("form", self.encoder.form)
         if self.views_per_image is not None:

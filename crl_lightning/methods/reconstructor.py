@@ -13,6 +13,7 @@ class Reconstructor(Method):
 
     views_per_image = 1
     default_views = COLORS_KEPT
+    takes_smaller_views = False
     norm_limit = 1.0
 
     def reconstruct(self, images: Tensor, keys: Tensor) -> Reconstruction:

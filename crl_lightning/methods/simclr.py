@@ -40,6 +40,10 @@ class SimCLR(Method):
         self.head = projection_head(encoder.width, hidden_dim, output_dim)
         self.gather = gather
 
+    @property
+    def suits_cuda_graphs(self) -> bool:
+        return type(self).compute_loss is SimCLR.compute_loss  # a subclass may make more passes
+
     def project(self, features: Tensor) -> Tensor:
         return loss_space(self.head(features), normalize=True)
 

@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 import pytorch_lightning as pl
+import torch
 from pytorch_lightning.utilities.types import OptimizerLRSchedulerConfig
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -19,6 +20,7 @@ from crl_lightning.optim import (
     REFERENCE_BATCH_SIZE,
     OptimizerConfig,
     build_optimizer,
+    hidden_weights,
     warmup_cosine,
     warmup_length,
 )
@@ -70,6 +72,11 @@ class Trainable(pl.LightningModule):
         """Compile, in place, what a training step runs."""
         self.encoder.compile()
 
+    @property
+    def suits_cuda_graphs(self) -> bool:
+        """Whether a step runs the encoder once, on one shape, and nothing else worth compiling."""
+        return False
+
     def training_metrics(self) -> dict[str, float]:
         """What `TrainingLog` adds to its rows. It must be the same on every rank."""
         return {}
@@ -119,7 +126,9 @@ class Trainable(pl.LightningModule):
         batch_size *= self.trainer.accumulate_grad_batches
         # A fused step would undo fp16's scaling only after the gradient was measured and clipped.
         fused = not self.scales_loss
-        optimizer = build_optimizer(self, config, batch_size, fused, self.rate_scales())
+        dtype = torch.bfloat16 if "bf16" in self.trainer.precision else torch.float32
+        scales, hidden = self.rate_scales(), hidden_weights(self.encoder)
+        optimizer = build_optimizer(self, config, batch_size, fused, scales, hidden, dtype)
         scheduler = warmup_cosine(optimizer, int(steps), float(config.warmup))
         self.warmup_steps = warmup_length(int(steps), float(config.warmup))
         return {

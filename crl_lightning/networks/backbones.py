@@ -3,19 +3,19 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from torch import Tensor, nn
+from torch import nn
 
 from crl_lightning.augment.config import SMALL_IMAGE_SIZE
 from crl_lightning.errors import UserError, brief, require
 from crl_lightning.imports import call_code, import_class
 from crl_lightning.networks import timm_models, torchvision_models
 from crl_lightning.networks.encoder import Encoder
+from crl_lightning.networks.small import DESIGNS, small_network, small_network_code
 from crl_lightning.networks.text import models as text_models
 
 Stem = Literal["small", "standard"]
 LINEAR, _LINEAR_WIDTH = "linear", 128
 _LIBRARIES = (timm_models.PREFIX, torchvision_models.PREFIX)
-_SMALL_CNN = ((48, 4, 2), (96, 3, 2), (96, 3, 1), (192, 3, 2), (512, 1, 1))  # width, kernel, stride
 _WEIGHT_ARGUMENTS = {"weights", "pretrained", "checkpoint_path"}
 
 
@@ -32,7 +32,7 @@ def is_pretrained(name: str) -> bool:
 
 def library_model(name: str) -> timm_models.TimmModel | torchvision_models.TorchvisionModel | None:
     """The model of timm or torchvision that `name` means, if it means one."""
-    if name in ("small_cnn", LINEAR) or is_class_path(name) or text_models.is_text_model(name):
+    if name in (*DESIGNS, LINEAR) or is_class_path(name) or text_models.is_text_model(name):
         return None
     if name.startswith(timm_models.PREFIX):
         return timm_models.TimmModel(name)
@@ -47,24 +47,6 @@ def default_stem(name: str, image_size: int | None) -> Stem | None:
     ):
         return None
     return "small" if image_size <= SMALL_IMAGE_SIZE else "standard"
-
-
-class GlobalAveragePool(nn.Module):
-    """[N, C, H, W] -> [N, C]. torch's own copies the maps to another layout on the way back."""
-
-    def forward(self, maps: Tensor) -> Tensor:
-        return maps.permute(0, 2, 3, 1).sum(dim=(1, 2)) / (maps.shape[2] * maps.shape[3])
-
-
-def small_cnn() -> nn.Sequential:
-    """Five convolutions and average pooling: 512 features, and fast enough for a CPU."""
-    layers: list[nn.Module] = []
-    inputs = 3
-    for outputs, kernel, stride in _SMALL_CNN:
-        convolution = nn.Conv2d(inputs, outputs, kernel, stride, (kernel - 1) // 2, bias=False)
-        layers += [convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
-        inputs = outputs
-    return nn.Sequential(*layers, GlobalAveragePool())
 
 
 class LinearMap(nn.Sequential):
@@ -105,9 +87,9 @@ def build_encoder(
             raise UserError(f"Cannot build {name}: {brief(error)}. Check encoder_args.") from error
     require(image_size is not None, f"{name} needs an image_size.")
     assert image_size is not None
-    if name == "small_cnn":
+    if name in DESIGNS:
         require(not args, f"{name} takes no encoder_args. Leave them out.")
-        return Encoder(small_cnn(), image_size, channels_last=True)
+        return Encoder(small_network(DESIGNS[name]), image_size, channels_last=True)
     model = library_model(name)
     try:
         if name == LINEAR:
@@ -139,17 +121,8 @@ def standalone_code(
 
     With `classes` it ends in a classifying layer; a class of the user's has none, and gives None.
     """
-    if name == "small_cnn":
-        last = f", nn.Linear({_SMALL_CNN[-1][0]}, {classes})" * bool(classes)
-        return [
-            "import torch",
-            "from torch import nn",
-            "layers, inputs = [], 3",
-            f"for width, kernel, stride in {_SMALL_CNN}:",
-            "    conv = nn.Conv2d(inputs, width, kernel, stride, (kernel - 1) // 2, bias=False)",
-            "    layers, inputs = [*layers, conv, nn.BatchNorm2d(width), nn.ReLU()], width",
-            f"model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(){last})",
-        ]
+    if name in DESIGNS:
+        return small_network_code(DESIGNS[name], classes)
     if text_models.is_text_model(name):
         return None if classes else text_models.text_code(name, args)
     if name == LINEAR:

@@ -173,17 +173,28 @@ class Encoder(nn.Module):
             layer.training = False
         return self
 
+    def check_view_size(self, size: int | None) -> None:
+        """Refuse training views of a side that the backbone does not take."""
+        if size is not None and isinstance(self.form, int):
+            width = self._test_at(size, "Leave views.size out.").shape[1]
+            require(
+                width == self.width,
+                "The encoder's width depends on the size. Leave views.size out.",
+            )
+
     def test_output(self) -> Tensor:
         """The features of two fixed patterns, which tell one function from another."""
-        shape = (2, 3, self.image_size, self.image_size)
+        return self._test_at(self.image_size, "Change --image_size or the encoder.")
+
+    def _test_at(self, size: int, cure: str) -> Tensor:
+        shape = (2, 3, size, size)
         patterns = (torch.arange(torch.Size(shape).numel()) * 37 % 101).view(shape) / 100
         try:
             with evaluating(self):
                 features = self(patterns.to(self.mean))
         except (RuntimeError, AssertionError, ValueError) as error:
             raise UserError(
-                f"The encoder fails on images {list(shape)}: {brief(error)}. "
-                "Change --image_size or the encoder."
+                f"The encoder fails on images {list(shape)}: {brief(error)}. {cure}"
             ) from error
         require(
             isinstance(features, Tensor) and features.ndim == 2,

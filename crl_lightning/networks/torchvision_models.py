@@ -13,6 +13,7 @@ from torchvision import models
 from crl_lightning.errors import UserError, brief, require
 from crl_lightning.imports import call_code
 from crl_lightning.networks.encoder import Encoder
+from crl_lightning.networks.small import DESIGNS
 
 PREFIX = "torchvision:"
 NAMES = tuple(models.list_models(module=models))
@@ -27,7 +28,7 @@ class TorchvisionModel:
     def __init__(self, name: str) -> None:
         self.architecture, _, tag = name.removeprefix(PREFIX).partition(".")
         if self.architecture not in NAMES:
-            close = difflib.get_close_matches(self.architecture, ["small_cnn", *NAMES])
+            close = difflib.get_close_matches(self.architecture, [*DESIGNS, *NAMES])
             raise UserError(
                 f"Unknown encoder {name}. Use {', '.join(close) or 'small_cnn'}, "
                 "another torchvision model, timm:NAME, or a class path."

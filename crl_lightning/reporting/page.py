@@ -12,6 +12,7 @@ from crl_lightning.files import atomic_write
 from crl_lightning.reporting import charts, glossary
 from crl_lightning.reporting.record import Record
 from crl_lightning.reporting.scoreboard import interval, label_counts, scoreboard
+from crl_lightning.reporting.speed import time_line
 
 REPORT = "report.html"
 _MARK = '<meta name="generator" content="crl_lightning">'
@@ -89,6 +90,7 @@ def _run(record: Record, name: str) -> dict[str, Any]:
         "board": scoreboard(values),
         "label_curve": label_counts(values) and charts.labels_chart(values, label_counts(values)),
         "advice": advise(values),
+        "time": time_line(values),
         "charts": curves | {"Ladders": ladders, "Shape": _shape_charts(record.findings)},
         "latest": latest,
         "map": latest and charts.map_chart(latest["map"]["points"], latest["map"]["labels"]),

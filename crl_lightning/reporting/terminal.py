@@ -17,6 +17,7 @@ from crl_lightning.reporting.glossary import (
     standing,
 )
 from crl_lightning.reporting.scoreboard import label_counts, scoreboard
+from crl_lightning.reporting.speed import time_line
 
 _TITLES = {"explained": "Variance explained by reconstructions", "active": "active units"}
 
@@ -71,6 +72,8 @@ def print_results(summary: Mapping[str, Any]) -> None:
         say(f"No certificates. {summary['certificate/withheld']}")
     for line in advise(summary)[:1]:
         say(line)
+    if spent := time_line(summary):
+        say(f"Took {spent}.\n{summary['time/advice']}")
     if "verdict/text" in summary:
         say(f"\n{summary['verdict/text']}")
 

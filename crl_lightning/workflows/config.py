@@ -12,7 +12,7 @@ from crl_lightning.evaluation.certificates import CertificateConfig
 from crl_lightning.losses import LossName
 from crl_lightning.methods import RegularizationConfig
 from crl_lightning.networks import Stem
-from crl_lightning.optim import OptimizerConfig
+from crl_lightning.optim import OptimizerConfig, OptimizerName
 from crl_lightning.reporting import WandbConfig
 from crl_lightning.theory.bounds import MAX_NEGATIVES
 from crl_lightning.theory.pools import Mode
@@ -242,7 +242,7 @@ class SupervisedConfig(FromRunConfig):
 class ProbeOptimizerConfig(OptimizerConfig):
     """The optimiser of a probe by SGD, and its schedule."""
 
-    name: Literal["adamw", "sgd", "lars"] = "sgd"
+    name: OptimizerName | None = "sgd"
     weight_decay: float | None = 0.0
 
 

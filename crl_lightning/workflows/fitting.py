@@ -2,6 +2,7 @@
 
 import logging
 import math
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -17,15 +18,18 @@ from crl_lightning.callbacks import (
     SeedEachStep,
     TrainingLog,
 )
+from crl_lightning.callbacks.compiling import Compile
 from crl_lightning.callbacks.judging import Judging
+from crl_lightning.callbacks.timing import TimeSpent
 from crl_lightning.data import PretrainDataModule
 from crl_lightning.distributed import gather_objects
 from crl_lightning.errors import require
 from crl_lightning.methods.trainable import Trainable
 from crl_lightning.networks.encoder import batch_norms
+from crl_lightning.reporting.speed import Setup, speed_advice
 from crl_lightning.signals import Stopped
 from crl_lightning.workflows.config import PretrainConfig, SupervisedConfig
-from crl_lightning.workflows.hardware import COMPILE_AFTER_VIEWS, Hardware, can_compile, global_rank
+from crl_lightning.workflows.hardware import Hardware, can_compile, global_rank
 from crl_lightning.workflows.output import Output, announce, write_config
 from crl_lightning.workflows.run import CHECKPOINT, outside_part
 from crl_lightning.workflows.scoring import describe_labels
@@ -46,6 +50,7 @@ class Fitting(Generic[C, M]):
     data: PretrainDataModule
     output: Output
     within: Path | None = field(default=None, kw_only=True)  # the run that this is a part of
+    _chunked = False
 
     def __post_init__(self) -> None:
         config, data = self.config, self.data
@@ -54,11 +59,7 @@ class Fitting(Generic[C, M]):
         views = self.steps * data.views_per_step
         data.keep(self.steps - (self.output.resume_step or 0), self.hardware.devices)
         accelerator, asked = self.hardware.accelerator, config.trainer.compile
-        wanted = (
-            views / self.hardware.ranks >= COMPILE_AFTER_VIEWS[accelerator]
-            if asked is None
-            else asked
-        )
+        wanted = self.hardware.repays_compiling(views, data.feed.volume) if asked is None else asked
         self.compiled = wanted and can_compile(accelerator)
         if asked and not self.compiled:
             log.warning(
@@ -97,11 +98,6 @@ class Fitting(Generic[C, M]):
     ) -> tuple[int, dict[str, Any]]:
         """Train up to the last step. Returns that, and the summary's values of the training."""
         config, output = self.config, self.output
-        if self.compiled:
-            self.data.compile()
-            # On a CPU, compiling does not speed up the built-in encoders.
-            if self.hardware.accelerator == "cuda" or config.trainer.compile:
-                self.module.compile_networks()
         training = TrainingLog(config.trainer.log_every_n_steps)
         checkpoint = LastCheckpoint(
             output.folder / CHECKPOINT,
@@ -110,9 +106,14 @@ class Fitting(Generic[C, M]):
             config.checkpoint.milestones,
             monitor,
         )
-        callbacks: list[pl.Callback] = [SeedEachStep(config.seed), training]
+        clock = TimeSpent(self.hardware.since, monitor, checkpoint)
+        callbacks: list[pl.Callback] = [clock, SeedEachStep(config.seed), training]
         if any(weight.requires_grad for weight in self.module.encoder.parameters()):
             callbacks += [GradientCache(config.trainer.chunk_size, self._note_chunks)]
+        if self.compiled:
+            # On a CPU, compiling does not speed up the built-in encoders.
+            networks = self.hardware.accelerator == "cuda" or bool(config.trainer.compile)
+            callbacks += [Compile(networks)]
         callbacks += [*watching, checkpoint, SaveOnSignal(checkpoint)]
         callbacks += [Progress(monitor)] * config.trainer.progress
         try:
@@ -120,7 +121,23 @@ class Fitting(Generic[C, M]):
         finally:
             if monitor.verdict and monitor.verdict.bad and (path := checkpoint.last_healthy()):
                 self.name_healthy(str(path))
-        return step, training.summary() | monitor.latest | {"train/saving_s": checkpoint.seconds}
+        output.trained_at = time.time()
+        logged = training.summary() | monitor.latest | {"train/saving_s": checkpoint.seconds}
+        return step, logged | self._times(clock.seconds())
+
+    def _times(self, spent: dict[str, float]) -> dict[str, Any]:
+        if "model" not in spent:
+            return {}
+        pretraining = isinstance(self.config, PretrainConfig)
+        setup = Setup(
+            on_gpu=self.hardware.accelerator == "cuda",
+            compiled=self.compiled,
+            chunked=self._chunked,
+            decodes=self.data.feed.decodes,
+            checks="--monitor.every_n_steps" if pretraining else "--check_every_n_steps",
+        )
+        times = {f"time/{part}_s": seconds for part, seconds in spent.items()}
+        return times | {"time/advice": speed_advice(spent, setup)}
 
     def name_healthy(self, path: str) -> None:
         """Called if training ends on a bad verdict, with the last checkpoint before a good one."""
@@ -158,7 +175,7 @@ class Fitting(Generic[C, M]):
 
     def _note_chunks(self, size: int, views: int) -> None:
         settings = self.output.stored["config"]
-        settings["trainer"]["chunk_size"] = size
+        settings["trainer"]["chunk_size"], self._chunked = size, True
         announce({"chunks": f"{math.ceil(views / size)} of up to {size:,} views, on each process"})
         if global_rank() == 0:
             write_config(self.output.folder, settings)

@@ -30,6 +30,8 @@ def is_pretraining(settings: Mapping[str, Any]) -> bool:
 
 def upgrade_settings(settings: Mapping[str, Any]) -> Mapping[str, Any]:
     """A run's settings, with those added since at the values that it was trained with."""
+    if isinstance(settings.get("optimizer"), Mapping):
+        settings = {**settings, "optimizer": {"clip_trust": False, **settings["optimizer"]}}
     if "penalty" in settings:
         return plain(ProbeConfig()) | dict(settings)
     if not is_pretraining(settings) or not isinstance(settings.get("views"), Mapping):

@@ -5,10 +5,11 @@ import ctypes
 import logging
 import os
 import platform
+import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, Literal
 
@@ -30,8 +31,8 @@ from crl_lightning.errors import UserError, require
 from crl_lightning.losses.precision import has_fast_bf16
 from crl_lightning.workflows.config import Precision, TrainerConfig
 
-# Views on each rank that repay compiling. A CPU pays 12 s and saves 9 microseconds a view.
-COMPILE_AFTER_VIEWS = {"cpu": 2_000_000, "cuda": 20_000_000}
+# Views of 32 x 32 pixels that repay compiling. A CPU pays 12 s and saves 9 microseconds a view.
+_COMPILE_AFTER_VIEWS = {"cpu": 2_000_000, "cuda": 20_000_000}
 _TIMEOUT = timedelta(minutes=30)  # Lightning's
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's malloc.h
 
@@ -59,6 +60,7 @@ class Hardware:
     """The resolved `--devices` and `--trainer` settings.
 
     `rehearsal` names a backend over which the ranks, even one, form a group on one device.
+    `since` is when the command took them, by `time.time`.
     """
 
     accelerator: str
@@ -66,6 +68,7 @@ class Hardware:
     num_nodes: int
     precision: Precision | Literal["64-true"]
     rehearsal: str | None = None
+    since: float = field(default_factory=time.time, compare=False)
 
     @classmethod
     def choose(cls, devices: int | None, config: TrainerConfig) -> "Hardware":
@@ -108,6 +111,10 @@ class Hardware:
     def backend(self) -> str:
         """What carries the collectives."""
         return self.rehearsal or ("nccl" if self.accelerator == "cuda" else "gloo")
+
+    def repays_compiling(self, views: int, volume: int) -> bool:
+        """Whether so many views over all ranks do, each of `volume` pixels or tokens."""
+        return views * max(1, volume / 32**2) / self.ranks >= _COMPILE_AFTER_VIEWS[self.accelerator]
 
     def connect(self, environment: ClusterEnvironment) -> None:
         """Join the process group of a launcher's ranks, as Lightning would later."""

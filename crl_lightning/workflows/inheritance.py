@@ -62,6 +62,8 @@ def started_from(stored: Mapping[str, Any], given: Settings) -> list[Settings]:
         }
     own |= {n: earlier[n] for n in ("method", "optimizer") if not _changes(given, earlier, n)}
     own["views"] = views_after(earlier, given)
+    if "method" not in own or given.get("image_size") not in (None, earlier["image_size"]):
+        own["views"].pop("size", None)
     kept = ("data", *_ENCODER)
     return [own, {k: v for k, v in given.items() if v is not None or k not in kept}]
 

@@ -4,6 +4,7 @@ import errno
 import hashlib
 import json
 import secrets
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -45,6 +46,7 @@ class Output:
     facts: dict[str, Any]
     resume_step: int | None = None
     finished: bool = False  # whether there is nothing left to do
+    trained_at: float | None = None  # by `time.time`
 
     @contextmanager
     def recording(self, names: np.ndarray | None = None) -> Iterator[tuple[list[Logger], Findings]]:
@@ -96,7 +98,7 @@ class Output:
         loggers: list[Logger],
         step: int,
         scores: Mapping[str, Any],
-        logged: Mapping[str, float],
+        logged: Mapping[str, Any],
         verdict: Verdict,
         previous: Verdict | None = None,
     ) -> None:
@@ -110,7 +112,8 @@ class Output:
         for logger in loggers:
             logger.log_metrics(numbers, step=step)
         log_verdict(loggers, verdict, previous)
-        write_summary(self.folder, {"step": step, **logged, **final})
+        scoring = {"time/scoring_s": time.time() - self.trained_at} if self.trained_at else {}
+        write_summary(self.folder, {"step": step, **logged, **scoring, **final})
 
 
 def verdict_scores(verdict: Verdict) -> dict[str, Any]:

@@ -171,6 +171,7 @@ class Start(Generic[C]):
             config.epochs = max(affordable_epochs(epochs, images, hardware.accelerator), enough)
         config.trainer = replace(config.trainer, precision=cast(Precision, hardware.precision))
         views = self.views("views", encoder.image_size, forced=COLORS_KEPT)
+        encoder.check_view_size(views.size)
         data = build(
             corpus,
             form=encoder.form,
@@ -193,7 +194,8 @@ class Start(Generic[C]):
         """
         config, given = self.config, self.given
         if self.earlier is None:
-            own = inheritance.views_after(self.base.pretraining["config"], given) | forced
+            own = inheritance.views_after(self.base.pretraining["config"], given)
+            own |= {"size": None} | forced  # a classifier is used at the size that it learnt on
             for stated in (given.get("views"), given.get(section)):
                 _parse(type(config), {"views": stated}).views.check_for(size)
             layers = own, given.get("views") or {}, given.get(section) or {}

@@ -5,6 +5,7 @@ import json
 import pytest
 
 import crl_lightning as crl
+from tests.stopping import TIMED
 from tests.support import QUICK, TinyNet, read_metrics, wandb_folders, wandb_records
 
 DIGITS = {**QUICK, "max_steps": 120, "batch_size": 64, "monitor.every_n_steps": 60}
@@ -65,5 +66,5 @@ def test_without_checks_the_final_verdict_is_the_same(tmp_path):
         for on in (True, False)
     )
     assert not [name for name in unwatched.summary if name.startswith("monitor/")]
-    for name in unwatched.summary.keys() - {"train/images_per_s", "train/saving_s"}:
+    for name in (name for name in unwatched.summary if not name.startswith(TIMED)):
         assert unwatched.summary[name] == watched.summary[name], name

@@ -1,20 +1,24 @@
-"""LARS, SGD and AdamW, with a linear warm-up and cosine decay."""
+"""AdamW, Muon, SGD and LARS, with a linear warm-up and cosine decay."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from crl_lightning.errors import require
+from crl_lightning.optim.lars import LARS
+from crl_lightning.optim.muon import Muon
 
+OptimizerName = Literal["adamw", "muon", "sgd", "lars"]
 REFERENCE_BATCH_SIZE = 256
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "adamw": {"lr": 4e-3, "weight_decay": 0.05, "lr_scaling": "sqrt"},
+    "muon": {"lr": 0.02, "weight_decay": 0.05, "lr_scaling": "sqrt"},
     "sgd": {"lr": 0.12, "weight_decay": 5e-4, "lr_scaling": "linear"},
     "lars": {"lr": 0.3, "weight_decay": 1e-6, "lr_scaling": "linear"},
 }
@@ -25,7 +29,7 @@ class OptimizerConfig:
     """The optimiser and its schedule. Settings left at null take the optimiser's own default.
 
     Args:
-        name: Which optimiser.
+        name: Which optimiser; by default adamw, or for SimCLR the one that suits the job.
         lr: Peak rate at a global batch of 256.
         lr_scaling: How the rate follows the global batch.
         weight_decay: Applied to weights, never to biases or norms.
@@ -33,9 +37,10 @@ class OptimizerConfig:
         trust: LARS's trust coefficient.
         warmup: Share of the steps over which the rate rises.
         clip_norm: The longest that the whole gradient may be; null for no clipping.
+        clip_trust: Whether LARS takes the smaller of a layer's rate and the global one.
     """
 
-    name: Literal["adamw", "sgd", "lars"] = "adamw"
+    name: OptimizerName | None = None
     lr: float | None = None
     lr_scaling: Literal["linear", "sqrt", "none"] | None = None
     weight_decay: float | None = None
@@ -43,9 +48,13 @@ class OptimizerConfig:
     trust: float = 0.001
     warmup: float = 0.1
     clip_norm: float | None = None
+    clip_trust: bool = False
 
     def __post_init__(self) -> None:
-        require(self.name in _DEFAULTS, f"optimizer.name is {self.name}; use adamw, sgd or lars.")
+        require(
+            self.name in (None, *_DEFAULTS),
+            f"optimizer.name is {self.name}; use {', '.join(_DEFAULTS)}.",
+        )
         for name in ("lr", "weight_decay", "trust"):
             value = getattr(self, name)
             require(value is None or value >= 0, f"optimizer.{name} is {value}; use 0 or more.")
@@ -59,7 +68,8 @@ class OptimizerConfig:
 
     def completed(self, slower: float = 1) -> Self:
         """This config with the open settings filled in, and an open rate so many times `slower`."""
-        defaults = _DEFAULTS[self.name] | {"lr": _DEFAULTS[self.name]["lr"] / slower}
+        own = _DEFAULTS[self.name or "adamw"]
+        defaults: dict[str, Any] = own | {"name": "adamw", "lr": own["lr"] / slower}
         return replace(self, **{k: v for k, v in defaults.items() if getattr(self, k) is None})
 
     def peak_rate(self, batch_size: int) -> float:
@@ -69,45 +79,15 @@ class OptimizerConfig:
         return float(cast(float, config.lr) * (batch_size / REFERENCE_BATCH_SIZE) ** exponent)
 
 
-class LARS(Optimizer):
-    """SGD with momentum and layer-wise adaptive rates (You et al., 2017).
-
-    With u = gradient + weight_decay * w, a step follows u * trust * |w| / |u|. Where either norm
-    is zero, or the group's `adaptive` is false, it follows u itself.
-    """
-
-    def __init__(
-        self,
-        params: Iterable[Any],
-        lr: float,
-        momentum: float = 0.9,
-        weight_decay: float = 0.0,
-        trust: float = 0.001,
-    ) -> None:
-        defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay, "trust": trust}
-        super().__init__(params, {**defaults, "adaptive": True})
-
-    def step(self, closure: Any = None) -> Any:
-        """Evaluate `closure`, if any, and update every parameter that has a gradient."""
-        with torch.enable_grad():
-            loss = closure() if closure else None
-        with torch.no_grad():
-            for group in self.param_groups:
-                for weight in group["params"]:
-                    if weight.grad is not None:
-                        self._update(weight, weight.grad, group)
-        return loss
-
-    def _update(self, weight: torch.Tensor, gradient: torch.Tensor, group: dict[str, Any]) -> None:
-        update = gradient.add(weight, alpha=group["weight_decay"])
-        if group["adaptive"]:
-            weight_norm, update_norm = weight.norm(), update.norm()
-            ratio = group["trust"] * weight_norm / update_norm
-            update *= ratio.where((weight_norm > 0) & (update_norm > 0), 1.0)
-        state = self.state[weight]
-        if not state:
-            state["velocity"] = torch.zeros_like(weight)
-        weight.sub_(state["velocity"].mul_(group["momentum"]).add_(update), alpha=group["lr"])
+def hidden_weights(encoder: nn.Module) -> set[Tensor]:
+    """The weights that mix features: not embeddings, depthwise filters, biases or norms."""
+    tables = {layer.weight for layer in encoder.modules() if isinstance(layer, nn.Embedding)}
+    mixing = (
+        layer
+        for layer in encoder.modules()
+        if isinstance(layer, nn.Linear | nn.Conv2d) and getattr(layer, "groups", 1) == 1
+    )
+    return {layer.weight for layer in mixing} - tables
 
 
 def build_optimizer(
@@ -116,10 +96,13 @@ def build_optimizer(
     batch_size: int,
     fused: bool = True,
     scales: Mapping[nn.Parameter, float] | None = None,
+    hidden: Set[Tensor] = frozenset(),
+    dtype: torch.dtype = torch.float32,
 ) -> Optimizer:
     """An optimiser for `module`, with 1-D parameters exempt from decay and from LARS's scaling.
 
     The parameters in `scales` get that share of the rate. The first group has the whole rate.
+    Muon orthogonalises the steps of the `hidden` weights, in `dtype`.
     """
     trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
     exempt = {parameter for parameter in trainable if parameter.ndim <= 1}
@@ -135,8 +118,16 @@ def build_optimizer(
             {"params": weights, "lr": scale * rate, "weight_decay": decay},
             {"params": others, "lr": scale * rate, "weight_decay": 0.0, "adaptive": False},
         ]
+    if config.name == "muon":
+        groups = [
+            group | {"params": part, "orthogonal": orthogonal}
+            for group in groups
+            for orthogonal in (True, False)
+            for part in [[p for p in group["params"] if (p in hidden) == orthogonal]]
+        ]
+        return Muon(groups, rate, momentum, dtype=dtype)
     if config.name == "lars":
-        return LARS(groups, rate, momentum, trust=float(config.trust))
+        return LARS(groups, rate, momentum, trust=float(config.trust), clip_trust=config.clip_trust)
     if config.name == "sgd":
         return torch.optim.SGD(groups, rate, momentum)
     return torch.optim.AdamW(groups, rate, betas=(momentum, 0.999), fused=fused or None)

@@ -1,0 +1,92 @@
+"""Convolutional networks that are small enough for a CPU."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+_PATCH, _STRIDE = 4, 2
+_COLORS = ((1, 1, 1), (1, 0, -1), (1, -2, 1))  # brightness, red against blue, and green
+_COLOR_SPREADS = (6.0, 1.2, 0.48)  # of a patch's mean, in normalised natural photos
+_SPREAD_FLOOR = 0.1  # what varies less is mostly noise
+
+
+class Design(NamedTuple):
+    """A first layer of `stem` channels, then convolutions: width, kernel and stride."""
+
+    whitened: bool
+    stem: int
+    layers: tuple[tuple[int, int, int], ...]
+
+
+DESIGNS = {
+    "small_cnn": Design(False, 48, ((96, 3, 2), (96, 3, 1), (192, 3, 2), (512, 1, 1))),
+    "whitened_cnn": Design(True, 48, ((96, 3, 2), (96, 3, 1), (192, 3, 2), (512, 1, 1))),
+}
+
+
+class GlobalAveragePool(nn.Module):
+    """[N, C, H, W] -> [N, C]. torch's own copies the maps to another layout on the way back."""
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return maps.permute(0, 2, 3, 1).sum(dim=(1, 2)) / (maps.shape[2] * maps.shape[3])
+
+
+class Whitening(nn.Module):
+    """A fixed convolution whose outputs, on natural photos, are nearly uncorrelated and alike.
+
+    Cosines times opponent colours are close to the principal components of photos' patches, so it
+    needs no data. It keeps the strongest, each with both signs, so that a ReLU loses nothing.
+    """
+
+    weight: Tensor
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        steps = torch.arange(_PATCH, dtype=torch.float64)
+        waves = F.normalize(torch.cos(math.pi * steps[:, None] * (steps + 0.5) / _PATCH))
+        colors = F.normalize(steps.new_tensor(_COLORS))
+        filters = torch.einsum("ac,ui,vj->auvcij", colors, waves, waves).flatten(0, 2)
+        falloff = (1 + 2 * steps[:, None].hypot(steps)) ** -1.5
+        spreads = (steps.new_tensor(_COLOR_SPREADS)[:, None, None] * falloff).flatten()
+        filters *= (spreads**2 + _SPREAD_FLOOR**2).rsqrt()[:, None, None, None]
+        kept = filters[spreads.argsort(descending=True, stable=True)[: channels // 2]]
+        self.register_buffer("weight", torch.cat([kept, -kept]).float())
+
+    def forward(self, images: Tensor) -> Tensor:
+        return F.conv2d(images, self.weight, stride=_STRIDE, padding=1)
+
+
+def _block(inputs: int, width: int, kernel: int, stride: int) -> list[nn.Module]:
+    convolution = nn.Conv2d(inputs, width, kernel, stride, (kernel - 1) // 2, bias=False)
+    return [convolution, nn.BatchNorm2d(width), nn.ReLU(inplace=True)]
+
+
+def small_network(design: Design) -> nn.Sequential:
+    """Its convolutions, and average pooling."""
+    inputs = design.stem
+    if design.whitened:
+        layers = [Whitening(inputs), nn.ReLU(inplace=True)]
+    else:
+        layers = _block(3, inputs, _PATCH, _STRIDE)
+    for width, kernel, stride in design.layers:
+        layers, inputs = layers + _block(inputs, width, kernel, stride), width
+    return nn.Sequential(*layers, GlobalAveragePool())
+
+
+def small_network_code(design: Design, classes: int) -> list[str]:
+    """Lines that build it as `model` from torch's own layers, with any classifying one."""
+    norm = f"nn.BatchNorm2d({design.stem}), " * (not design.whitened)
+    stem = f"nn.Conv2d(3, {design.stem}, {_PATCH}, {_STRIDE}, 1, bias=False), {norm}nn.ReLU()"
+    last = f", nn.Linear({design.layers[-1][0]}, {classes})" * bool(classes)
+    return [
+        "import torch",
+        "from torch import nn",
+        f"layers, inputs = [{stem}], {design.stem}",
+        f"for width, kernel, stride in {design.layers}:",
+        "    conv = nn.Conv2d(inputs, width, kernel, stride, (kernel - 1) // 2, bias=False)",
+        "    layers, inputs = [*layers, conv, nn.BatchNorm2d(width), nn.ReLU()], width",
+        f"model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(){last})",
+    ]

@@ -1,0 +1,32 @@
+"""An optimiser that updates a group's parameters together, in few kernels."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+
+class GroupedOptimizer(Optimizer):
+    """A subclass defines `update`."""
+
+    def update(self, weights: list[Tensor], gradients: list[Tensor], group: dict[str, Any]) -> None:
+        """Change the `weights` of a group that have gradients."""
+        raise NotImplementedError
+
+    def step(self, closure: Any = None) -> Any:
+        """Evaluate `closure`, if any, and update every parameter that has a gradient."""
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        with torch.no_grad():
+            for group in self.param_groups:
+                if weights := [weight for weight in group["params"] if weight.grad is not None]:
+                    self.update(weights, [weight.grad for weight in weights], group)
+        return loss
+
+    def kept(self, name: str, weights: list[Tensor]) -> list[Tensor]:
+        """Each weight's state of that `name`, which starts as zeros."""
+        for weight in weights:
+            if name not in self.state[weight]:
+                self.state[weight][name] = torch.zeros_like(weight)
+        return [self.state[weight][name] for weight in weights]

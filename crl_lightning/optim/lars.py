@@ -1,0 +1,47 @@
+"""Layer-wise adaptive rates."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from crl_lightning.optim.grouped import GroupedOptimizer
+
+
+class LARS(GroupedOptimizer):
+    """SGD with momentum and layer-wise adaptive rates (You et al., 2017).
+
+    With u = gradient + weight_decay * w, a step follows u * r, where r = trust * |w| / |u|. Where
+    either norm is zero, or the group's `adaptive` is false, it follows u itself. With `clip_trust`
+    r is min(r / lr, 1), so that a layer's rate is the smaller of its own and the global one.
+    """
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float,
+        momentum: float = 0.9,
+        weight_decay: float = 0.0,
+        trust: float = 0.001,
+        clip_trust: bool = False,
+    ) -> None:
+        defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay, "trust": trust}
+        super().__init__(params, {**defaults, "adaptive": True})
+        self.clip_trust = clip_trust
+
+    def update(self, weights: list[Tensor], gradients: list[Tensor], group: dict[str, Any]) -> None:
+        updates = torch._foreach_add(gradients, weights, alpha=group["weight_decay"])
+        if group["adaptive"]:
+            of_weights, of_updates = (
+                torch.stack(torch._foreach_norm(t)) for t in (weights, updates)
+            )
+            ratios = group["trust"] * of_weights / of_updates
+            if self.clip_trust:
+                ratios = (ratios / group["lr"]).clamp(max=1)
+            ratios = ratios.where((of_weights > 0) & (of_updates > 0), 1.0)
+            torch._foreach_mul_(updates, ratios.unbind())
+        velocities = self.kept("velocity", weights)
+        torch._foreach_mul_(velocities, group["momentum"])
+        torch._foreach_add_(velocities, updates)
+        torch._foreach_sub_(weights, velocities, alpha=group["lr"])
