@@ -1,14 +1,23 @@
 """Real processes must give the losses, gradients, batches and scores of one process."""
 
 import math
+import os
+import signal
 from unittest import mock
 
 import pytest
+import pytorch_lightning as pl
 import torch
 from torch import nn
 
-from crl_lightning import distributed
-from crl_lightning.callbacks import GradientCache, Monitor, TrainingLog
+from crl_lightning import distributed, signals
+from crl_lightning.callbacks import (
+    GradientCache,
+    LastCheckpoint,
+    Monitor,
+    SaveOnSignal,
+    TrainingLog,
+)
 from crl_lightning.data import LabeledDataModule, LatentClassDataModule, UnlabeledDataModule
 from crl_lightning.losses import latent_class_loss, nt_xent, tiles
 from crl_lightning.methods import LatentClass, LinearProbe, SimCLR
@@ -86,6 +95,31 @@ def train_with_batchnorm(photos, callbacks):
     return dict(method.named_parameters())
 
 
+def late_saves(photos, path):
+    """The steps of the saves and of the stop, if flags come a step late as on GPUs."""
+    saved, last = [], LastCheckpoint(path, every_seconds=1e9)
+
+    def signal_one_rank(trainer, *_):
+        if (trainer.global_rank, trainer.global_step) == (trainer.world_size - 1, 4):
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    spy = pl.callbacks.LambdaCallback(
+        on_train_batch_end=signal_one_rank,
+        on_save_checkpoint=lambda trainer, *_: saved.append(trainer.global_step),
+    )
+    late = mock.patch.dict(distributed.FLAG_LAG, cpu=1)
+    with (
+        late,
+        mock.patch.object(signals, "_state", signals._State()),
+        pytest.raises(SystemExit) as stop,
+    ):
+        trainer = plain_trainer(max_steps=9, callbacks=[spy, last, SaveOnSignal(last)])
+        trainer.fit(
+            SimCLR(tiny_encoder()), UnlabeledDataModule(photos, image_size=8, batch_size=12)
+        )
+    return saved, stop.value.step
+
+
 def training_facts(photos, five_tests):
     data = LatentClassDataModule(photos, image_size=8, batch_size=12, workers=0)
     batch = next(iter(data.train_dataloader()))
@@ -101,6 +135,7 @@ def training_facts(photos, five_tests):
         "explicit": train(LatentClass, photos, negatives=2),
         "watched": train_with_batchnorm(photos, [Monitor(1)]),
         "unwatched": train_with_batchnorm(photos, []),
+        "late": late_saves(photos, five_tests.parent / "late.ckpt"),
         "views": data.on_after_batch_transfer(batch, 0),
         "rows": batch.rows,
         "keys": batch.keys,
@@ -179,3 +214,8 @@ def test_five_test_images_on_two_ranks_count_once_each(results):
         assert torch.equal(rank_rows, rows)
         assert same_weights(rank_head, results[2][0]["probe"][2])
         torch.testing.assert_close(rank_head, head, rtol=1e-2, atol=1e-2)
+
+
+def test_late_flags_save_once_and_stop_every_rank_at_the_same_step(results):
+    assert results[1][0]["late"] == ([1, 4], 4)
+    assert [facts["late"] for facts in results[2]] == [([2, 5], 5)] * 2

@@ -6,7 +6,14 @@ from torch import nn
 
 from crl_lightning.methods import SimCLR
 from crl_lightning.networks import build_encoder
-from crl_lightning.optim import LARS, OptimizerConfig, build_optimizer, warmup_cosine
+from crl_lightning.optim import (
+    LARS,
+    OptimizerConfig,
+    build_optimizer,
+    hidden_weights,
+    warmup_cosine,
+)
+from crl_lightning.optim.muon import orthogonalize
 
 
 def lars_steps(weight, gradient, steps=1, **options):
@@ -31,7 +38,7 @@ def test_lars_moves_zero_weights_and_survives_zero_gradients():
     assert lars_steps([3, 4], [0, 0]) == [3, 4]
 
 
-@pytest.mark.parametrize("name", ["lars", "sgd", "adamw"])
+@pytest.mark.parametrize("name", ["lars", "sgd", "adamw", "muon"])
 def test_each_parameter_is_in_one_group_and_only_matrices_decay(name):
     model = SimCLR(build_encoder("small_cnn", 16))
     optimizer = build_optimizer(model, OptimizerConfig(name, weight_decay=0.1, momentum=0.8), 256)
@@ -72,3 +79,55 @@ def test_the_schedule_warms_up_and_then_follows_a_cosine():
         optimizer.step()
         schedule.step()
     assert rates == pytest.approx([0.5, 1, 1, 0.853553, 0.5, 0.146447, 0], abs=1e-6)
+
+
+def test_clipped_lars_takes_the_smaller_of_the_two_rates():
+    # The layer's own rate is 0.1 * 5 / |u|, and the global one is 2.
+    assert lars_steps([3, 4], [0, 10], clip_trust=True) == pytest.approx([3, 4 - 0.05 * 10])
+    assert lars_steps([3, 4], [0, 0.01], clip_trust=True) == pytest.approx([3, 4 - 2 * 0.01])
+
+
+@pytest.mark.parametrize("shape", [(3, 8, 40), (2, 40, 8), (1, 1, 5)])
+def test_orthogonalising_keeps_the_singular_vectors_and_evens_out_the_values(shape):
+    matrices = torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    left, _, right = torch.linalg.svd(matrices, full_matrices=False)
+    middle = left.mT @ orthogonalize(1e3 * matrices) @ right.mT
+    values = middle.diagonal(dim1=1, dim2=2)
+    torch.testing.assert_close(middle, values.diag_embed())
+    assert 0.65 < values.min() <= values.max() < 1.2
+    assert not orthogonalize(torch.zeros(shape)).any()
+
+
+def test_muon_follows_torchs_muon_on_flattened_filters_and_its_adamw_elsewhere():
+    torch.manual_seed(0)
+    convolutions = [nn.Conv2d(6, 6, 3), nn.Conv2d(6, 6, 3), nn.Conv2d(6, 6, 3, groups=6)]
+    model = nn.Sequential(*convolutions, nn.Linear(6, 24), nn.Embedding(5, 4))
+    model.to(memory_format=torch.channels_last)
+    hidden, config = hidden_weights(model), OptimizerConfig("muon", 0.05, weight_decay=0.3)
+    assert hidden == {model[index].weight for index in (0, 1, 3)}
+    first = {p: p.detach().clone() for p in model.parameters()}
+    twins = {p: nn.Parameter(p.detach().reshape(len(p), -1).clone()) for p in first}
+    others = [
+        {"params": [twin], "weight_decay": 0.3 * (p.ndim > 1)}
+        for p, twin in twins.items()
+        if p not in hidden
+    ]
+    references = [
+        torch.optim.Muon([twins[p] for p in hidden], 0.05, weight_decay=0.3, momentum=0.9),
+        torch.optim.AdamW(others, 0.01),
+    ]
+    saved = None
+    for _ in range(3):  # each step after a resume
+        optimizer = build_optimizer(model, config, 256, hidden=hidden)
+        optimizer.load_state_dict(saved or optimizer.state_dict())
+        for parameter, twin in twins.items():
+            parameter.grad = torch.randn_like(parameter)
+            twin.grad = parameter.grad.reshape(twin.shape).clone()
+        for each in (optimizer, *references):
+            each.step()
+        saved = optimizer.state_dict()
+    for parameter, twin in twins.items():
+        error = (parameter - twin.view(parameter.shape)).norm() / (
+            parameter - first[parameter]
+        ).norm()
+        assert error < (0.03 if parameter in hidden else 1e-4)  # torch's orthogonalises in bf16

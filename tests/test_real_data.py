@@ -3,8 +3,11 @@
 import json
 
 import numpy as np
+import torch
+from PIL import Image
 
 import crl_lightning
+from crl_lightning.networks import build_encoder, to_float
 from tests.support import QUICK, crl, wandb_folders, wandb_records
 
 
@@ -44,3 +47,22 @@ def test_cifar10(real_data, tmp_path):
     assert run.summary["verdict"] == "learning"
     assert run.summary["bound/best/L_mu"] < run.summary["bound/best/lemma_bound"] < 0.69
     assert run.summary["bound/best/CE"] < run.summary["bound/best/CE_bound"] < 2.3
+
+
+def test_the_fixed_first_layer_nearly_whitens_photos(real_data):
+    paths = sorted(real_data("flowers").glob("*/*.jpg"))[::5]
+    pixels = np.stack([Image.open(path).convert("RGB").resize((32, 32)) for path in paths])
+    encoder = build_encoder("whitened_cnn", 32)
+    images, filters = (
+        encoder.normalized(to_float(torch.from_numpy(pixels))),
+        encoder.backbone[0].weight,
+    )
+    strongest, negated = filters.chunk(2)
+    assert torch.equal(strongest, -negated)
+
+    def condition(filters):
+        outputs = torch.nn.functional.conv2d(images, filters).transpose(0, 1).flatten(1)
+        return torch.linalg.cond(outputs.cov())
+
+    drawn = torch.randn(strongest.shape, generator=torch.Generator().manual_seed(0))
+    assert condition(strongest) < 30 < 300 < condition(drawn)

@@ -1,6 +1,7 @@
 """Multinomial logistic regression on fixed features, solved to convergence."""
 
 import copy
+import math
 from collections.abc import Iterator
 from typing import NamedTuple, Self
 
@@ -14,7 +15,8 @@ from crl_lightning.evaluation.features import Features
 GRADIENT_TOLERANCE = 1e-5
 ROUGH_TOLERANCE = 1e-3  # enough to rank penalties, and for curves
 _MAX_ITERATIONS = 2000
-_CURVATURE = 0.05  # a typical second derivative of the loss in one logit
+_CURVATURE_ROWS, _MOST_COUPLED_CLASSES = 4096, 1000
+_CURVATURE_FLOOR = 0.05  # as a share of the mean; a rival that is unlikely now may not stay so
 _LOSS_FLOOR = 1e-3
 _LOWEST_LOGIT = -40  # further down, probabilities are denormal, and slow a CPU to a crawl
 _CHUNK_ELEMENTS = {"cpu": 2**20, "cuda": 2**26}  # a CPU's chunk stays in its cache
@@ -49,8 +51,9 @@ def chunk_rows(device: torch.device, *widths: int) -> int:
 class LogisticRegression:
     """Minimises mean cross-entropy + penalty / 2 * |W|^2, with W on standardised features.
 
-    L-BFGS runs in the features' eigenbasis, scaled to even out the curvature. That changes the
-    number of iterations, not the solution. Each `solve` starts from the last one's answer.
+    L-BFGS runs in the eigenbases of the features and of the classes, scaled to even out the
+    curvature. That changes the number of iterations, not the solution. Each `solve` starts from
+    the last one's answer.
     """
 
     def __init__(self, train: Features, classes: int, device: torch.device | None = None) -> None:
@@ -84,29 +87,55 @@ class LogisticRegression:
 
     def solve(self, penalty: float, tolerance: float = GRADIENT_TOLERANCE) -> LinearHead:
         """The minimiser for this penalty."""
-        stretch = (_CURVATURE * self._variances + penalty).rsqrt()
-        scaled, bias = self._weight / stretch, self._bias.clone()
+        curvatures, mixes = self._curvatures()
+        of_weight = curvatures[:, None] * self._variances + penalty
+        stretch = torch.cat([of_weight, curvatures[:, None]], dim=1).rsqrt()
+        start = torch.cat([self._weight, self._bias[:, None]], dim=1)
+        move = torch.zeros_like(start)
         optimizer = torch.optim.LBFGS(
-            [scaled, bias],
+            [move],
             max_iter=_MAX_ITERATIONS,
             tolerance_grad=tolerance,
             history_size=10,
             line_search_fn="strong_wolfe",
         )
 
+        def head() -> tuple[Tensor, Tensor]:
+            both = start + (move * stretch if mixes is None else mixes @ (move * stretch))
+            return both[:, :-1], both[:, -1]
+
         def objective() -> Tensor:
-            weight = scaled * stretch
-            loss, weight_gradient, bias_gradient = self._cross_entropy(weight, bias)
+            weight, bias = head()
+            loss, of_weight, of_bias = self._cross_entropy(weight, bias)
             loss += penalty / 2 * weight.double().square().sum() + _LOSS_FLOOR
+            gradient = torch.cat([of_weight + penalty * weight, of_bias[:, None]], dim=1)
             # The logarithm has the same minimiser, and makes the tolerance a relative one.
-            scaled.grad = (weight_gradient + penalty * weight) * stretch / loss
-            bias.grad = bias_gradient / loss
+            move.grad = (gradient if mixes is None else mixes.T @ gradient) * stretch / loss
             return loss.log()
 
         optimizer.step(objective)
-        self._weight, self._bias = scaled * stretch, bias.detach()
+        self._weight, self._bias = head()
         weight = self._weight @ self._basis.T
         return LinearHead(weight, self._bias - weight @ self._mean)
+
+    def _curvatures(self) -> tuple[Tensor, Tensor | None]:
+        """The eigenvalues and vectors of the loss's mean Hessian in the logits, on a sample.
+
+        For very many classes, its diagonal and None.
+        """
+        places = self._places[:: math.ceil(len(self._places) / _CURVATURE_ROWS)]
+        values = self._rotated[places.to(self._rotated.device)].to(self._device)
+        logits = F.linear(values, self._weight, self._bias).log_softmax(dim=1)
+        shares, mixes = logits.clamp_(min=_LOWEST_LOGIT).exp_(), None
+        if len(self._bias) > _MOST_COUPLED_CLASSES:
+            curvatures = (shares * (1 - shares)).mean(dim=0)
+        else:
+            hessian = shares.mean(dim=0).diag() - shares.T @ shares / len(shares)
+            curvatures, mixes = torch.linalg.eigh(hessian)
+        curvatures = curvatures.clamp(min=0)
+        return curvatures + _CURVATURE_FLOOR * curvatures.mean() + _LOSS_FLOOR / len(
+            curvatures
+        ), mixes
 
     def _entries(self) -> Iterator[tuple[Tensor, Tensor]]:
         rotated, everything = self._rotated, len(self._places) == len(self._rotated)

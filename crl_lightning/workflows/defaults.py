@@ -7,6 +7,7 @@ from typing import cast
 from crl_lightning.augment.pipeline import UserPipeline
 from crl_lightning.data import Corpus
 from crl_lightning.data.catalog import source_name
+from crl_lightning.data.images import Images
 from crl_lightning.files import plain
 from crl_lightning.methods import method_class
 from crl_lightning.networks import default_stem
@@ -15,8 +16,48 @@ from crl_lightning.networks.encoder import Encoder, batch_norms
 from crl_lightning.optim import OptimizerConfig
 from crl_lightning.workflows.config import Precision, PretrainConfig
 from crl_lightning.workflows.hardware import Hardware
+from crl_lightning.workflows.settings import Settings, read_settings
 
 _EPOCHS, _CPU_EXAMPLES = 100, 500_000
+# The jobs on which the quick recipe was measured to win, and those that were published.
+_QUICK_SIZES, _QUICK_EXAMPLES, _FEWEST_IMAGES = range(28, 33), range(100_000, 600_001), 40_000
+_LONG = {"cifar10_resnet18": (200, 40_000), "imagenet_resnet50": (100, 100_000)}  # epochs, images
+
+
+def default_recipe(
+    asked: PretrainConfig, usual: PretrainConfig, images: int, hardware: Hardware
+) -> Settings:
+    """What a recipe adds to the settings that were `asked` for, where one suits the `usual` job.
+
+    A rate or a decay of the user's own was meant for AdamW, so then none does.
+    """
+    own = asked.optimizer.name, asked.optimizer.lr, asked.optimizer.weight_decay
+    if own != (None, None, None) or usual.method["name"] != "simclr" or usual.image_size is None:
+        return {}
+    by_steps = usual.max_steps and usual.max_steps * (usual.batch_size or Images.largest_batch)
+    by_epochs = usual.epochs and usual.epochs * images
+    examples = min(limit for limit in (by_steps, by_epochs) if limit is not None)
+    standard_views = usual.views.enabled and usual.views.albumentations is None
+    if (
+        hardware.accelerator == "cpu"
+        and asked.encoder is None
+        and standard_views
+        and usual.image_size in _QUICK_SIZES
+        and examples in _QUICK_EXAMPLES
+        and images >= _FEWEST_IMAGES
+    ):
+        return _parts_of("cifar10_cpu", "encoder", "method", "optimizer", "views")
+    name = "cifar10_resnet18" if usual.stem == "small" else "imagenet_resnet50"
+    epochs, fewest = _LONG[name]
+    untrained_resnet = default_stem(cast(str, usual.encoder), usual.image_size) is not None
+    if untrained_resnet and images >= fewest and examples >= epochs * images:
+        natural = standard_views and usual.views.preset == "natural"
+        return _parts_of(name, "method", "optimizer", *["views"] * natural)
+    return {}
+
+
+def _parts_of(recipe: str, *sections: str) -> Settings:
+    return {name: value for name, value in read_settings(recipe).items() if name in sections}
 
 
 def complete(

@@ -33,15 +33,20 @@ def resumed(stored: Mapping[str, Any], given: Settings) -> list[Settings]:
     """The layers of a later start's settings: the run's own, and those that are `given`."""
     own: Settings = {**upgrade_settings(stored), "devices": None}
     own["trainer"] = {k: v for k, v in own["trainer"].items() if k not in _MACHINE}
+    if "method" in own and _changes(given, own, "method"):  # its options would not even parse
+        del own["method"]
+    return filled(own, given)
+
+
+def filled(base: Settings, given: Settings) -> list[Settings]:
+    """Layers in which `base` decides what `given` leaves out or leaves open."""
     stated = _without_nulls(given)
     stated |= {
         name: _without_nulls(value)
         for name, value in stated.items()
         if isinstance(value, Mapping) and name not in _NULL_IS_A_VALUE
     }
-    if "method" in own and _changes(given, own, "method"):  # its options would not even parse
-        del own["method"]
-    return [own, stated]
+    return [base, stated]
 
 
 def started_from(stored: Mapping[str, Any], given: Settings) -> list[Settings]:

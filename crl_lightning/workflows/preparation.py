@@ -22,7 +22,7 @@ from crl_lightning.networks import Encoder, build_encoder
 from crl_lightning.networks.backbones import is_class_path, is_pretrained, library_model
 from crl_lightning.workflows import inheritance
 from crl_lightning.workflows.config import PretrainConfig
-from crl_lightning.workflows.defaults import complete
+from crl_lightning.workflows.defaults import complete, default_recipe
 from crl_lightning.workflows.folder import settings_of_a_false_start
 from crl_lightning.workflows.formats import is_pretraining
 from crl_lightning.workflows.hardware import Hardware
@@ -36,6 +36,7 @@ class Request:
     """The checked `config`, and the objects that plain settings cannot hold.
 
     `earlier` is this run as it was last saved; without one, `parent` is the run of `init_from`.
+    With neither, `stated` holds the settings as they were given.
     """
 
     config: PretrainConfig
@@ -45,6 +46,7 @@ class Request:
     pipeline: Any
     earlier: Run | None
     parent: Run | None
+    stated: dict[str, Any] | None = None
 
     @classmethod
     def read(cls, config: Any, overrides: dict[str, Any], resuming: bool = False) -> "Request":
@@ -86,6 +88,7 @@ class Request:
         chosen = parse_settings(PretrainConfig, settings)
         data, labeled = sources.get("data", chosen.data), sources.get("labeled", chosen.labeled)
         request = cls(chosen, cast(Source, data), labeled, backbone, pipeline, earlier, parent)
+        request.stated = settings if earlier is None and parent is None else None
         # Neither a contradiction nor a misspelt name should wait for a long scan.
         if earlier is not None:
             asked = plain(chosen)
@@ -154,7 +157,12 @@ class Request:
     def completed(self, corpus: Corpus, hardware: Hardware) -> PretrainConfig:
         """The config with the defaults for this data and this machine."""
         pipeline = None if self.pipeline is None else self.user_pipeline
-        return complete(self.config, corpus, hardware, pipeline)
+        usual = complete(self.config, corpus, hardware, pipeline)
+        recipe = default_recipe(self.config, usual, len(corpus.pretrain_rows), hardware)
+        if self.stated is None or not recipe:
+            return usual
+        config = parse_settings(PretrainConfig, merge(*inheritance.filled(recipe, self.stated)))
+        return complete(config, corpus, hardware, pipeline)
 
     def encoder(self, chosen: PretrainConfig, corpus: Corpus) -> tuple[Encoder, dict[str, Any]]:
         """The encoder before this run's first step, and the checkpoint's entry for it."""

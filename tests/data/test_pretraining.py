@@ -18,6 +18,7 @@ from crl_lightning.data.feeds import CropFeed, build_feed
 from crl_lightning.data.labeled import scoring_loader
 from crl_lightning.data.pretraining import default_batch_size
 from crl_lightning.errors import UserError
+from tests.stopping import wait_until
 from tests.support import write_classes, write_image
 
 
@@ -146,3 +147,18 @@ def test_a_workers_own_memory_stays_flat_over_a_million_rows(tmp_path):
     sizes = [private_bytes(worker.pid) for _ in itertools.islice(batches, 80)]
     # A list of paths would by now have had 50 MB of its pages copied.
     assert sizes[-1] - sizes[5] < 8e6
+
+
+def test_workers_run_ahead_into_the_next_epoch(photos, tmp_path):
+    data = UnlabeledDataModule(photos, image_size=8, batch_size=36, workers=1)
+    load = data.feed.load
+
+    def noted(rows, keys, spares):
+        (tmp_path / str(keys[0, 0])).touch()
+        return load(rows, keys, spares)
+
+    data.feed.load = noted
+    loader = data.train_dataloader()
+    first = [batch.keys for batch in loader]
+    wait_until(lambda: len(list(tmp_path.iterdir())) > len(first), 20)
+    assert all(torch.equal(batch.keys, keys) for batch, keys in zip(loader, first, strict=True))

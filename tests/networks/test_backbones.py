@@ -18,6 +18,7 @@ from tests.support import tiny_vit
     ("name", "args", "width"),
     [
         ("small_cnn", None, 512),
+        ("whitened_cnn", None, 512),
         ("resnet50", None, 2048),
         ("tests.support.TinyNet", {"width": 2}, 128),
     ],
