@@ -15,11 +15,11 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-from common import crl, print_table, run, summary
+from common import ENVIRONMENT, crl, print_table, run, summary
 from peer import Peer, lightly_step
 
 STARTED = time.perf_counter()
-TUNED = Peer(256, 0.2, "adamw", 6e-3, 0.05, 0.3, 24, bf16=True, in_memory=True, threads=1)
+TUNED = Peer(256, 0.2, "adamw", 4e-3, 0.05, 0.3, 24, bf16=True, in_memory=True, threads=1)
 PEERS = {
     "lightly, as documented": ("small_cnn", Peer()),
     "lightly, tuned": ("whitened_cnn", TUNED),
@@ -98,6 +98,7 @@ def contest(data: Path, name: str, budget: int, seed: int, probe: Probe) -> dict
 
     with tempfile.TemporaryDirectory() as scratch:
         out = Path(scratch, "out")
+        ENVIRONMENT["CRL_CACHE_DIR"] = f"{scratch}/cache"  # every run reads the files anew
         if name == "crl":
             flags = "--data", data, "--epochs", budget, "--seed", seed, "--out", out
             finished, own = crl("--config", "cifar10_cpu", *flags), summary(out)
@@ -157,6 +158,7 @@ def main() -> None:
 
     path.touch()
     results = [json.loads(line) for line in path.read_text().splitlines()]
+    results = [result for result in results if result["tuning"] == arguments.tune]
     done = {(result["name"], result["budget"], result["seed"]) for result in results}
     with tempfile.TemporaryDirectory() as scratch:
         data = tuning_split(data, Path(scratch)) if arguments.tune else data
@@ -164,7 +166,12 @@ def main() -> None:
         for seed in range(arguments.seeds):
             for name, budgets in BUDGETS.items():
                 for budget in (each for each in budgets if (name, each, seed) not in done):
-                    result = {"name": name, "budget": budget, "seed": seed}
+                    result = {
+                        "name": name,
+                        "budget": budget,
+                        "seed": seed,
+                        "tuning": arguments.tune,
+                    }
                     results.append(result | contest(data, name, budget, seed, probe))
                     with path.open("a") as file:
                         print(json.dumps(results[-1]), file=file)

@@ -3,7 +3,7 @@
 python benchmarks/commands.py FOLDER [FOLDER ...] --steps 100
 
 The command line's time includes the imports. Python's is that of the call, in a process that has
-imported the function.
+imported the function. Each way starts with an empty cache of its own.
 """
 
 import argparse
@@ -11,7 +11,7 @@ import json
 import tempfile
 from pathlib import Path
 
-from common import print_table, run, summary
+from common import ENVIRONMENT, print_table, run, summary
 
 CALL = """
 import json, sys, time
@@ -72,7 +72,9 @@ def main() -> None:
             rows = []
             calls = commands(data, Path(second), arguments.steps)
             for name, command in commands(data, Path(first), arguments.steps).items():
+                ENVIRONMENT["CRL_CACHE_DIR"] = f"{first}/cache"
                 seconds, peak = by_command_line(name, *command)
+                ENVIRONMENT["CRL_CACHE_DIR"] = f"{second}/cache"
                 python = by_python(name, *calls[name])
                 rows.append([name, f"{seconds:.1f} s", f"{python:.1f} s", f"{peak:.1f} GB"])
             print_table([data.name, "command line", "Python", "peak"], rows)

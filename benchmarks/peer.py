@@ -33,6 +33,7 @@ def lightly_step(backbone, data: Path, size: int, peer: Peer, device: str) -> Ca
 
     from crl_lightning.augment import ViewsConfig
     from crl_lightning.data.parallel import cores_per_rank
+    from crl_lightning.losses.precision import has_fast_bf16
 
     torch.set_num_threads(peer.threads or torch.get_num_threads())
     layout = torch.channels_last if peer.bf16 else torch.contiguous_format
@@ -71,7 +72,7 @@ def lightly_step(backbone, data: Path, size: int, peer: Peer, device: str) -> Ca
         rising = done / peer.warmup if peer.warmup else 1
         optimizer.param_groups[0]["lr"] = peer.lr * min(rising, falling)
         pair = [view.to(device, non_blocking=True) for view in next(batches)[0]]
-        with torch.autocast(device, torch.bfloat16, enabled=peer.bf16):
+        with torch.autocast(device, torch.bfloat16, enabled=peer.bf16 and has_fast_bf16(device)):
             if peer.bf16:
                 embeddings = model(torch.cat(pair).to(memory_format=layout)).chunk(2)
             else:

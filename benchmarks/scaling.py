@@ -2,7 +2,8 @@
 
 python benchmarks/scaling.py IMAGES_A_SECOND --encoder resnet50 --image_size 224 --batch 256
 
-The collectives of a step are counted from the model. The links' speeds are assumptions.
+The collectives of a step are counted from the model. The links' speeds are assumptions. The result
+is an upper bound: synchronised BatchNorm also has slower kernels, and makes the host wait.
 """
 
 import argparse
@@ -11,7 +12,6 @@ import math
 from common import print_table
 
 GPUS, GPUS_A_NODE, OUTPUT = (8, 16, 32, 64, 128, 256), 8, 128
-BACKWARD_SHARE = 0.6  # of a step: the time behind which DDP can hide the gradients' exchange
 
 
 def exchanged(encoder: str, size: int) -> tuple[int, int]:
@@ -42,7 +42,7 @@ def main() -> None:
         ring, latency = (gpus - 1) / gpus / speed, 1e-6 * given.latency * math.log2(gpus)
         embeddings = 4 * OUTPUT * views * gpus  # gathered once, and their gradient summed once
         costs = [
-            max(0, 2 * gradient * ring - BACKWARD_SHARE * step),
+            2 * gradient * ring,  # not hidden: BatchNorm's collectives queue behind it
             3 * embeddings * ring + 2 * latency,
             (2 * norms + 3) * latency,  # with DDP's buffers, and the flags to save and to stop
             6 * OUTPUT * views**2 * (gpus - 1) / (1e12 * given.tflops),

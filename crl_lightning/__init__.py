@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from crl_lightning.workflows.run import Run as Run
     from crl_lightning.workflows.workspace import workspace as workspace
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 _HOMES = {
     "UserError": "errors",

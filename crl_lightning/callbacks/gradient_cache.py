@@ -54,7 +54,10 @@ class GradientCache(pl.Callback):
         # Memory that is short for a moment must not change how a resumed run trains.
         if self.chunk_size is None and views > before:
             with trainer.precision_plugin.forward_context():
-                each = max(encoder.activation_bytes(), _VIEW_TEMPORARIES * view_bytes) + view_bytes
+                activations = encoder.activation_bytes(
+                    data.views.size if data.passes_per_step == 1 else None
+                )
+            each = max(activations, _VIEW_TEMPORARIES * view_bytes) + view_bytes
             if views * each > room:
                 fitting = max(SMALLEST_CHUNK, (room - views * view_bytes * (not on_host)) // each)
                 fitting /= data.passes_per_step

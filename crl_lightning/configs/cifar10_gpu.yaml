@@ -10,8 +10,8 @@ method:
   hidden_dim: 2048
 optimizer:
   name: muon
-  lr: 0.014
-  weight_decay: 0.05
+  lr: 0.025
+  weight_decay: 0.02
   warmup: 0.02
 views:
   crop_scale: [0.2, 1.0]

@@ -11,7 +11,8 @@ method:
   hidden_dim: 2048
 optimizer:
   name: lars
-  lr: 0.3
+  lr: 1.2 # 4.8 at this batch
+  lr_scaling: sqrt
   weight_decay: 1.0e-6
   warmup: 0.1
 views:

@@ -257,7 +257,17 @@ class PretrainDataModule(pl.LightningDataModule):
             pin_memory=accelerator == "cuda",
         )
         loader.waiting = partial(self.waiting.timing, device)
+        if self.trainer is not None:
+            self._loader = loader
         return loader
+
+    def teardown(self, stage: str) -> None:
+        # A worker that is forked later must not inherit pinned batches as garbage to free.
+        if (loader := vars(self).pop("_loader", None)) is not None:
+            loader.stream = None
+
+    def on_exception(self, exception: BaseException) -> None:
+        self.teardown("fit")
 
     def batches(self, keep_on: torch.device | None = None) -> Any:
         """This rank's batches by (epoch, index). `keep_on` is a device that may hold the images."""
@@ -393,13 +403,13 @@ class _Epochs(BatchLoader[ImageBatch]):
     """Cuts one stream into epochs, so that the workers do not stop and start at each."""
 
     sampler: _Positions
-    _stream: Iterator[ImageBatch] | None = None
+    stream: Iterator[ImageBatch] | None = None
     _position = 0
 
     def __iter__(self) -> Any:
-        if self._stream is None or self._position != self.sampler.upcoming:
-            self._stream, self._position = super().__iter__(), self.sampler.upcoming
-        return self._epoch(self._stream)
+        if self.stream is None or self._position != self.sampler.upcoming:
+            self.stream, self._position = super().__iter__(), self.sampler.upcoming
+        return self._epoch(self.stream)
 
     def _epoch(self, stream: Iterator[ImageBatch]) -> Iterator[ImageBatch]:
         for batch in itertools.islice(stream, len(self)):

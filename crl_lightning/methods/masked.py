@@ -101,7 +101,8 @@ class Masked(Reconstructor):
             set_sine_positions(encoder)
 
     def compile_networks(self) -> None:
-        self.encoder.get_submodule("backbone.blocks").compile()
+        for block in self.encoder.get_submodule("backbone.blocks").children():
+            block.compile()
         self.decoder.compile()
 
     def predict(self, images: Tensor, keys: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -42,7 +42,7 @@ class SimCLR(Method):
 
     @property
     def suits_cuda_graphs(self) -> bool:
-        return type(self).compute_loss is SimCLR.compute_loss  # a subclass may make more passes
+        return type(self) is SimCLR  # a subclass may make more passes, or compile its own way
 
     def project(self, features: Tensor) -> Tensor:
         return loss_space(self.head(features), normalize=True)

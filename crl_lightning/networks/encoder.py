@@ -151,9 +151,10 @@ class Encoder(nn.Module):
     def _features(self, images: Tensor) -> Tensor:
         return self.backbone(self.normalized(images))
 
-    def activation_bytes(self) -> float:
-        """An estimate of the memory that training needs for each image, in the current autocast."""
-        return activation_bytes(copy.deepcopy(self)._features, self.largest_input())
+    def activation_bytes(self, side: int | None = None) -> float:
+        """An estimate of the memory that training needs for each view, in the current autocast."""
+        largest = self.largest_input() if side is None else self.mean.expand(3, side, side)
+        return activation_bytes(copy.deepcopy(self)._features, largest)
 
     def compile(self, *args: Any, **options: Any) -> None:
         """Compile the backbone in place, which keeps the weights' names, and serves any chunk."""

@@ -59,6 +59,13 @@ class Whitening(nn.Module):
         return F.conv2d(images, self.weight, stride=_STRIDE, padding=1)
 
 
+class _Layers(nn.Sequential):
+    def forward(self, maps: Tensor) -> Tensor:  # torch 2.11 compiles no `forward` of its own
+        for layer in self:
+            maps = layer(maps)
+        return maps
+
+
 def _block(inputs: int, width: int, kernel: int, stride: int) -> list[nn.Module]:
     convolution = nn.Conv2d(inputs, width, kernel, stride, (kernel - 1) // 2, bias=False)
     return [convolution, nn.BatchNorm2d(width), nn.ReLU(inplace=True)]
@@ -73,7 +80,7 @@ def small_network(design: Design) -> nn.Sequential:
         layers = _block(3, inputs, _PATCH, _STRIDE)
     for width, kernel, stride in design.layers:
         layers, inputs = layers + _block(inputs, width, kernel, stride), width
-    return nn.Sequential(*layers, GlobalAveragePool())
+    return _Layers(*layers, GlobalAveragePool())
 
 
 def small_network_code(design: Design, classes: int) -> list[str]:

@@ -18,7 +18,7 @@ OptimizerName = Literal["adamw", "muon", "sgd", "lars"]
 REFERENCE_BATCH_SIZE = 256
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "adamw": {"lr": 4e-3, "weight_decay": 0.05, "lr_scaling": "sqrt"},
-    "muon": {"lr": 0.02, "weight_decay": 0.05, "lr_scaling": "sqrt"},
+    "muon": {"lr": 0.05, "weight_decay": 0.05, "lr_scaling": "sqrt"},
     "sgd": {"lr": 0.12, "weight_decay": 5e-4, "lr_scaling": "linear"},
     "lars": {"lr": 0.3, "weight_decay": 1e-6, "lr_scaling": "linear"},
 }

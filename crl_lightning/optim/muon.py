@@ -10,7 +10,7 @@ from torch.optim.adamw import adamw
 
 from crl_lightning.optim.grouped import GroupedOptimizer
 
-ADAMW_SHARE = 0.2  # of the rate
+ADAMW_SHARE = 0.03  # of the rate
 _QUINTIC, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5  # Jordan et al.'s
 
 

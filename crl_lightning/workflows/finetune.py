@@ -2,6 +2,7 @@
 
 import copy
 import os
+import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
@@ -107,6 +108,7 @@ def _finetune(
             if config.scratch:
                 announce({"scratch": "first, the same steps from random weights"})
                 job.rival = Run(_finetune(_from_scratch(start), hardware, output.folder, corpus)[0])
+                job.hardware = replace(hardware, since=time.time())
             announce(job.facts(f"fine-tuning, layer decay {config.layer_decay:g}", config.encoder))
             announce(facts)
             launch(job, hardware)

@@ -6,7 +6,7 @@ from typing import Any
 from crl_lightning.files import plain
 from crl_lightning.workflows.config import ProbeConfig
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 _ADDED: dict[str, dict[str, Any]] = {
     "views": {"preset": "natural", "quarter_turns": False},
     "monitor": {"stop_on_plateau": False},

@@ -167,6 +167,8 @@ class Hardware:
         )
         # Its handler exits 0, and deadlocks several ranks. No option turns it off.
         trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+        # Without the handler, this only makes every rank wait for its GPU at every step.
+        trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
         return trainer
 
 

@@ -73,6 +73,20 @@ def started_from(stored: Mapping[str, Any], given: Settings) -> list[Settings]:
     return [own, {k: v for k, v in given.items() if v is not None or k not in kept}]
 
 
+def settle_default_optimizer(own: Settings, given: Settings) -> bool:
+    """Drop the optimiser that a recipe chose from `own`, unless it still suits; say if it stays.
+
+    A rate that names no optimiser is meant for AdamW, and the recipe was for its own method.
+    """
+    asked = given.get("optimizer")
+    asked = _without_nulls(asked) if isinstance(asked, Mapping) else {}
+    if "name" in asked:
+        return False
+    if "method" not in own or asked.keys() & {"lr", "weight_decay"}:
+        own.pop("optimizer", None)
+    return "optimizer" in own
+
+
 def views_after(pretraining: Mapping[str, Any], given: Settings) -> Settings:
     """A pretraining's views. Those left to the method, the preset or the size are open again."""
     views, size = upgrade_settings(pretraining)["views"], pretraining["image_size"]

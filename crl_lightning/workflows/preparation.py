@@ -36,7 +36,8 @@ class Request:
     """The checked `config`, and the objects that plain settings cannot hold.
 
     `earlier` is this run as it was last saved; without one, `parent` is the run of `init_from`.
-    With neither, `stated` holds the settings as they were given.
+    With neither, `stated` holds the settings as they were given. `default_optimizer` says that the
+    optimiser is a default recipe's, which the user never named.
     """
 
     config: PretrainConfig
@@ -47,6 +48,7 @@ class Request:
     earlier: Run | None
     parent: Run | None
     stated: dict[str, Any] | None = None
+    default_optimizer: bool = False
 
     @classmethod
     def read(cls, config: Any, overrides: dict[str, Any], resuming: bool = False) -> "Request":
@@ -60,6 +62,7 @@ class Request:
         if backbone is not None:
             settings["encoder"] = OBJECT + class_path(type(backbone))
         out, start, parent = settings.get("out"), settings.get("init_from"), None
+        unnamed_optimizer = False
         earlier = newest_whole(out) if resuming and out and isinstance(out, str) else None
         if start is not None:
             require(start and isinstance(start, str), "Give --init_from a run or a checkpoint.")
@@ -71,11 +74,15 @@ class Request:
             if start and _is_the_parent(Run(start), earlier):
                 settings["init_from"] = stored["init_from"]
             settings = merge(*inheritance.resumed(stored, settings))
+            unnamed_optimizer = earlier.checkpoint.get("default_optimizer", False)
         elif start is not None:
             parent = Run(start)
             spec, before = parent.checkpoint["encoder"], parent.pretraining["config"]
             before = before | {name: spec[name] for name in ("image_size", "stem")}
-            settings = merge(*inheritance.started_from(before, settings))
+            own, given = inheritance.started_from(before, settings)
+            if parent.pretraining.get("default_optimizer"):
+                unnamed_optimizer = inheritance.settle_default_optimizer(own, given)
+            settings = merge(own, given)
             require(settings["data"], "There are no images to pretrain on. Give --data.")
         else:
             unnamed = resuming and isinstance(out, str) and settings.get("data") is None
@@ -88,6 +95,7 @@ class Request:
         chosen = parse_settings(PretrainConfig, settings)
         data, labeled = sources.get("data", chosen.data), sources.get("labeled", chosen.labeled)
         request = cls(chosen, cast(Source, data), labeled, backbone, pipeline, earlier, parent)
+        request.default_optimizer = unnamed_optimizer
         request.stated = settings if earlier is None and parent is None else None
         # Neither a contradiction nor a misspelt name should wait for a long scan.
         if earlier is not None:
@@ -161,6 +169,7 @@ class Request:
         recipe = default_recipe(self.config, usual, len(corpus.pretrain_rows), hardware)
         if self.stated is None or not recipe:
             return usual
+        self.default_optimizer = True
         config = parse_settings(PretrainConfig, merge(*inheritance.filled(recipe, self.stated)))
         return complete(config, corpus, hardware, pipeline)
 

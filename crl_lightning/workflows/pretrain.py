@@ -59,6 +59,7 @@ def pretrain(config: PretrainConfig | str | os.PathLike[str] | None = None, **se
         )
         indescribable = spec["name"].startswith(OBJECT) and not chosen.init_from
         stored: dict[str, Any] = {"encoder": spec, "ancestry": request.ancestry}
+        stored["default_optimizer"] = request.default_optimizer
         stored["fingerprint"] = weights_digest(encoder) if indescribable else ""
         request.parent = None  # which frees its checkpoint
         data.check_ranks(hardware.ranks)

@@ -189,6 +189,7 @@ class Run:
         ancestry = self.checkpoint.get("ancestry")
         return {
             "config": self.checkpoint["config"],
+            "default_optimizer": self.checkpoint.get("default_optimizer", False),
             "stage": stage._asdict(),
             "state_dict": head,
             "ancestry": ancestry and {"outside": ancestry["outside"]},

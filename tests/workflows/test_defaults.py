@@ -8,6 +8,7 @@ import torch
 import crl_lightning as crl
 from crl_lightning.data import load_corpus
 from crl_lightning.reporting.speed import PARTS
+from crl_lightning.workflows import defaults
 from crl_lightning.workflows.hardware import Hardware
 from crl_lightning.workflows.preparation import Request
 from tests.stopping import outcome, stopped_at
@@ -120,3 +121,26 @@ def test_a_view_size_that_cannot_work_is_refused_before_a_run_begins(
     with pytest.raises(crl.UserError, match=message):
         crl.pretrain(data=photos, out=tmp_path / "run", **QUICK, **settings)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_rate_that_names_no_optimiser_is_adamws_after_a_default_recipe_too(
+    photos, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(defaults, "_FEWEST_IMAGES", 0)
+    monkeypatch.setattr(defaults, "_QUICK_EXAMPLES", range(1000))
+    settings = {"data": photos, "image_size": 32, "batch_size": 16, "epochs": 0, **QUICK}
+    chosen = crl.pretrain(out=tmp_path / "a", **settings)
+    child = crl.pretrain(init_from=chosen, out=tmp_path / "b", **QUICK)
+    named = crl.pretrain("cifar10_cpu", out=tmp_path / "c", **settings)
+    assert crl.pretrain(out=chosen.path, **settings).summary == chosen.summary
+
+    def after(parent, **change):
+        return Request.read(None, {"init_from": parent, **change}).config.optimizer.completed().name
+
+    for parent in (chosen, child):
+        assert after(parent, optimizer={"warmup": 0.2}) == "muon"
+        assert after(parent, optimizer={"name": "muon", "lr": 0.01}) == "muon"
+        assert (
+            after(parent, optimizer={"lr": 0.001}) == after(parent, method="autoencoder") == "adamw"
+        )
+    assert after(named, optimizer={"lr": 0.001}) == "muon"

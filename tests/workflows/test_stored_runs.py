@@ -1,7 +1,7 @@
 """Runs that earlier releases stored must open in every command.
 
-`first_run` is of format 1, with no verdicts, findings or report. `stopped_run` is of format 2, and
-`probe_run` of format 3.
+`first_run` is of format 1, with no verdicts, findings or report. `stopped_run` is of format 2,
+`probe_run` of format 3, and `stopped_tuning`, which uses LARS, of format 4.
 """
 
 import shutil
@@ -44,7 +44,7 @@ def test_it_resumes_and_gains_a_verdict(stored):
 def test_its_split_is_kept_by_a_run_in_todays_format(stored, tmp_path):
     assert torch.load(stored.checkpoint_path, weights_only=True)["format_version"] == 1
     probed = crl.probe(stored, out=tmp_path / "probe", **QUICK | CPU)
-    assert torch.load(probed.checkpoint_path, weights_only=True)["format_version"] == 4
+    assert torch.load(probed.checkpoint_path, weights_only=True)["format_version"] == 5
     np.testing.assert_array_equal(probed.split.hashes, stored.split.hashes)
     np.testing.assert_array_equal(probed.split.roles, stored.split.roles)
     with pytest.raises(crl.UserError, match=r"views\.preset is natural, not grey"):
@@ -91,3 +91,13 @@ def test_a_probe_of_format_3_keeps_its_classifier_and_its_scores(tmp_path, capsy
     again = crl.probe(run, out=tmp_path / "again", **QUICK | CPU).summary
     for name in ("probe/top1", "knn/top1", "fewshot/5"):
         assert again[name] == pytest.approx(run.summary[name], abs=0.01)
+
+
+def test_an_unfinished_fine_tuning_of_format_4_ends_as_a_straight_one(tmp_path):
+    folder = shutil.copytree(ROOT / "tests" / "fixtures" / "stopped_tuning", tmp_path / "run")
+    saved = torch.load(folder / "last.ckpt", weights_only=True)
+    assert (saved["format_version"], saved["global_step"]) == (4, 3)
+    straight = crl.finetune(config=folder / "config.yaml", out=tmp_path / "straight")
+    resumed = crl.finetune(out=folder, **QUICK)
+    states = [run.checkpoint["state_dict"] for run in (resumed, straight)]
+    torch.testing.assert_close(*states, rtol=1e-3, atol=1e-4)
