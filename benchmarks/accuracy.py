@@ -19,15 +19,17 @@ from common import ENVIRONMENT, crl, print_table, run, summary
 from peer import Peer, lightly_step
 
 STARTED = time.perf_counter()
-TUNED = Peer(256, 0.2, "adamw", 4e-3, 0.05, 0.3, 24, bf16=True, in_memory=True, threads=1)
+TUNED = Peer(
+    256, 0.2, "adamw", 3e-3, 0.05, 0.3, 24, bf16=True, in_memory=True, threads=1, workers=2
+)
 PEERS = {
     "lightly, as documented": ("small_cnn", Peer()),
     "lightly, tuned": ("whitened_cnn", TUNED),
 }
 BUDGETS = {  # epochs for crl, and seconds for lightly
-    "crl": (2, 5, 7, 16),
+    "crl": (3, 7, 14),
     "lightly, as documented": (100,),
-    "lightly, tuned": (100, 600),
+    "lightly, tuned": (600,),
 }
 HELD_FOR_TUNING = 5  # one training image in so many
 INVERSE_PENALTY = 0.03

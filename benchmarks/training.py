@@ -24,7 +24,7 @@ class Job(NamedTuple):
 
 
 JOBS = {
-    "small_cnn": Job("small_cnn", 32, 256, 10, 720),
+    "small_cnn": Job("small_cnn", 32, 256, 10, 390, 15),
     "resnet18": Job("resnet18", 32, 128, 3, 33),
     "photos": Job("resnet18", 224, 32, 3, 50),
     "gpu_resnet18": Job("resnet18", 32, 512, 30, 500, 5, compiled=True),
@@ -33,7 +33,7 @@ JOBS = {
 PEERS = {
     "lightly plain": {},
     "lightly tuned": {"bf16": True, "in_memory": True},
-    "lightly tuned, one thread": {"bf16": True, "in_memory": True, "threads": 1},
+    "lightly tuned, one thread": {"bf16": True, "in_memory": True, "threads": 1, "workers": 2},
 }
 CONTESTANTS = ("crl", "bare model", *PEERS)
 

@@ -11,6 +11,7 @@ _PATCH, _STRIDE = 4, 2
 _COLORS = ((1, 1, 1), (1, 0, -1), (1, -2, 1))  # brightness, red against blue, and green
 _COLOR_SPREADS = (6.0, 1.2, 0.48)  # of a patch's mean, in normalised natural photos
 _SPREAD_FLOOR = 0.1  # what varies less is mostly noise
+_TINY_MAP = 64  # places
 
 
 class Design(NamedTuple):
@@ -59,6 +60,27 @@ class Whitening(nn.Module):
         return F.conv2d(images, self.weight, stride=_STRIDE, padding=1)
 
 
+class PatchConv(nn.Conv2d):
+    """A convolution that trains as one matrix product where it is 1 x 1 or shrinks a tiny map.
+
+    A CPU's kernels take twice as long over those gradients.
+    """
+
+    def forward(self, maps: Tensor) -> Tensor:
+        count, channels, height, width = maps.shape
+        (kernel, _), (stride, _) = self.kernel_size, self.stride
+        if not self.training or not (kernel == 1 or (stride > 1 and height * width <= _TINY_MAP)):
+            return super().forward(maps)
+        rows = maps.permute(0, 2, 3, 1)
+        if kernel > 1:  # a matrix of ones and zeros copies each patch out, padding included
+            places = torch.eye(height * width, dtype=maps.dtype, device=maps.device)
+            padded = F.pad(places.view(height, width, -1), [0, 0, *self.padding, *self.padding])
+            picks = padded.unfold(0, kernel, stride).unfold(1, kernel, stride).movedim(2, -1)
+            patches = picks.flatten(0, 3).expand(count, -1, -1).bmm(rows.flatten(1, 2))
+            rows = patches.view(count, *picks.shape[:2], kernel**2 * channels)
+        return F.linear(rows, self.weight.movedim(1, -1).flatten(1)).permute(0, 3, 1, 2)
+
+
 class _Layers(nn.Sequential):
     def forward(self, maps: Tensor) -> Tensor:  # torch 2.11 compiles no `forward` of its own
         for layer in self:
@@ -67,7 +89,7 @@ class _Layers(nn.Sequential):
 
 
 def _block(inputs: int, width: int, kernel: int, stride: int) -> list[nn.Module]:
-    convolution = nn.Conv2d(inputs, width, kernel, stride, (kernel - 1) // 2, bias=False)
+    convolution = PatchConv(inputs, width, kernel, stride, (kernel - 1) // 2, bias=False)
     return [convolution, nn.BatchNorm2d(width), nn.ReLU(inplace=True)]
 
 

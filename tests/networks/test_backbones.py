@@ -9,6 +9,7 @@ from crl_lightning.errors import UserError
 from crl_lightning.methods import SimCLR
 from crl_lightning.networks import Encoder, build_encoder
 from crl_lightning.networks.encoder import batch_norms
+from crl_lightning.networks.small import PatchConv
 from crl_lightning.optim import OptimizerConfig, build_optimizer
 from crl_lightning.workflows.run import Run, describe_encoder
 from tests.support import tiny_vit
@@ -185,3 +186,15 @@ def test_a_vit_trains_by_plain_products_on_a_cpu_and_computes_the_same():
     assert not attention.fused_attn
     torch.testing.assert_close(encoder.eval()(images), trained)
     assert attention.fused_attn
+
+
+@pytest.mark.parametrize(("kernel", "stride"), [(3, 2), (4, 2), (1, 1)])
+@pytest.mark.parametrize("shape", [(6, 6), (5, 8), (2, 3)])
+def test_a_convolution_by_patches_is_torchs(kernel, stride, shape):
+    layer = PatchConv(3, 5, kernel, stride, (kernel - 1) // 2, bias=False).double()
+    maps = torch.randn(4, 3, *shape, dtype=torch.float64, requires_grad=True)
+    outputs = layer(maps), nn.functional.conv2d(maps, layer.weight, None, stride, layer.padding)
+    assert "Convolution" not in outputs[0].grad_fn.name()
+    slopes = torch.randn_like(outputs[1])
+    found, expected = ((y, *torch.autograd.grad(y, (maps, layer.weight), slopes)) for y in outputs)
+    torch.testing.assert_close(found, expected)
