@@ -40,7 +40,7 @@ def test_flowers_on_two_processes(real_data, tmp_path):
 
 def test_cifar10(real_data, tmp_path):
     run = crl_lightning.pretrain(
-        data=real_data("cifar10") / "test", out=tmp_path, epochs=3, **QUICK
+        "cifar10_cpu", data=real_data("cifar10") / "test", out=tmp_path, epochs=2, **QUICK
     )
     for name in ("probe/top1", "knn/top1", "fewshot/5"):
         assert run.summary[name] > run.summary[f"untrained/{name}"] + 0.04

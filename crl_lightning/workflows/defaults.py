@@ -20,7 +20,7 @@ from crl_lightning.workflows.settings import Settings, read_settings
 
 _EPOCHS, _CPU_EXAMPLES = 100, 500_000
 # The jobs on which the quick recipe was measured to win, and those that were published.
-_QUICK_SIZES, _QUICK_EXAMPLES, _FEWEST_IMAGES = range(28, 33), range(100_000, 600_001), 40_000
+_QUICK_SIZES, _QUICK_EXAMPLES, _FEWEST_IMAGES = range(28, 33), range(140_000, 600_001), 40_000
 _LONG = {"cifar10_resnet18": (200, 40_000), "imagenet_resnet50": (100, 100_000)}  # epochs, images
 
 

@@ -78,8 +78,9 @@ def test_one_chunks_activations_are_alive_at_a_time():
     class Held:
         def __init__(self, tensor):
             self.tensor = tensor.detach()
-            alive[0] += tensor.nbytes * (not tensor.is_leaf)
-            self.size = tensor.nbytes * (not tensor.is_leaf)
+            base = tensor if tensor._base is None else tensor._base  # a weight's view is no leaf
+            self.size = tensor.nbytes * (not base.is_leaf)
+            alive[0] += self.size
             most.append(alive[0])
 
         def __del__(self):
