@@ -16,18 +16,16 @@ from collections import defaultdict
 from pathlib import Path
 
 from common import ENVIRONMENT, crl, print_table, run, summary
-from peer import Peer, lightly_step
+from peer import FOR_TWO_CORES, Peer, lightly_step
 
 STARTED = time.perf_counter()
-TUNED = Peer(
-    256, 0.2, "adamw", 3e-3, 0.05, 0.3, 24, bf16=True, in_memory=True, threads=1, workers=2
-)
+TUNED = Peer(256, 0.2, "adamw", lr=3e-3, warmup=0.05, crop=0.3, view_size=24, **FOR_TWO_CORES)
 PEERS = {
     "lightly, as documented": ("small_cnn", Peer()),
     "lightly, tuned": ("whitened_cnn", TUNED),
 }
 BUDGETS = {  # epochs for crl, and seconds for lightly
-    "crl": (3, 7, 14),
+    "crl": (3, 7, 14, 20),
     "lightly, as documented": (100,),
     "lightly, tuned": (600,),
 }

@@ -55,7 +55,7 @@ def resnet18(data: Path, out: Path, flags: list[str]) -> None:
     print_table(["cifar10_gpu, whole command", "kNN", "probe"], [row])
     print(finished.output[finished.output.index("Took") :], flush=True)
     rates = {"crl": [rate_of_run(out, warmup=50)]}
-    for name in ("lightly plain", "lightly tuned"):
+    for name in ("lightly plain", "lightly in memory"):
         rates[name] = [rate(data, "gpu_resnet18", name)]
     print_rates("ResNet-18 at 32 pixels", rates)
 

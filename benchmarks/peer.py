@@ -17,10 +17,15 @@ class Peer(NamedTuple):
     warmup: float = 0.0
     crop: float = 0.08
     view_size: int | None = None
-    bf16: bool = False  # with channels-last, and both views in one pass
+    bf16: bool = False  # with channels-last
+    one_pass: bool = False  # for both views
     in_memory: bool = False  # whether the files are decoded once
     threads: int | None = None
     workers: int | None = None
+
+
+# torch's second thread and the loader would otherwise fight over a core.
+FOR_TWO_CORES = {"bf16": True, "one_pass": True, "in_memory": True, "threads": 1, "workers": 2}
 
 
 def lightly_step(backbone, data: Path, size: int, peer: Peer, device: str) -> Callable[..., int]:
@@ -73,10 +78,10 @@ def lightly_step(backbone, data: Path, size: int, peer: Peer, device: str) -> Ca
         optimizer.param_groups[0]["lr"] = peer.lr * min(rising, falling)
         pair = [view.to(device, non_blocking=True) for view in next(batches)[0]]
         with torch.autocast(device, torch.bfloat16, enabled=peer.bf16 and has_fast_bf16(device)):
-            if peer.bf16:
+            if peer.one_pass:
                 embeddings = model(torch.cat(pair).to(memory_format=layout)).chunk(2)
             else:
-                embeddings = [model(view) for view in pair]
+                embeddings = [model(view.to(memory_format=layout)) for view in pair]
         criterion(*(each.float() for each in embeddings)).backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from common import bare_rate, logged_rate, per_second, print_rates, take_turns
-from peer import Peer, lightly_step
+from peer import FOR_TWO_CORES, Peer, lightly_step
 
 
 class Job(NamedTuple):
@@ -32,8 +32,9 @@ JOBS = {
 }
 PEERS = {
     "lightly plain": {},
-    "lightly tuned": {"bf16": True, "in_memory": True},
-    "lightly tuned, one thread": {"bf16": True, "in_memory": True, "threads": 1, "workers": 2},
+    "lightly tuned": {"bf16": True},
+    "lightly in memory": {"bf16": True, "one_pass": True, "in_memory": True},
+    "lightly for two cores": FOR_TWO_CORES,
 }
 CONTESTANTS = ("crl", "bare model", *PEERS)
 

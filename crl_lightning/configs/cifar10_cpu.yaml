@@ -2,7 +2,7 @@
 encoder: whitened_cnn
 image_size: 32
 batch_size: 256
-epochs: 14
+epochs: 20
 method:
   name: simclr
   temperature: 0.2
