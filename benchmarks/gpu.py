@@ -1,4 +1,4 @@
-"""The CUDA tests and the GPU's figures, within ten minutes on an H100 with 16 cores.
+"""The CUDA tests and the GPU's figures, sized for ten minutes on an H100 with 16 cores.
 
 python benchmarks/gpu.py CIFAR10_FOLDER
 """
@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from common import ENVIRONMENT, crl, print_rates, print_table, rate_of_run, run, summary
+from common import ENVIRONMENT, crl, print_rates, print_table, rate_of_run, summary, take_turns
 from PIL import Image
 
 HERE = Path(__file__).parent
@@ -36,9 +36,8 @@ def write_mosaics(data: Path, folder: Path) -> Path:
     return folder
 
 
-def rate(data: Path, job: str, name: str) -> float:
-    finished = run(HERE / "training.py", data, "--job", job, "--only", name)
-    return float(finished.output.split()[-1])
+def rates_of(data: Path, job: str, *names: str) -> dict[str, list[float]]:
+    return take_turns(names, 1, HERE / "training.py", data, "--job", job)
 
 
 def tests() -> int:
@@ -55,8 +54,7 @@ def resnet18(data: Path, out: Path, flags: list[str]) -> None:
     print_table(["cifar10_gpu, whole command", "kNN", "probe"], [row])
     print(finished.output[finished.output.index("Took") :], flush=True)
     rates = {"crl": [rate_of_run(out, warmup=50)]}
-    for name in ("lightly plain", "lightly in memory"):
-        rates[name] = [rate(data, "gpu_resnet18", name)]
+    rates |= rates_of(data, "gpu_resnet18", "lightly plain", "lightly in memory")
     print_rates("ResNet-18 at 32 pixels", rates)
 
 
@@ -72,10 +70,10 @@ def main() -> None:
             tested = pool.submit(tests) if "tests" in arguments.parts else None
             if "resnet50" in arguments.parts:
                 photos = write_mosaics(arguments.data, scratch / "photos")
-                rate(photos, "gpu_resnet50", "crl")  # fills the compiler's cache
+                rates_of(photos, "gpu_resnet50", "crl")  # fills the compiler's cache
             status = tested.result() if tested else 0
         if "resnet50" in arguments.parts:
-            rates = {name: [rate(photos, "gpu_resnet50", name)] for name in ("crl", "bare model")}
+            rates = rates_of(photos, "gpu_resnet50", "crl", "bare model")
             print_rates("ResNet-50 at 224 pixels", rates)
         if "resnet18" in arguments.parts:
             resnet18(arguments.data, scratch / "run", flags)

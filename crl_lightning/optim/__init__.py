@@ -120,10 +120,11 @@ def build_optimizer(
         ]
     if config.name == "muon":
         groups = [
-            group | {"params": part, "orthogonal": orthogonal}
+            group
+            | {"orthogonal": orthogonal}
+            | {"params": [p for p in group["params"] if (p in hidden) == orthogonal]}
             for group in groups
             for orthogonal in (True, False)
-            for part in [[p for p in group["params"] if (p in hidden) == orthogonal]]
         ]
         return Muon(groups, rate, momentum, dtype=dtype)
     if config.name == "lars":

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 PARTS = ("start", "first_step", "input", "views", "model", "monitoring", "saving", "scoring")
 _WORTH_ADVICE = 0.15  # of the time of training
-_REPAYS_COMPILING = 240  # seconds; it takes about one minute, and saves a quarter or more
+_REPAYS_COMPILING = 240  # seconds, assuming that it takes a minute and saves a quarter
 
 
 class Setup(NamedTuple):
