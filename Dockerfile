@@ -1,5 +1,5 @@
 # torch's wheels carry the CUDA libraries, so the host needs only the NVIDIA driver and toolkit.
-FROM python:3.12-slim
+FROM python:3.14-slim
 
 # torch.compile builds its kernels with the system's compiler.
 RUN apt-get update \
@@ -7,11 +7,13 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 
 # In a layer of their own, so that a change to the source does not download them again.
-RUN pip install --no-cache-dir torch==2.14.1 torchvision==0.29.1
+# TORCH_INDEX names a package index with another build of torch, as a V100 needs.
+ARG TORCH_INDEX
+RUN pip install --no-cache-dir ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch==2.16.0 torchvision==0.29.2
 
 COPY pyproject.toml README.md LICENSE /src/
 COPY crl_lightning /src/crl_lightning
-RUN pip install --no-cache-dir /src
+RUN pip install --no-cache-dir "/src[all]"
 
 RUN useradd --create-home --uid 1000 crl && install -d -o crl /workspace
 USER crl

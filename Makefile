@@ -1,6 +1,7 @@
-PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+WANTED := $(strip $(shell cat .python-version))
+FOUND := $(shell $(BIN)/python -c "import sys; print('%d.%d' % sys.version_info[:2])" 2> /dev/null)
 
 .PHONY: demo test lint bench-setup
 
@@ -19,7 +20,15 @@ lint: $(VENV)/.installed
 bench-setup: $(VENV)/.installed
 	$(BIN)/python -m pip install --editable '.[bench]'
 
+# An environment that is missing, or was made with another Python, is made anew.
+ifneq ($(FOUND),$(WANTED))
+.PHONY: $(VENV)/.installed
+endif
+
 $(VENV)/.installed: pyproject.toml
-	$(PYTHON) -m venv $(VENV)
+ifneq ($(FOUND),$(WANTED))
+	@python=$$(bash .ci/find-python) && echo "Making $(VENV) with $$python" && \
+		"$$python" -m venv $(if $(wildcard $(VENV)/pyvenv.cfg),--clear) $(VENV)
+endif
 	$(BIN)/python -m pip install --editable '.[dev]'
 	touch $@

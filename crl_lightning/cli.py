@@ -1,6 +1,7 @@
 """The `crl` command: parsing and exit codes only. Listing the commands imports no torch."""
 
 import argparse
+import atexit
 import gc
 import itertools
 import logging
@@ -87,6 +88,7 @@ def _importing() -> Iterator[None]:
         yield
     finally:
         gc.freeze()
+        atexit.register(gc.unfreeze)  # or Triton reports its frozen objects as leaks
         gc.enable()
 
 

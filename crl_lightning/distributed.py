@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,7 +10,6 @@ from torch import Tensor
 
 from crl_lightning.devices import Later
 
-T = TypeVar("T")
 FLAG_LAG = {"cpu": 0, "cuda": 1}
 
 
@@ -48,7 +47,7 @@ def gather_rows(local: Tensor) -> Tensor:
     return _Gather.apply(local) if world_size() > 1 else local
 
 
-def gather_objects(local: T) -> list[T]:
+def gather_objects[T](local: T) -> list[T]:
     """Every rank's value, in rank order. Sizes may differ."""
     gathered = [local] * world_size()
     if world_size() > 1:

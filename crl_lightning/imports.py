@@ -3,11 +3,10 @@
 import importlib
 import pkgutil
 from keyword import iskeyword
-from typing import Any, TypeVar
+from typing import Any
 
 from crl_lightning.errors import UserError
 
-T = TypeVar("T")
 OBJECT = "object:"  # in a config, before the class path of something given as a Python object
 
 
@@ -16,7 +15,7 @@ def class_path(cls: type) -> str:
     return f"{cls.__module__}.{cls.__qualname__}"
 
 
-def import_class(path: str, base: type[T]) -> type[T]:
+def import_class[T](path: str, base: type[T]) -> type[T]:
     """Import `package.module.Class`. Anything but a subclass of `base` is refused, never called."""
     try:
         found = pkgutil.resolve_name(path)

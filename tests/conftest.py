@@ -1,3 +1,4 @@
+import atexit
 import gc
 import os
 import tarfile
@@ -18,6 +19,7 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()  # or every full collection scans the libraries' objects
+    atexit.register(gc.unfreeze)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -14,6 +14,7 @@ from tests.support import QUICK, crl, wandb_folders, wandb_records
 def test_the_default_job_learns_digits_with_no_arguments(tmp_path):
     result = crl(cwd=tmp_path)
     assert result.returncode == 0, result.stderr
+    assert [line for line in result.stderr.splitlines() if not line.startswith("step ")] == []
     summary = json.loads((tmp_path / "runs" / "simclr-1" / "summary.json").read_text())
     assert summary["fewshot/1"] >= 0.8
     assert summary["bound/L_mu"] <= summary["bound/lemma_bound"] < summary["bound/ell0"]

@@ -103,7 +103,7 @@ class ViewsConfig:
             f"views.jitter_strength is {self.jitter_strength}; use 0 to 2.5.",
         )
 
-    def for_size(self, image_size: int | None) -> "ViewsConfig":
+    def for_size(self, image_size: int | None) -> ViewsConfig:
         """Fill in the open settings: SimCLR's for large images, milder ones for small images.
 
         What has no size has no views.
@@ -126,7 +126,7 @@ class ViewsConfig:
         asked = has_pipeline or replace(self, enabled=True) != ViewsConfig()
         require(image_size is not None or not asked, "Views are for images. Leave --views out.")
 
-    def filled(self, defaults: Mapping[str, Any]) -> "ViewsConfig":
+    def filled(self, defaults: Mapping[str, Any]) -> ViewsConfig:
         """With `defaults` for the settings that are open."""
         return replace(self, **{k: v for k, v in defaults.items() if getattr(self, k) is None})
 

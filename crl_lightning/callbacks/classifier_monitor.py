@@ -11,6 +11,7 @@ from crl_lightning.errors import UserError
 from crl_lightning.evaluation.linear import LinearHead
 from crl_lightning.evaluation.supervised import Classifying, Exam, Restricted
 from crl_lightning.evaluation.watch import Device
+from crl_lightning.protocols import implements
 
 
 class ClassifierMonitor(Judging):
@@ -56,7 +57,7 @@ class ClassifierMonitor(Judging):
         if self.compare and trainer.global_step == 0:
             self.frozen_head = exam.probe_start(_classifier(pl_module).encoder)
             self._frozen_hits = exam.frozen
-        if isinstance(pl_module, Restricted) and trainer.global_step == 0:
+        if implements(pl_module, Restricted) and trainer.global_step == 0:
             log_metrics(trainer, pl_module.standing().scores)
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -68,7 +69,7 @@ class ClassifierMonitor(Judging):
         if self._exam is None or (self.verdict and self.verdict.step == step):
             return
         scores, verdict = self._exam.sit(_classifier(pl_module), step, finished)
-        standing = pl_module.standing() if isinstance(pl_module, Restricted) else None
+        standing = pl_module.standing() if implements(pl_module, Restricted) else None
         self.publish(trainer, scores, standing.amend(verdict) if standing and finished else verdict)
         if standing is not None:
             self.latest |= standing.scores
@@ -76,6 +77,6 @@ class ClassifierMonitor(Judging):
 
 
 def _classifier(module: pl.LightningModule) -> Classifying:
-    if not isinstance(module, Classifying):
+    if not implements(module, Classifying):
         raise UserError("ClassifierMonitor needs a FineTune or a LinearProbe.")
     return module

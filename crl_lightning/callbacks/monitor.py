@@ -10,6 +10,7 @@ from crl_lightning.errors import UserError
 from crl_lightning.evaluation.representation import Representation
 from crl_lightning.evaluation.verdict import Judge
 from crl_lightning.evaluation.watch import Check, Device, Watch, method_setting
+from crl_lightning.protocols import implements
 
 
 class Monitor(Judging):
@@ -69,6 +70,6 @@ class Monitor(Judging):
 
 
 def _method(module: pl.LightningModule) -> Representation:
-    if not isinstance(module, Representation):
+    if not implements(module, Representation):
         raise UserError("Monitor needs a Method, or a module that is a Representation.")
     return module

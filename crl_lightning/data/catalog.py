@@ -65,7 +65,7 @@ class Catalog:
             raise UserError(f"{self.name} holds images, and this encoder needs text.")
         return self.inputs
 
-    def by_bytes(self) -> "Catalog":
+    def by_bytes(self) -> Catalog:
         """The same, with only identical files as copies."""
         return replace(self, pictures=self.hashes)
 

@@ -131,7 +131,7 @@ def _plain_jpeg(content: bytes) -> _Header | None:
             return None
     try:
         height, width, colors, _ = simplejpeg.decode_jpeg_header(content)
-    except (ValueError, KeyError):
+    except ValueError, KeyError:
         return None
     plain = colors in ("YCbCr", "Gray") and height * width <= MAX_PIXELS
     return _Header((height, width), profile) if plain else None

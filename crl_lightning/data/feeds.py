@@ -36,7 +36,7 @@ class ImageBatch(NamedTuple):
     keys: Tensor
     skipped: list[str]
 
-    def parts(self, count: int) -> Iterator["ImageBatch"]:
+    def parts(self, count: int) -> Iterator[ImageBatch]:
         """The batch in pieces of `count` rows, each with all of its views."""
         images = self.images.unflatten(0, (len(self.images) // len(self.rows), len(self.rows)))
         for first in range(0, len(self.rows), count):

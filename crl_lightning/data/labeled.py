@@ -21,6 +21,7 @@ from crl_lightning.data.sources import Source
 from crl_lightning.data.store import Squares
 from crl_lightning.data.text.tokens import Tokens
 from crl_lightning.data.unreadable import Unreadable
+from crl_lightning.data.workers import worthwhile_workers
 from crl_lightning.networks import Form
 
 log = logging.getLogger(__name__)
@@ -81,7 +82,7 @@ def scoring_workers(
     """Loader processes for one pass over so many batches."""
     if asked is None:
         asked = 0 if catalog.inputs.at_hand else decoding_workers(accelerator)
-        asked = min(asked, batches // 2)  # one batch cannot repay a process
+        asked = min(asked, worthwhile_workers(batches))
     return possible_workers(asked, catalog.inputs.items, batch_bytes)
 
 

@@ -4,14 +4,12 @@ import logging
 import math
 import os
 import shutil
-import sys
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -19,35 +17,22 @@ from torch.utils.data import DataLoader
 
 from crl_lightning.data.progress import shown
 from crl_lightning.data.unreadable import Ledger
-from crl_lightning.signals import follow_parent
+from crl_lightning.data.workers import worker_options, worthwhile_workers
 
 if TYPE_CHECKING:  # the sources import this module
     from crl_lightning.data.sources.listing import Items
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 MAX_WORKERS = 16
 MEMORY_BUDGET = 2 * 2**30  # bytes of decoded pixels that one node keeps for one purpose
 SHARED_MEMORY = "/dev/shm"
 _BATCHES_PER_WORKER, _BATCHES_IN_USE = 2, 2
 
 
-def _let_collectives_settle() -> None:
-    if torch.distributed.is_initialized():
-        time.sleep(0.02)
-
-
-# These Pythons can deadlock a worker forked while another thread enters the interpreter (CPython's
-# gh-112275), as gloo's threads do just after a collective.
-if sys.version_info < (3, 11, 10) and hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_let_collectives_settle)
-
-
 def cores() -> int:
     """The node's cores that this process may use."""
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return count or 1
+    return os.process_cpu_count() or 1
 
 
 def cores_per_rank() -> int:
@@ -72,14 +57,7 @@ def local_ranks() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", max(1, slurm)))
 
 
-def _start_worker(worker: int) -> None:
-    follow_parent()
-    # torch limits its own threads in a worker, but OpenCV would start one for each core.
-    if opencv := sys.modules.get("cv2"):
-        opencv.setNumThreads(0)
-
-
-class BatchLoader(DataLoader[T]):
+class BatchLoader[T](DataLoader[T]):
     """A loader of ready-made batches, each with a list of the images that it `skipped`.
 
     Those go to `ledger`. It leaves torch's global random stream alone. It waits for each batch
@@ -88,10 +66,9 @@ class BatchLoader(DataLoader[T]):
 
     waiting: Callable[[], AbstractContextManager[None]] = nullcontext
 
-    def __init__(self, dataset: Any, ledger: Ledger, **options: Any) -> None:
+    def __init__(self, dataset: Any, ledger: Ledger, num_workers: int = 0, **options: Any) -> None:
         options = {"batch_size": None, "generator": torch.Generator(), **options}
-        options["worker_init_fn"] = _start_worker
-        super().__init__(dataset, **options)
+        super().__init__(dataset, **options | worker_options(num_workers))
         self.ledger = ledger
 
     def __iter__(self) -> Any:
@@ -114,14 +91,14 @@ def runs(count: int, most: int, costs: np.ndarray | None = None) -> list[range]:
     return [range(*ends) for ends in pairwise([*starts.tolist(), count])]
 
 
-def processes(items: "Items | None" = None, whole_node: bool = False) -> int:
+def processes(items: Items | None = None, whole_node: bool = False) -> int:
     """How many may read `items` at once. `whole_node` is for work that the other ranks wait for."""
     if items is not None and not items.shareable:
         return 1
     return min(cores() if whole_node else cores_per_rank(), 2 * MAX_WORKERS)
 
 
-def parallel_map(
+def parallel_map[T](
     function: Callable[[Any], T],
     chunks: Sequence[Any],
     title: str,
@@ -132,14 +109,13 @@ def parallel_map(
 
     Progress is shown under `title` if it takes long.
     """
-    workers = min(most, len(chunks) // 2)
+    workers = min(most, worthwhile_workers(len(chunks)))
     results: DataLoader[T] = DataLoader(
         chunks,  # type: ignore[arg-type]
         batch_size=None,
-        num_workers=workers if workers > 1 else 0,
         collate_fn=function,
-        worker_init_fn=_start_worker,
         generator=torch.Generator(),
+        **worker_options(workers if workers > 1 else 0),
     )
     return shown(iter(results), len(chunks), title, always_shown)
 
@@ -155,7 +131,7 @@ def shared_memory_needed(workers: int, batch_bytes: int) -> int:
     return (workers * _BATCHES_PER_WORKER + _BATCHES_IN_USE) * batch_bytes
 
 
-def possible_workers(wanted: int, items: "Items", batch_bytes: int) -> int:
+def possible_workers(wanted: int, items: Items, batch_bytes: int) -> int:
     """As many of `wanted` as can share `items`, and as shared memory has room for."""
     if not items.shareable:
         return 0

@@ -52,7 +52,7 @@ class Positives:
     @classmethod
     def of_images(
         cls, catalog: Catalog, rows: np.ndarray, config: ViewsConfig, image_size: int, views: int
-    ) -> "Positives":
+    ) -> Positives:
         """Several views of each of `rows`."""
         feed = build_feed(catalog.images, config, image_size)
         return cls(catalog, feed, rows[None], views, catalog.hashes[rows], image_size)

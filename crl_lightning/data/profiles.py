@@ -26,7 +26,7 @@ def srgb_conversion(profile: bytes | None, mode: str) -> Conversion | None:
     try:
         source, srgb = ImageCms.getOpenProfile(io.BytesIO(profile)), ImageCms.createProfile("sRGB")
         transform = ImageCms.buildTransform(source, srgb, mode, "RGB")
-    except (ImageCms.PyCMSError, TypeError):
+    except ImageCms.PyCMSError, TypeError:
         return None
 
     def exact(pixels: np.ndarray) -> np.ndarray:

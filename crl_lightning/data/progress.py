@@ -2,17 +2,15 @@
 
 import time
 from collections.abc import Iterator
-from typing import TypeVar
 
 from rich import progress
 
 from crl_lightning.console import Console
 
-T = TypeVar("T")
 _QUIET_SECONDS, _SECONDS_PER_FRAME, _SECONDS_PER_LINE = 2, 0.2, 30
 
 
-def shown(results: Iterator[T], total: int, title: str, always: bool = False) -> Iterator[T]:
+def shown[T](results: Iterator[T], total: int, title: str, always: bool = False) -> Iterator[T]:
     """Pass on `total` results. Quick work shows nothing, unless `always`."""
     console = Console(stderr=True, markup=False, highlight=False)
     bar = progress.Progress(

@@ -34,13 +34,13 @@ class SplitRecord:
     encoded: np.ndarray  # an image that the encoder itself was trained on
 
     @classmethod
-    def empty(cls) -> "SplitRecord":
+    def empty(cls) -> SplitRecord:
         """The record of a run with no ancestor."""
         numbers, flags = np.zeros(0, np.int64), np.zeros(0, bool)
         pairs = numbers.reshape(2, 0)
         return cls(numbers, numbers, numbers, numbers, flags, flags, flags, pairs, False, flags)
 
-    def after(self, earlier: "SplitRecord") -> "SplitRecord":
+    def after(self, earlier: SplitRecord) -> SplitRecord:
         """This record, with the entries that only `earlier` has and all that it trained on."""
         hashes = np.union1d(earlier.hashes, self.hashes)
         old, new = (np.searchsorted(hashes, record.hashes) for record in (earlier, self))
@@ -59,7 +59,7 @@ class SplitRecord:
         return {field.name: torch.as_tensor(getattr(self, field.name)) for field in fields(self)}
 
     @classmethod
-    def from_state_dict(cls, state: dict[str, Any]) -> "SplitRecord":
+    def from_state_dict(cls, state: dict[str, Any]) -> SplitRecord:
         """The inverse of `state_dict`."""
         arrays = {name: tensor.numpy() for name, tensor in state.items() if name != "used_labels"}
         arrays.setdefault("encoded", arrays["trained"])  # formats up to 3 did not tell them apart

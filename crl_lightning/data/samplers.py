@@ -106,7 +106,7 @@ class LatentClassSampler:
         """Fixed rows [size, examples] and each example's group. Rows differ if the group allows."""
         rng = np.random.default_rng(0)
         chosen = np.searchsorted(self._cumulative, rng.random(examples), "right")
-        sizes = self._sizes[chosen]
+        sizes = self._sizes[chosen].tolist()
         places = [np.resize(rng.choice(n, min(n, size), replace=False), size) for n in sizes]
         return self._members[self._starts[chosen] + np.transpose(places)], chosen
 

@@ -41,7 +41,7 @@ class Facts(NamedTuple):
 
 def content_hash(content: bytes | np.ndarray) -> int:
     """64 bits of SHA-256, as a signed integer."""
-    digest = hashlib.sha256(content).digest()  # type: ignore[arg-type]
+    digest = hashlib.sha256(content).digest()
     return int.from_bytes(digest[:8], "big", signed=True)
 
 
@@ -83,7 +83,7 @@ def scan(name: str, items: Items, limit: float, thorough: bool = False) -> Facts
             rows = unknown[part.start : part.stop]
             facts[rows] = found
             reasons |= {int(rows[place]): reason for place, reason in failed.items()}
-            unreadable += copies[rows[list(failed)]].sum()
+            unreadable += int(copies[rows[list(failed)]].sum())
             if unreadable > limit:
                 break
         if path and len(unknown):
@@ -102,7 +102,7 @@ def _stamps(items: Items, indices: range) -> np.ndarray:
     for index in indices:
         try:
             stamps.append(items.stamp(index) or (0, 0, 0))
-        except (OSError, ValueError):  # reading it will say why
+        except OSError, ValueError:  # reading it will say why
             stamps.append((0, 0, 0))
     return np.array(stamps, np.int64)
 

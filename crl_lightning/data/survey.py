@@ -37,7 +37,7 @@ class Survey:
     ignored: dict[str, int]
 
     @classmethod
-    def of(cls, catalog: Catalog) -> "Survey":
+    def of(cls, catalog: Catalog) -> Survey:
         """Count a catalogue, and look at some of its images."""
         images, names = catalog.images, [*catalog.classes, None]
         table = np.zeros((len(names), len(Declared)), int)
@@ -88,7 +88,7 @@ class Duplicates:
     others: list[list[Copy]]
 
     @classmethod
-    def of(cls, catalogs: list[Catalog], corpus: Corpus | None) -> "Duplicates":
+    def of(cls, catalogs: list[Catalog], corpus: Corpus | None) -> Duplicates:
         """Search the data and, if there is one, the labelled source, which comes last."""
         splits = [catalog.splits.copy() for catalog in catalogs]
         if corpus is not None and len(catalogs) > 1:  # a drawn split can have copies in the data

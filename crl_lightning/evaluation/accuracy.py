@@ -22,7 +22,7 @@ class Answers(NamedTuple):
     confidence: Tensor
 
     @classmethod
-    def of(cls, head: LinearHead, features: Features) -> "Answers":
+    def of(cls, head: LinearHead, features: Features) -> Answers:
         """The answers of `head`, on the CPU. Of equal logits, the earlier class comes first."""
         parts = []
         for logits, labels in head.over(features):

@@ -33,7 +33,7 @@ class Embeddings(NamedTuple):
     largest: float  # of the values' magnitudes
 
     @classmethod
-    def split(cls, file: EmbeddingFile, seed: int, as_declared: bool = False) -> "Embeddings":
+    def split(cls, file: EmbeddingFile, seed: int, as_declared: bool = False) -> Embeddings:
         """A declared split that leaves a class nothing to fit on is refused only `as_declared`."""
         catalog = file.catalog
         fitted = catalog.labels[catalog.splits == Declared.TRAIN]

@@ -21,7 +21,7 @@ class Features(NamedTuple):
     labels: Tensor
     rows: Tensor
 
-    def select(self, chosen: Tensor) -> "Features":
+    def select(self, chosen: Tensor) -> Features:
         """The entries that a mask or an index chooses."""
         if chosen.dtype == torch.bool and chosen.all():
             return self
@@ -31,12 +31,12 @@ class Features(NamedTuple):
         values = torch.index_select(values, 0, places, out=room)
         return Features(values, self.labels[places], self.rows[places])
 
-    def chunks(self, size: int, device: torch.device | None) -> Iterator["Features"]:
+    def chunks(self, size: int, device: torch.device | None) -> Iterator[Features]:
         """So many entries at a time, on `device`: the whole may not fit there, or in memory."""
         for parts in zip(*(part.split(max(1, size)) for part in self), strict=True):
             yield Features(*parts).to(device or self.values.device)
 
-    def to(self, device: torch.device | str) -> "Features":
+    def to(self, device: torch.device | str) -> Features:
         """The same features on `device`."""
         return Features(*(part.to(device) for part in self))
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import NamedTuple, Protocol, cast, runtime_checkable
+from typing import NamedTuple, Protocol, cast
 
 import torch
 import torch.nn.functional as F
@@ -27,7 +27,6 @@ class Blanks(NamedTuple):
     chosen: Tensor
 
 
-@runtime_checkable
 class Filling(Protocol):
     """A masked language model, whose id for a blank is `mask`."""
 

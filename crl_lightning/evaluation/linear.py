@@ -32,7 +32,7 @@ class LinearHead(NamedTuple):
         """[N, D] -> [N, C]."""
         return F.linear(values, self.weight, self.bias)
 
-    def to(self, device: torch.device) -> "LinearHead":
+    def to(self, device: torch.device) -> LinearHead:
         """The same head on `device`."""
         return LinearHead(self.weight.to(device), self.bias.to(device))
 

@@ -1,7 +1,7 @@
 """How well a method restores images, for its health and its pictures."""
 
 from collections.abc import Iterable
-from typing import NamedTuple, Protocol, cast, runtime_checkable
+from typing import NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor, nn
@@ -35,7 +35,6 @@ class Pictures(NamedTuple):
     caption: str
 
 
-@runtime_checkable
 class Reconstructing(Protocol):
     """A method that can show its work."""
 

@@ -1,6 +1,6 @@
 """All that scoring and callbacks know of a method."""
 
-from typing import NamedTuple, Protocol, cast, runtime_checkable
+from typing import NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor, nn
@@ -29,7 +29,6 @@ class Contrast(NamedTuple):
         return self.images * self.views
 
 
-@runtime_checkable
 class Representation(Protocol):
     """`norm_limit` is the longest that an embedding can be, where that is known in advance."""
 

@@ -1,6 +1,6 @@
 """The answer to "is it working?" for a classifier that is being trained."""
 
-from typing import NamedTuple, Protocol, cast, runtime_checkable
+from typing import NamedTuple, Protocol, cast
 
 import numpy as np
 import torch
@@ -31,7 +31,6 @@ BEHIND, UNMET = "behind a linear probe", "threshold unmet"
 EXAM_IMAGES = 2000
 
 
-@runtime_checkable
 class Classifying(Protocol):
     """All that callbacks know of a classifier. Its scores go under `name`."""
 
@@ -70,7 +69,6 @@ class Standing(NamedTuple):
         return verdict._replace(state=UNMET, evidence=evidence, next_step=cure, bad=True)
 
 
-@runtime_checkable
 class Restricted(Protocol):
     """A classifier whose encoder must also do well on unlabelled images."""
 

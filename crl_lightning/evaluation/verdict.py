@@ -49,7 +49,7 @@ class Verdict(NamedTuple):
         return {"verdict": self.state, "verdict/text": self.sentence}
 
     @classmethod
-    def of_divergence(cls, error: Diverged, step: int) -> "Verdict":
+    def of_divergence(cls, error: Diverged, step: int) -> Verdict:
         """The verdict on a run whose numbers are no longer finite."""
         return cls(error.step or step, DIVERGED, error.evidence, error.cure, bad=True)
 

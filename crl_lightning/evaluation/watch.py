@@ -38,6 +38,7 @@ from crl_lightning.evaluation.representation import (
 )
 from crl_lightning.evaluation.suite import neighbor_hits
 from crl_lightning.networks import Encoder, Form
+from crl_lightning.protocols import implements
 from crl_lightning.theory.health import Shape, dimension_spread, feature_shape, positive_scores
 
 FIT_IMAGES, SCORED_IMAGES, CLASSES, HEALTH_IMAGES = 2000, 1000, 100, 1024
@@ -54,7 +55,7 @@ class Device(NamedTuple):
     workers: int | None
 
     @classmethod
-    def of(cls, trainer: pl.Trainer, workers: int | None) -> "Device":
+    def of(cls, trainer: pl.Trainer, workers: int | None) -> Device:
         """That of `trainer`."""
         return cls(trainer.strategy.root_device, trainer.precision_plugin.forward_context, workers)
 
@@ -176,11 +177,11 @@ class Watch:
             spread = dimension_spread(embed_features(method, plain.values))
             check.add_health({"embedding_spread": float(spread.mean())})
         hashes = torch.from_numpy(self.corpus.data.hashes)
-        if isinstance(method, Filling):
+        if implements(method, Filling):
             with self.device.precision():
                 scores, check.filled = fill_in(method, self._spare, hashes)
             check.add_health(scores)
-        if isinstance(method, Reconstructing):
+        if implements(method, Reconstructing):
             with self.device.precision():
                 scores, check.reconstructions = examine(method, self._plain, hashes)
             check.add_health(scores)

@@ -58,7 +58,7 @@ class Method(Trainable):
         self.temperature = float(temperature)
 
     @classmethod
-    def build(cls, encoder: Encoder, optimizer: OptimizerConfig, **options: Any) -> "Method":
+    def build(cls, encoder: Encoder, optimizer: OptimizerConfig, **options: Any) -> Method:
         """The method for the kind of data that `encoder` takes."""
         cls._check_kind(isinstance(encoder, TextEncoder))
         return cls(encoder=encoder, optimizer=optimizer, **options)

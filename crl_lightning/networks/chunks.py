@@ -165,7 +165,7 @@ class _Chunks(torch.autograd.Function):
             parts = _gradients(features, [*ctx.weights, *[inputs] * passes.of_images], share)
             if of_images is not None:
                 of_images[chunk] = parts[-1]
-            totals = list(map(_add, totals, parts))
+            totals = list(map(_add, totals, parts, strict=False))
             del inputs, features, parts  # before the next chunk needs the room
         streams.restore()
         passes.buffers.set(buffers)

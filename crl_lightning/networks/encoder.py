@@ -80,7 +80,7 @@ class Encoder(nn.Module):
     chunk_size: int | None = None  # the most images whose activations are held at once
     has_spare_weights = False  # whether some may get no gradient, which DDP must be told
     pace = 1.0  # multiplies the rate that is chosen for it by default
-    form: "Form"  # what it takes
+    form: Form  # what it takes
     _frozen = False
 
     def __init__(

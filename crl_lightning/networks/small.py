@@ -81,13 +81,6 @@ class PatchConv(nn.Conv2d):
         return F.linear(rows, self.weight.movedim(1, -1).flatten(1)).permute(0, 3, 1, 2)
 
 
-class _Layers(nn.Sequential):
-    def forward(self, maps: Tensor) -> Tensor:  # torch 2.11 compiles no `forward` of its own
-        for layer in self:
-            maps = layer(maps)
-        return maps
-
-
 def _block(inputs: int, width: int, kernel: int, stride: int) -> list[nn.Module]:
     convolution = PatchConv(inputs, width, kernel, stride, (kernel - 1) // 2, bias=False)
     return [convolution, nn.BatchNorm2d(width), nn.ReLU(inplace=True)]
@@ -102,7 +95,7 @@ def small_network(design: Design) -> nn.Sequential:
         layers = _block(3, inputs, _PATCH, _STRIDE)
     for width, kernel, stride in design.layers:
         layers, inputs = layers + _block(inputs, width, kernel, stride), width
-    return _Layers(*layers, GlobalAveragePool())
+    return nn.Sequential(*layers, GlobalAveragePool())
 
 
 def small_network_code(design: Design, classes: int) -> list[str]:

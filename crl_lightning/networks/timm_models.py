@@ -107,7 +107,7 @@ class TimmModel:
     def _fetching(self) -> Iterator[None]:
         try:
             yield
-        except (TypeError, AssertionError):  # the arguments or the size, not the download
+        except TypeError, AssertionError:  # the arguments or the size, not the download
             raise
         except Exception as error:  # the hub's client and its HTTP library have their own kinds
             if not self._pretrained:

@@ -39,7 +39,7 @@ class Record:
     findings: dict[str, Any]
 
     @classmethod
-    def read(cls, folder: Path) -> "Record":
+    def read(cls, folder: Path) -> Record:
         """Read the folder. A job may be writing to it meanwhile."""
         require(
             (folder / CONFIG).is_file(),

@@ -21,11 +21,11 @@ class Estimate(NamedTuple):
         """The mean as `name` and its standard error as `name_se`."""
         return {name: self.mean, f"{name}_se": self.standard_error}
 
-    def shifted(self, offset: float, factor: float = 1.0) -> "Estimate":
+    def shifted(self, offset: float, factor: float = 1.0) -> Estimate:
         """(mean + offset) * factor."""
         return Estimate((self.mean + offset) * factor, self.standard_error * factor)
 
-    def at_least(self, floor: float) -> "Estimate":
+    def at_least(self, floor: float) -> Estimate:
         """A sampled mean raised to `floor`, below which the true one is known not to be."""
         return self._replace(mean=max(self.mean, floor)) if self.standard_error else self
 

@@ -29,7 +29,7 @@ def _at_least(config: object, prefix: str = "", **minimums: int) -> None:
         )
 
 
-def _check_size_and_seeds(config: "PretrainConfig | SupervisedConfig") -> None:
+def _check_size_and_seeds(config: PretrainConfig | SupervisedConfig) -> None:
     _at_least(config, image_size=4, seed=0, split_seed=0)
     require(max(config.seed, config.split_seed) < 2**32, "A seed must be below 2**32.")
     require(

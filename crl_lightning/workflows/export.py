@@ -129,7 +129,7 @@ def _description_path(path: Path, is_folder: bool) -> Path:
     beside = path.with_name(f"{path.name}.json")
     try:
         ours = _MAKER in json.loads(beside.read_bytes())
-    except (OSError, ValueError, TypeError):
+    except OSError, ValueError, TypeError:
         ours = False
     for taken in (each for each in (path, beside) if each.exists()):
         require(ours, f"{taken} exists and is not an earlier export. Choose another --out.")

@@ -5,7 +5,7 @@ import math
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import pytorch_lightning as pl
 from pytorch_lightning.loggers import Logger
@@ -36,12 +36,9 @@ from crl_lightning.workflows.scoring import describe_labels
 
 log = logging.getLogger(__name__)
 
-C = TypeVar("C", bound=PretrainConfig | SupervisedConfig)
-M = TypeVar("M", bound=Trainable)
-
 
 @dataclass
-class Fitting(Generic[C, M]):
+class Fitting[C: PretrainConfig | SupervisedConfig, M: Trainable]:
     """A subclass is called on each rank, and calls `fit`."""
 
     config: C

@@ -71,7 +71,7 @@ class Hardware:
     since: float = field(default_factory=time.time, compare=False)
 
     @classmethod
-    def choose(cls, devices: int | None, config: TrainerConfig) -> "Hardware":
+    def choose(cls, devices: int | None, config: TrainerConfig) -> Hardware:
         """Fill in what the user left open."""
         gpus = torch.cuda.device_count()
         accelerator = config.accelerator or ("cuda" if gpus else "cpu")

@@ -39,12 +39,13 @@ _CLOSING_SECONDS = 60  # the same after all have saved, when W&B may still be up
 _ENDS = ["mistake", "saved", "stopped", "done"]  # the notes that ranks leave; the first one tells
 # While it imports, a rank has no use for Ctrl-C's traceback, nor for a second of collecting.
 _RANK = f"""
-import gc, signal
+import atexit, gc, signal
 if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 gc.disable()
 from {__name__} import _be_a_rank
 gc.freeze()
+atexit.register(gc.unfreeze)
 gc.enable()
 _be_a_rank()
 """

@@ -51,7 +51,7 @@ class Request:
     default_optimizer: bool = False
 
     @classmethod
-    def read(cls, config: Any, overrides: dict[str, Any], resuming: bool = False) -> "Request":
+    def read(cls, config: Any, overrides: dict[str, Any], resuming: bool = False) -> Request:
         """Check a recipe, file or config object, with the keywords that override it."""
         sources = detach_datasets(overrides)
         written = read_settings(config)

@@ -28,7 +28,7 @@ class Regularizer(NamedTuple):
     @classmethod
     def of(
         cls, start: Start[FinetuneConfig], encoder: Encoder, labeled: Corpus, ranks: int
-    ) -> "Regularizer":
+    ) -> Regularizer:
         """That of `start`, whose config then names it in full."""
         config, before = start.config, start.base.method[0]
         same = config.method.get("name", before["name"]) == before["name"]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import fields, is_dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import yaml
 from jsonargparse import ArgumentParser
@@ -21,8 +21,6 @@ from crl_lightning.networks import Encoder
 from crl_lightning.workflows.config import FinetuneConfig, FromRunConfig, PretrainConfig
 from crl_lightning.workflows.run import Run, misfit
 
-C = TypeVar("C")
-R = TypeVar("R", bound=FromRunConfig)
 Settings = dict[str, Any]
 RECIPES = Path(__file__).parents[1] / "configs"
 DEFAULT_METHOD = "simclr"
@@ -122,7 +120,7 @@ def reporting_mistakes() -> Iterator[None]:
         raise UserError(f"{text.partition(' Source: ')[0]}. --help lists the settings.") from error
 
 
-def parse_settings(schema: type[C], settings: Settings) -> C:
+def parse_settings[C](schema: type[C], settings: Settings) -> C:
     """Check `settings` against `schema` and build it."""
     assert is_dataclass(schema)
     settings = dict(settings)
@@ -152,7 +150,9 @@ def detach_datasets(overrides: Settings) -> dict[str, Source]:
     return datasets
 
 
-def command_settings(schema: type[R], run: Any, config: Any, overrides: Settings) -> R:
+def command_settings[R: FromRunConfig](
+    schema: type[R], run: Any, config: Any, overrides: Settings
+) -> R:
     """The checked config of a command whose first argument is a run."""
     given = {} if run is None else {"run": run}
     return parse_settings(schema, merge(read_settings(config), plain(overrides | given)))

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, cast
 
 from torch import nn
 
@@ -39,12 +39,11 @@ from crl_lightning.workflows.settings import (
     source_run,
 )
 
-C = TypeVar("C", bound=SupervisedConfig)
 _FEWEST_STEPS = 200
 
 
 @dataclass
-class Start(Generic[C]):
+class Start[C: SupervisedConfig]:
     """The checked `config`, the settings that were `given`, and what those cannot hold.
 
     `earlier` is this run as it was last saved, if it is one that trains. It needs no other run,
@@ -62,7 +61,7 @@ class Start(Generic[C]):
     @classmethod
     def read(
         cls, schema: type[C], run: Any, config: Any, encoder: Any, overrides: Settings
-    ) -> "Start[C]":
+    ) -> Start[C]:
         """Check a command's arguments."""
         datasets, written = detach_datasets(overrides), read_settings(config)
         if isinstance(config, schema):  # its defaults must not override a run's settings
@@ -208,7 +207,7 @@ class Start(Generic[C]):
         return views
 
 
-def _parse(schema: type[C], settings: Settings) -> C:
+def _parse[C: SupervisedConfig](schema: type[C], settings: Settings) -> C:
     """`parse_settings`, past which pipelines travel as they are.
 
     So does a fine-tuning's method, which may be that of a run that is not yet open.

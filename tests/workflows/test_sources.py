@@ -184,5 +184,10 @@ def test_a_pretrained_resnet_trains_with_its_own_statistics(photos, tmp_path, pu
         frozen is None
     )
     assert not any(
-        map(torch.equal, trained.backbone.bn1.parameters(), start.backbone.bn1.parameters())
+        map(
+            torch.equal,
+            trained.backbone.bn1.parameters(),
+            start.backbone.bn1.parameters(),
+            strict=True,
+        )
     )

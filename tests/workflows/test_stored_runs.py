@@ -1,9 +1,11 @@
 """Runs that earlier releases stored must open in every command.
 
 `first_run` is of format 1, with no verdicts, findings or report. `stopped_run` is of format 2,
-`probe_run` of format 3, and `stopped_tuning`, which uses LARS, of format 4.
+`probe_run` of format 3, and `stopped_tuning`, which uses LARS, of format 4. `stopped_on_3_11` is of
+format 5, and its `expected.json` holds what that release computed from it, on Python 3.11.
 """
 
+import json
 import shutil
 
 import numpy as np
@@ -101,3 +103,13 @@ def test_an_unfinished_fine_tuning_of_format_4_ends_as_a_straight_one(tmp_path):
     resumed = crl.finetune(out=folder, **QUICK)
     states = [run.checkpoint["state_dict"] for run in (resumed, straight)]
     torch.testing.assert_close(*states, rtol=1e-3, atol=1e-4)
+
+
+def test_a_run_of_format_5_keeps_its_numbers_on_todays_python_and_libraries(tmp_path):
+    folder = shutil.copytree(ROOT / "tests" / "fixtures" / "stopped_on_3_11", tmp_path / "run")
+    expected = json.loads((folder / "expected.json").read_text())
+    assert crl.Run(folder).checkpoint["global_step"] == 5
+    arrays = np.load(crl.embed(folder, data="sklearn:digits", out=tmp_path / "e.npz", **CPU))
+    np.testing.assert_allclose(arrays["embeddings"][:2], expected.pop("embeddings"), atol=1e-6)
+    summary = crl.pretrain(out=folder, **QUICK).summary
+    assert {name: summary[name] for name in expected} == pytest.approx(expected, abs=1e-4)

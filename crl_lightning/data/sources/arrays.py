@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
@@ -92,7 +93,7 @@ def share_span(name: object, parts: Sequence[Items]) -> None:
     scaled = [part for part in parts if isinstance(part, Scaled) and part.extremes is not None]
     if not scaled:
         return
-    span = value_span(np.concatenate([part.extremes for part in scaled]))
+    span = value_span(np.concatenate([cast(np.ndarray, part.extremes) for part in scaled]))
     for part in scaled:
         part.span = span
     if span[0] or span[1] not in (1, 255, 4095, 65535):

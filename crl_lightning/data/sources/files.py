@@ -37,7 +37,7 @@ class Files(Items):
                     )
                 finally:
                     os.close(file)
-            except (OSError, ValueError):  # reading it will say why
+            except OSError, ValueError:  # reading it will say why
                 continue
 
     def name(self, index: int) -> str:

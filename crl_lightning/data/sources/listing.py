@@ -42,7 +42,7 @@ class Reading(NamedTuple):
     picture: bytes | np.ndarray
 
     @classmethod
-    def of(cls, content: bytes | np.ndarray) -> "Reading":
+    def of(cls, content: bytes | np.ndarray) -> Reading:
         """That of an item to which nothing has been done."""
         return cls(content, content, content)
 
@@ -75,7 +75,7 @@ class Items:
         """An item's absolute path, if it has one."""
         return None
 
-    def stamp(self, index: int) -> "Stamp | None":
+    def stamp(self, index: int) -> Stamp | None:
         """What tells, without reading an item, whether it has changed, if anything does."""
         return None
 
@@ -88,14 +88,14 @@ class Stamp(NamedTuple):
     changed: int
 
     @classmethod
-    def of(cls, path: str | bytes | os.PathLike[str], status: os.stat_result) -> "Stamp":
+    def of(cls, path: str | bytes | os.PathLike[str], status: os.stat_result) -> Stamp:
         """A file's. Tools can set its time of modification back, but not its time of change."""
         # Some file systems number no files.
         file = status.st_ino or int.from_bytes(hashlib.sha256(os.fsencode(path)).digest())
         times = status.st_mtime_ns, status.st_ctime_ns
         return cls(hash((status.st_dev, file, status.st_size, *times)), status.st_size, times[1])
 
-    def part(self, place: int, size: int) -> "Stamp":
+    def part(self, place: int, size: int) -> Stamp:
         """That of one item among those in this file."""
         return Stamp(hash((self.key, place)), size, self.changed)
 
@@ -107,7 +107,7 @@ class Names(NamedTuple):
     names: list[str]
 
     @classmethod
-    def of(cls, texts: Sequence[str], numeric: bool = False) -> "Names":
+    def of(cls, texts: Sequence[str], numeric: bool = False) -> Names:
         """Names sorted as text or, if `numeric` and they all are, as numbers. "" is none."""
         names = sorted(set(texts) - {""})
         if numeric and all(name.isdecimal() for name in names):
@@ -116,11 +116,11 @@ class Names(NamedTuple):
         return cls(np.fromiter(map(index.__getitem__, texts), np.int64, len(texts)), names)
 
     @classmethod
-    def none(cls, count: int) -> "Names":
+    def none(cls, count: int) -> Names:
         """So many rows with no name."""
         return cls(np.full(count, UNLABELED), [])
 
-    def select(self, rows: np.ndarray) -> "Names":
+    def select(self, rows: np.ndarray) -> Names:
         """Those of `rows`, without the names that none of them has."""
         ids = self.ids[rows]
         present = np.bincount(ids[ids != UNLABELED], minlength=len(self.names)) > 0
@@ -136,7 +136,7 @@ class Groups(NamedTuple):
     names: Sequence[str]
 
     @classmethod
-    def of(cls, names: Names) -> "Groups":
+    def of(cls, names: Names) -> Groups:
         """Each row in the group of its name, if it has one."""
         rows = np.flatnonzero(names.ids != UNLABELED)
         return cls(rows, names.ids[rows], names.names)

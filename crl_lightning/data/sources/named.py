@@ -61,7 +61,7 @@ def list_torchvision(source: str) -> Listing:
 
     try:
         parts = load()
-    except (RuntimeError, OSError):  # torchvision's "not found"
+    except RuntimeError, OSError:  # torchvision's "not found"
         try:
             folder.mkdir(parents=True, exist_ok=True)
             with filelock.FileLock(folder / ".download.lock"):

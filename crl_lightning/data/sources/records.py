@@ -30,7 +30,7 @@ class Record(NamedTuple):
     split: Any = None
 
     @classmethod
-    def of(cls, item: Any) -> "Record":
+    def of(cls, item: Any) -> Record:
         """From an image, a pair of an image and a label, or anything with named fields."""
         is_named = isinstance(item, tuple) and hasattr(item, "_fields")
         fields = (

@@ -38,7 +38,7 @@ class Documents(Inputs):
     largest_batch = 32
 
     @classmethod
-    def read(cls, name: str, items: TextItems) -> "Documents":
+    def read(cls, name: str, items: TextItems) -> Documents:
         """Read each of the source's items once."""
         ledger, problems = Ledger(name, len(items), "documents"), []
         facts = np.zeros((len(items), 3), np.int64)

@@ -43,7 +43,7 @@ class TextFeed(Feed):
             offsets = lengths[owners] * (np.arange(len(owners)) - self.firsts[owners])
             starts = self._starts[owners] + offsets // counts[owners]
             self._starts = np.append(starts, self._starts[-1])
-        self.volume = min(form.room, int(lengths.sum()) // max(1, self.firsts[-1]) + 1)
+        self.volume = min(form.room, int(lengths.sum()) // max(1, int(self.firsts[-1])) + 1)
 
     @property
     def starts(self) -> np.ndarray:

@@ -31,7 +31,7 @@ class Transformer(nn.Module):
         self._can_fuse = self._fused = self.model.config._attn_implementation == "sdpa"
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any], special: Mapping[str, str]) -> "Transformer":
+    def from_config(cls, config: Mapping[str, Any], special: Mapping[str, str]) -> Transformer:
         """With random weights. Only architectures that `transformers` itself has can be named."""
         library = import_extra("transformers")
         settings = library.AutoConfig.for_model(

@@ -1,0 +1,75 @@
+"""How the loaders' worker processes start. The caller's own default is never changed."""
+
+import multiprocessing
+import pickle
+import sys
+from multiprocessing.context import BaseContext, SpawnContext, SpawnProcess
+from types import ModuleType
+from typing import Any
+
+import cloudpickle
+
+from crl_lightning.signals import follow_parent
+
+# A spawned worker first spends seconds on importing torch.
+_TASKS_PER_FORK, _TASKS_PER_SPAWN = 2, 32
+
+
+class _ByValue:
+    """Unpickles as `value`, with any classes and functions that the user's script defines."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (cloudpickle.dumps(self.value),)
+
+
+class _ScriptlessProcess(SpawnProcess):
+    """A spawned process that does not run the user's script again, so that needs no guard."""
+
+    def __init__(self, target: Any, args: tuple[Any, ...]) -> None:
+        # Queues and events can be sent only by multiprocessing's own pickler.
+        sent = [
+            each if type(each).__module__.startswith("multiprocessing.") else _ByValue(each)
+            for each in args
+        ]
+        super().__init__(target=target, args=sent)
+
+    def start(self) -> None:
+        script, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+        try:
+            super().start()
+        finally:
+            sys.modules["__main__"] = script
+
+
+class _ScriptlessContext(SpawnContext):
+    Process = _ScriptlessProcess
+
+
+def _forks() -> bool:
+    """Forking is quick and shares the data, but is safe only on Linux, and a caller may decline."""
+    return sys.platform == "linux" and multiprocessing.get_start_method(allow_none=True) != "spawn"
+
+
+def worthwhile_workers(tasks: int) -> int:
+    """Return the most workers that would each save more time on `tasks` than they take to start."""
+    return tasks // (_TASKS_PER_FORK if _forks() else _TASKS_PER_SPAWN)
+
+
+def worker_options(workers: int) -> dict[str, Any]:
+    """Return the keywords that give a DataLoader so many workers."""
+    context: BaseContext = multiprocessing.get_context("fork") if _forks() else _ScriptlessContext()
+    return {
+        "num_workers": workers,
+        "multiprocessing_context": context if workers else None,
+        "worker_init_fn": _start_worker,
+    }
+
+
+def _start_worker(worker: int) -> None:
+    follow_parent()
+    # torch limits its own threads in a worker, but OpenCV would start one for each core.
+    if opencv := sys.modules.get("cv2"):
+        opencv.setNumThreads(0)
