@@ -114,8 +114,12 @@ def gaussian_blur(images: Tensor, sigma: Tensor, radius: int) -> Tensor:
     offsets = torch.arange(-radius, radius + 1, device=images.device)
     kernels = torch.softmax(-0.5 * (offsets / sigma[:, None]) ** 2, dim=1)
     kernels = kernels * (kernels > _NEGLIGIBLE)  # a CPU is very slow on the tiniest floats
-    kernels = kernels.repeat_interleave(images.shape[1], dim=0)
-    planes = F.pad(images.flatten(0, 1)[None], [radius] * 4, mode="reflect")
-    for weights in (kernels[:, None, None, :], kernels[:, None, :, None]):
-        planes = F.conv2d(planes, weights, groups=len(kernels))
-    return planes.reshape(images.shape)
+    first, *others = kernels.T[:, :, None, None, None]
+    side, images = images.shape[-1], F.pad(images, [radius] * 4, mode="reflect")
+    # Sums of shifted images fuse when compiled. A convolution with so many groups is far slower.
+    for axis in (2, 3):
+        total = images.narrow(axis, 0, side) * first
+        for shift, weights in enumerate(others, start=1):
+            total.addcmul_(images.narrow(axis, shift, side), weights)
+        images = total
+    return images
