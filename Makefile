@@ -1,15 +1,24 @@
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Runs a Python on emulated GPUs. Without it, the GPU tests take real ones, or skip.
+EMULATOR ?= $(wildcard ../shared/fakegpu/run)
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 WANTED := $(strip $(shell cat .python-version))
 FOUND := $(shell $(BIN)/python -c "import sys; print('%d.%d' % sys.version_info[:2])" 2> /dev/null)
 
-.PHONY: demo test lint bench-setup
+.PHONY: demo test test-slow lint bench-setup
 
 demo: $(VENV)/.installed
 	$(BIN)/python train.py
 
+test test-slow: export OMP_NUM_THREADS = 1
+
 test: $(VENV)/.installed
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(PYTEST) -m 'not slow and not gpu'
+
+test-slow: $(VENV)/.installed
+	$(PYTEST) -m 'slow and not gpu'
+	FAKE_GPUS=2 $(EMULATOR) $(PYTEST) -m gpu
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

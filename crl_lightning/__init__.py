@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from crl_lightning.startup import importing
+
 if TYPE_CHECKING:
     from crl_lightning.errors import UserError as UserError
     from crl_lightning.workflows.config import DiagnoseConfig as DiagnoseConfig
@@ -26,7 +28,7 @@ if TYPE_CHECKING:
     from crl_lightning.workflows.run import Run as Run
     from crl_lightning.workflows.workspace import workspace as workspace
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 
 _HOMES = {
     "UserError": "errors",
@@ -57,4 +59,5 @@ __all__ = list(_HOMES)
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    with importing():
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

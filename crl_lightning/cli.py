@@ -1,19 +1,17 @@
 """The `crl` command: parsing and exit codes only. Listing the commands imports no torch."""
 
 import argparse
-import atexit
-import gc
 import itertools
 import logging
 import os
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import crl_lightning
 from crl_lightning.errors import UserError, require
 from crl_lightning.signals import Stopped, stopping
+from crl_lightning.startup import importing
 
 COMMANDS = {
     "pretrain": "pretrain an encoder, watch its scores and bounds, and probe it (the default)",
@@ -65,7 +63,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         require(command in COMMANDS, f"Unknown command {command}. Use {', '.join(COMMANDS)}.")
         with stopping():
-            with _importing():
+            with importing(for_good=True):
                 function, keywords = getattr(crl_lightning, command), _parse(command, arguments)
             result = function(**keywords)
     except (UserError, OSError) as error:
@@ -78,18 +76,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return 1 if command == "doctor" and not result.passed else 0
-
-
-@contextmanager
-def _importing() -> Iterator[None]:
-    """Keep the collector off the libraries' objects, which it would scan for over a second."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        atexit.register(gc.unfreeze)  # or Triton reports its frozen objects as leaks
-        gc.enable()
 
 
 def _parse(command: str, arguments: list[str]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Reading from a device without making it wait.
+"""Moving data to and from a device without making the host wait.
 
 A GPU works through a queue that the host keeps filled. Whenever the host waits for the newest
 result, the queue runs dry.
@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+WITHOUT_FLOAT64 = {"mps"}
 
 
 class _HostEvent:
@@ -35,6 +37,23 @@ def _mark(device: torch.device) -> Any:
     if device.type != "cuda":
         return _HostEvent()
     return torch.cuda.current_stream(device).record_event(torch.cuda.Event(enable_timing=True))
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Return `tensor` on `device`. A copy to a GPU joins its queue, through pinned memory."""
+    if tensor.is_cpu and device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def float64_device(device: torch.device) -> torch.device:
+    """Return where to work in float64 on the results of `device`. Apple's GPUs lack the type."""
+    return torch.device("cpu") if device.type in WITHOUT_FLOAT64 else device
+
+
+def wait_for(device: torch.device) -> None:
+    """Wait until `device` has done the work that is queued."""
+    _mark(device).synchronize()
 
 
 class Later:
@@ -68,12 +87,12 @@ class Stopwatch:
     def seconds(self) -> float:
         """The total. It waits for the spans that the device has not reached."""
         while self._spans:
+            self._spans[0][1].synchronize()
             self._add_oldest()
         return self._seconds
 
     def _add_oldest(self) -> None:
         start, end = self._spans.popleft()
-        end.synchronize()
         self._seconds += start.elapsed_time(end) / 1000
 
     def __getstate__(self) -> dict[str, Any]:

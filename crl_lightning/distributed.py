@@ -55,12 +55,19 @@ def gather_objects[T](local: T) -> list[T]:
     return gathered
 
 
+def sum_over_ranks(local: Tensor) -> Tensor:
+    """The elementwise sum of every rank's tensor, without gradients. It may be on the CPU."""
+    if world_size() == 1:
+        return local.detach()
+    device = "cuda" if local.is_cpu and dist.get_backend() == "nccl" else local.device
+    total = local.detach().to(device, memory_format=torch.contiguous_format, copy=True)
+    dist.all_reduce(total)
+    return total.to(local.device)
+
+
 def mean_over_ranks(local: Tensor) -> Tensor:
     """The elementwise mean of every rank's tensor, without gradients."""
-    total = local.detach().clone()
-    if world_size() > 1:
-        dist.all_reduce(total)
-    return total / world_size()
+    return sum_over_ranks(local) / world_size()
 
 
 def max_over_ranks(local: int, device: torch.device) -> int:

@@ -42,6 +42,13 @@ def received() -> int:
     return _state.number
 
 
+def ask_to_stop(number: int) -> bool:
+    """From any thread: have training save and stop as for that signal. Return whether any runs."""
+    if _state.deferred and not _state.number:
+        _state.number, _state.time = number, time.monotonic()
+    return _state.deferred
+
+
 def _handle(number: int, frame: FrameType | None) -> None:
     repeated = bool(_state.number)
     if not repeated:

@@ -1,13 +1,18 @@
-import atexit
 import gc
 import os
 import tarfile
+from importlib import import_module
 
 import pytest
-from huggingface_hub import hf_hub_download
-from hypothesis import settings
 
-from tests.support import SHARED, briskly, write_classes, write_topics
+from crl_lightning.startup import importing
+
+with importing(for_good=True):
+    from huggingface_hub import hf_hub_download
+    from hypothesis import settings
+
+    from tests.gpus import EMULATED
+    from tests.support import ROOT, SHARED, briskly, write_classes, write_topics
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
@@ -19,7 +24,6 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()  # or every full collection scans the libraries' objects
-    atexit.register(gc.unfreeze)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -43,6 +47,17 @@ def scratch_cache(tmp_path_factory):
     """The user's own cache is neither read nor filled."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CRL_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compiling_on_emulated_gpus():
+    """Compiled code then has real numbers, in this process and in those that it starts."""
+    with pytest.MonkeyPatch.context() as patch:
+        if EMULATED:
+            import_module("tests.emulated_compiler")
+            patch.setenv("FAKE_GPU_IMPORT", "tests.emulated_compiler")
+            patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
         yield
 
 

@@ -18,12 +18,19 @@ TIMED = ("train/images_per_s", "train/data_wait", "train/saving_s", "data_wait/"
 
 
 class Signalling:
-    """Sends the signals of $SIGNALS: a JSON list of [rank, step, signal, to the whole group]."""
+    """Sends the signals of $SIGNALS: a JSON list of [rank, step, signal, to the whole group].
+
+    With $PAUSE, a step and a path, rank 0 makes that file in that step, and waits until it is gone.
+    """
 
     def compute_loss(self, views):
         for rank, step, number, group in json.loads(os.environ.get("SIGNALS", "[]")):
             if (rank, step) == (self.global_rank, self.global_step + 1):
                 os.kill(0 if group else os.getpid(), number)
+        step, _, path = os.environ.get("PAUSE", "0").partition(" ")
+        if (self.global_rank, self.global_step + 1) == (0, int(step)):
+            Path(path).touch()
+            wait_until(lambda: not Path(path).exists())
         if folder := os.environ.get("VIEWS"):
             torch.save(views.clone(), Path(folder, f"{self.global_step}-{self.global_rank}"))
         return super().compute_loss(views)

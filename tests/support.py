@@ -1,5 +1,6 @@
 """Small data sets, real processes and readers that the tests share."""
 
+import base64
 import csv
 import io
 import json
@@ -21,7 +22,7 @@ import torch.distributed as dist
 from PIL import Image
 from torch import nn
 
-from crl_lightning.evaluation import bounds, watch
+from crl_lightning.evaluation import bounds, suite, watch
 from crl_lightning.networks import Encoder, build_encoder
 from crl_lightning.reporting import charts
 from crl_lightning.workflows.hardware import Hardware
@@ -31,6 +32,9 @@ ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
 COLORS = [(200, 60, 60), (60, 200, 60), (60, 60, 200), (200, 200, 60), (60, 200, 200), (9, 9, 9)]
 HOSTILE = ['<img src=x onerror="document.title=1">', "=1+1 {{ 7*7 }} $a_$", "größe & 猫"]
+EMPTY_CHART = base64.b64encode(
+    b'<svg xmlns="http://www.w3.org/2000/svg" width="1" height="1"/>'
+).decode()
 QUICK = {"wandb": {"mode": "disabled"}, "trainer": {"accelerator": "cpu", "progress": False}}
 
 
@@ -41,6 +45,8 @@ def briskly():
         patch.setitem(bounds.bound_scores.__kwdefaults__, "tuples", 100)
         patch.setattr(watch, "_MOST_TUPLES", 100)
         patch.setattr(charts, "curves_chart", lambda *_: None)
+        patch.setattr(charts, "_svg", lambda _: EMPTY_CHART)
+        patch.setattr(suite, "FEW_SHOT_DRAWS", 10)
         patch.setattr(charts, "_FEWEST_FOR_TSNE", float("inf"))
         yield
 
@@ -192,16 +198,15 @@ class Recorder(pl.loggers.Logger):
         self.rows.append({"step": step, **metrics})
 
 
-def on_ranks(function, ranks, backend="gloo"):
+def on_ranks(function, ranks, accelerator="cpu"):
     """What `function()` returns in each of `ranks` real processes that share a process group."""
     cloudpickle.register_pickle_by_value(sys.modules[function.__module__])
     with tempfile.TemporaryDirectory() as folder:
-        launch(partial(_rank, function, folder, backend), Hardware("cpu", ranks, 1, "32-true"))
+        launch(partial(_rank, function, folder), Hardware(accelerator, ranks, 1, "32-true"))
         return [torch.load(f"{folder}/{rank}", weights_only=False) for rank in range(ranks)]
 
 
-def _rank(function, folder, backend):
-    dist.init_process_group(backend)
+def _rank(function, folder):
     torch.save(function(), f"{folder}/{dist.get_rank()}")
 
 

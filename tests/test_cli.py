@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import yaml
 
-from crl_lightning.cli import main
+from crl_lightning.cli import COMMANDS, main
 from tests.support import ROOT, crl, read_metrics, read_wandb, wandb_folders, write_classes
 
 SENTINEL = "sentinel_7f3a"
@@ -40,6 +40,7 @@ def job(tmp_path_factory):
     return home / out, home / f"{out}-probe", results
 
 
+@pytest.mark.slow
 def test_the_main_job_leaves_its_files_and_prints_trained_beside_untrained(job):
     run, probe, results = job
     summary, probed = (json.loads((folder / "summary.json").read_text()) for folder in (run, probe))
@@ -53,11 +54,12 @@ def test_the_main_job_leaves_its_files_and_prints_trained_beside_untrained(job):
     assert "62 of 70 images" in results[0].stdout
     assert len(re.findall(r"1-shot +\d+\.\d% +[\d.]+-[\d.]+ +\d+\.\d%", results[0].stdout)) == 1
     notices = [line.split()[0] for line in results[0].stderr.splitlines()]
-    assert notices == ["Skipping", "BatchNorm", "step"]
+    assert notices == ["Skipping", "step"]
     assert results[1].stderr == ""
     assert np.load(run.parent / "photos.npz")["embeddings"].shape == (70, 512)
 
 
+@pytest.mark.slow
 def test_each_command_is_one_wandb_run_with_the_rows_of_the_csv(job):
     ids = set()
     for folder in job[:2]:
@@ -76,6 +78,7 @@ def test_each_command_is_one_wandb_run_with_the_rows_of_the_csv(job):
     assert read_metrics(job[0])[0].keys() >= {f"monitor/{name}" for name in BOUNDS}
 
 
+@pytest.mark.slow
 def test_no_file_or_folder_name_is_in_what_wandb_would_upload(job):
     for folder in job[:2]:
         (offline_run,) = wandb_folders(folder)
@@ -105,6 +108,7 @@ def test_a_commands_help_lists_its_flags(capsys, arguments, flag):
     assert flag in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_flags_override_a_file_wherever_they_stand(photos, tmp_path):
     text = "method: latent_class\nmethod.negatives: 2\nseed: 1\noptimizer:\n  lr: 1e-3\nviews:\n"
     (tmp_path / "job.yaml").write_text(text, encoding="utf-8-sig", newline="\r\n")
@@ -175,6 +179,7 @@ def test_a_mistake_gets_a_short_message_and_leaves_nothing(
     assert sorted(tmp_path.rglob("*")) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("devices", [1, 2])
 def test_a_non_finite_loss_is_a_short_message(photos, tmp_path, capfd, devices):
     flags = f"--data {photos} --out {tmp_path} --devices {devices}"
@@ -183,3 +188,29 @@ def test_a_non_finite_loss_is_a_short_message(photos, tmp_path, capfd, devices):
     lines = capfd.readouterr().err.splitlines()
     assert re.match(r"crl: Training diverged: .* Lower --optimizer.lr", lines[-1])
     assert len(lines) <= 2
+
+
+def test_every_command_runs_from_the_command_line(photos, tmp_path, monkeypatch, capsys, brisk):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "photos").symlink_to(photos)
+    cpu = "--trainer.accelerator cpu"
+    logged = f"{cpu} --wandb.mode disabled"
+    lines = {
+        "inspect": ("--data photos", "inspect.html"),
+        "pretrain": (f"--data photos --max_steps 2 --out a {logged}", "a/report.html"),
+        "probe": (f"a --label_curve false --out b {logged}", "b/per_class.csv"),
+        "finetune": (f"a --max_steps 2 --out c {logged}", "c/summary.json"),
+        "embed": (f"a --data photos --out e.npz {cpu}", "e.npz"),
+        "predict": (f"b --data photos --out p.csv {cpu}", "p.csv"),
+        "export": ("c --out c.safetensors", "c.safetensors.json"),
+        "diagnose": (f"a --out d {cpu}", "d/summary.json"),
+        "report": ("a c --out both.html", "both.html"),
+    }
+    for command, (flags, written) in lines.items():
+        assert main([command, *flags.split()]) == 0
+        assert (tmp_path / written).stat().st_size
+    assert main(["doctor", "--devices", "1", "--image_size", "8", *cpu.split()]) == 0
+    assert "all is well" in capsys.readouterr().out
+    assert main(["workspace"]) == 2
+    assert "wandb login" in capsys.readouterr().err
+    assert {*lines, "doctor", "workspace"} == COMMANDS.keys()

@@ -1,27 +1,43 @@
 """What only a GPU can show. These skip without one."""
 
+import gc
+
 import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
 from pytorch_lightning.utilities import move_data_to_device
+from sklearn.datasets import load_digits
 from torch._dynamo.utils import counters
 from torch._inductor.cudagraph_trees import get_manager
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import crl_lightning as crl
+from crl_lightning import devices
 from crl_lightning.augment import StandardViews, ViewsConfig
-from crl_lightning.callbacks import LastCheckpoint, SaveOnSignal, SeedEachStep, TrainingLog
-from crl_lightning.data import UnlabeledDataModule
+from crl_lightning.callbacks import (
+    LastCheckpoint,
+    SaveOnSignal,
+    SeedEachStep,
+    TrainingLog,
+    gradient_cache,
+)
+from crl_lightning.callbacks.compiling import Compile
+from crl_lightning.data import UnlabeledDataModule, load_corpus
 from crl_lightning.devices import Later, Stopwatch
+from crl_lightning.evaluation import linear
+from crl_lightning.evaluation.features import Features
+from crl_lightning.evaluation.probing import fit_probe
 from crl_lightning.losses import nt_xent
-from crl_lightning.methods import SimCLR
+from crl_lightning.methods import SimCLR, trainable
 from crl_lightning.networks import build_encoder
 from crl_lightning.optim import OptimizerConfig
 from crl_lightning.workflows.hardware import Hardware
+from tests.gpus import EMULATED, host_waits, needs_gpus
 from tests.stopping import STOPPABLE, stopped_at
 from tests.support import noise, read_metrics, tiny_encoder, write_classes
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = [*needs_gpus(1), pytest.mark.usefixtures("brisk")]
 OFF = {"wandb.mode": "disabled"}
 
 
@@ -66,7 +82,8 @@ def test_the_main_job_on_one_gpu(photos, tmp_path, method, compiled):
 @pytest.mark.parametrize("trainer", [{"compile": True}, {"chunk_size": 8}])
 def test_reconstruction_and_regularisation_on_one_gpu(photos, tmp_path, method, trainer):
     settings = {"max_steps": 30, "devices": 1, "trainer": trainer, **OFF}
-    run = crl.pretrain(data=photos, method=method, out=tmp_path / "a", **settings)
+    small = {"encoder": "small_cnn"} if method == "autoencoder" else {"encoder_args.depth": 2}
+    run = crl.pretrain(data=photos, method=method, out=tmp_path / "a", **small, **settings)
     assert run.summary["health/explained"] > run.summary["untrained/health/explained"]
     settings |= {"unlabeled": photos, "regularization.threshold": 10.0}
     assert crl.finetune(run, out=tmp_path / "b", **settings).summary["regularization/met"]
@@ -77,7 +94,7 @@ def test_reconstruction_and_regularisation_on_one_gpu(photos, tmp_path, method, 
     [("quick_thoughts", "bag"), ("latent_class", "gru"), ("masked", "transformer")],
 )
 def test_text_on_one_gpu(articles, tmp_path, method, encoder):
-    settings = {"max_steps": 30, "devices": 1, "trainer.chunk_size": 8, **OFF}
+    settings = {"max_steps": 10, "devices": 1, "trainer.chunk_size": 8, **OFF}
     run = crl.pretrain(
         data=articles, method=method, encoder=encoder, out=tmp_path / "a", **settings
     )
@@ -130,23 +147,33 @@ def test_a_chunks_second_pass_draws_the_same_dropout(compiled):
 
 
 @pytest.fixture
-def small_gpu():
-    """Two gigabytes."""
-    torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction(2e9 / torch.cuda.mem_get_info()[1])
-    yield
+def limit_memory():
+    def limit(megabytes):
+        gc.collect()
+        torch.cuda.empty_cache()
+        allowed = 1e6 * megabytes + torch.cuda.memory_reserved()
+        torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
+
+    yield limit
     torch.cuda.set_per_process_memory_fraction(1.0)
 
 
-@pytest.mark.parametrize(
-    ("encoder", "size", "batch"),
-    [("resnet50", 224, 64), ("small_cnn", 224, 1024), ("timm:vit_tiny_patch16_224", 224, 128)],
-)
-def test_a_batch_too_large_for_the_gpu_finds_its_chunks(small_gpu, tmp_path, encoder, size, batch):
-    settings = {"encoder": encoder, "image_size": size, "batch_size": batch, "max_steps": 3}
+# By encoder: the image size, the batch and the megabytes. The emulator computes at a CPU's speed.
+TOO_LARGE = {
+    "resnet50": (72, 64, 900) if EMULATED else (224, 64, 2000),
+    "small_cnn": (64, 256, 200) if EMULATED else (224, 1024, 2000),
+    "timm:vit_tiny_patch16_224": (64, 128, 300) if EMULATED else (224, 128, 2000),
+}
+
+
+@pytest.mark.parametrize("encoder", TOO_LARGE)
+def test_a_batch_too_large_for_the_gpu_finds_its_chunks(limit_memory, tmp_path, encoder):
+    size, batch, megabytes = TOO_LARGE[encoder]
+    settings = {"encoder": encoder, "image_size": size, "batch_size": batch, "max_steps": 2}
     data = tmp_path / "images.npy"
-    np.save(data, noise(1024, 32, 32, 3))
-    settings |= {"data": data, "devices": 1, **OFF}
+    np.save(data, noise(batch, 32, 32, 3))
+    settings |= {"data": data, "devices": 1, "monitor.enabled": not EMULATED, **OFF}
+    limit_memory(megabytes)
     run = crl.pretrain(out=tmp_path / "a", **settings)
     assert 8 < run.checkpoint["config"]["trainer"]["chunk_size"] < 2 * batch
     with pytest.raises(crl.UserError, match="out of memory"):
@@ -160,7 +187,7 @@ def test_a_stopped_run_with_dropout_resumes_on_the_gpu(photos, tmp_path, monkeyp
     straight = crl.pretrain(out=tmp_path / "a", **settings)
     with stopped_at(monkeypatch, 6):
         crl.pretrain(out=tmp_path / "b", **settings)
-    resumed = crl.pretrain(out=tmp_path / "b")
+    resumed = crl.pretrain(out=tmp_path / "b", devices=1)
     states = [run.checkpoint["state_dict"] for run in (straight, resumed)]
     torch.testing.assert_close(*states, rtol=1e-3, atol=1e-4)
     assert 0 < read_metrics(resumed)[-3]["train/grad_norm"] < 100
@@ -211,6 +238,7 @@ def test_the_host_waits_for_the_gpu_only_at_logged_steps(tmp_path, optimizer, si
     assert data.making_views.seconds > 0
 
 
+@pytest.mark.skipif(EMULATED, reason="the emulator finishes all work at once, so it has no queue")
 def test_a_late_value_and_a_stopwatch_do_not_wait_for_the_queue():
     watch, device = Stopwatch(), torch.device("cuda")
     for cycles in (1, 2 * 10**9):  # the first round loads the kernels; the second takes a second
@@ -222,20 +250,27 @@ def test_a_late_value_and_a_stopwatch_do_not_wait_for_the_queue():
     assert watch.seconds > 0.3
 
 
-def test_cuda_graphs_train_what_eager_steps_do(photos, tmp_path):
+def test_cuda_graphs_train_what_eager_steps_do(photos, tmp_path, monkeypatch):
+    def note_graphs(*_):
+        managers.append(get_manager(0, create_if_none_exists=False))
+
+    managers = []
+    monkeypatch.setattr(Compile, "on_train_end", note_graphs)
     settings = {"data": photos, "encoder": "small_cnn", "max_steps": 12, "devices": 1, **OFF}
     settings |= {"optimizer": {"name": "sgd", "lr": 0.02}, "monitor.every_n_steps": 5}
     skipped = counters["inductor"]["cudagraph_skips"]
-    eager, graphed = (
+    eager, *graphed = (  # a second run in the process must not find the first one's graphs
         crl.pretrain(
-            out=tmp_path / str(on), trainer={"compile": on, "precision": "32-true"}, **settings
+            out=tmp_path / str(n), trainer={"compile": n > 0, "precision": "32-true"}, **settings
         )
-        for on in (False, True)
+        for n in range(3)
     )
     assert counters["inductor"]["cudagraph_skips"] == skipped
-    assert get_manager(0, create_if_none_exists=False) is not None
-    states = [run.encoder().state_dict() for run in (eager, graphed)]
-    torch.testing.assert_close(*states, rtol=2e-2, atol=5e-3)
+    assert None not in managers
+    assert managers[0] is not managers[1]
+    for run in graphed:
+        states = [each.encoder().state_dict() for each in (eager, run)]
+        torch.testing.assert_close(*states, rtol=2e-2, atol=5e-3)
 
 
 def test_two_ranks_on_gpus_stop_together_one_step_after_a_signal(photos, tmp_path, monkeypatch):
@@ -246,3 +281,60 @@ def test_two_ranks_on_gpus_stop_together_one_step_after_a_signal(photos, tmp_pat
         crl.pretrain(**settings)
     assert crl.Run(tmp_path).checkpoint["global_step"] == 7
     assert crl.pretrain(**settings).summary["step"] == 14
+
+
+def test_the_count_of_waits_finds_one():
+    with host_waits() as places:
+        torch.ones(2, device="cuda").sum().item()
+    assert len(places) == 1
+
+
+def test_a_probe_fit_waits_for_the_gpu_fewer_than_500_times(monkeypatch):
+    monkeypatch.setattr(linear, "_SMALL_PROBLEM", 0)
+    corpus, (pixels, labels) = load_corpus("sklearn:digits"), load_digits(return_X_y=True)
+    mixer = torch.randn(64, 512, generator=torch.Generator().manual_seed(0))
+    values = (torch.tensor(pixels).float() @ mixer).relu()
+    features = Features(values, torch.tensor(labels), torch.arange(len(labels)))
+    with host_waits() as places:
+        fitted = fit_probe(corpus, features, torch.device("cuda"))
+    assert 10 < len(places) < 500
+    on_cpu = fit_probe(corpus, features, torch.device("cpu"))
+    assert fitted.penalty == on_cpu.penalty
+    chances = [head.logits(values).softmax(1) for head in (fitted.head.to("cpu"), on_cpu.head)]
+    torch.testing.assert_close(*chances, rtol=0, atol=5e-3)
+
+
+@pytest.mark.parametrize("method", ["simclr", "autoencoder", "masked"])
+def test_a_device_without_float64_is_never_given_any(
+    photos, articles, tmp_path, monkeypatch, method
+):
+    class Refusing(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            if torch.is_tensor(result) and result.is_cuda and result.dtype == torch.float64:
+                raise TypeError(f"{function} made float64 on the device")
+            return result
+
+    monkeypatch.setattr(linear, "_SMALL_PROBLEM", 0)
+    settings = (
+        {"data": articles} if method == "masked" else {"data": photos, "encoder": "small_cnn"}
+    )
+    settings |= {"method": method, "max_steps": 2, "devices": 1, **OFF}
+    settings |= {"trainer.precision": "32-true"}
+    # Such a device is Apple's, which keeps torch's own BatchNorm.
+    monkeypatch.setattr(trainable, "synchronize_batch_norms", lambda _: {})
+    with Refusing():
+        if method == "simclr":
+            with pytest.raises(TypeError, match="made float64"):
+                crl.pretrain(out=tmp_path / "a", **settings)
+        monkeypatch.setattr(devices, "WITHOUT_FLOAT64", {"cuda"})
+        assert crl.pretrain(out=tmp_path / "b", **settings).summary["probe/top1"] > 0.5
+
+
+def test_views_that_wait_on_the_host_train_what_those_on_the_gpu_do(photos, tmp_path, monkeypatch):
+    settings = {"data": photos, "encoder": "small_cnn", "max_steps": 3, "devices": 1, **OFF}
+    settings |= {"trainer": {"chunk_size": 8, "precision": "32-true"}, "optimizer.name": "sgd"}
+    expected = crl.pretrain(out=tmp_path / "a", **settings).checkpoint["state_dict"]
+    monkeypatch.setattr(gradient_cache, "_VIEWS_SHARE", 0)
+    found = crl.pretrain(out=tmp_path / "b", **settings).checkpoint["state_dict"]
+    torch.testing.assert_close(found, expected, rtol=1e-2, atol=1e-3)

@@ -32,6 +32,8 @@ from tests.support import (
     write_classes,
 )
 
+pytestmark = pytest.mark.slow
+
 GLOBAL_BATCH = 6
 LOSSES = {
     "nt_xent": lambda z: nt_xent(z, 0.5),
@@ -75,7 +77,7 @@ def loss_facts():
 
 
 def train(method_class, photos, chunk_size=None, **options):
-    """Plain SGD on a network with no BatchNorm, where the ranks can match one process."""
+    """Plain SGD on a network with no BatchNorm, where chunks can match a whole batch."""
     optimizer = OptimizerConfig("sgd", lr=0.1, lr_scaling="none")
     method = method_class(tiny_encoder(norm=False), optimizer, output_dim=None, **options)
     data_class = LatentClassDataModule if method_class is LatentClass else UnlabeledDataModule

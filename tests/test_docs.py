@@ -13,6 +13,7 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
 
 
+@pytest.mark.slow
 def test_the_python_examples_run(tmp_path, monkeypatch, brisk):
     monkeypatch.chdir(tmp_path)
     write_classes(tmp_path / "photos", {".": 40}, seed=1)

@@ -3,6 +3,7 @@
 import inspect
 
 import pytorch_lightning as pl
+import torch
 
 from crl_lightning.data import load_corpus
 from crl_lightning.evaluation.filling import Filling
@@ -27,6 +28,13 @@ def test_each_module_implements_its_own_protocols_and_no_others(articles):
     protocols = Representation, Reconstructing, Filling, Classifying, Restricted
     for module, own in expected.items():
         assert {each for each in protocols if implements(module, each)} == own, type(module)
+
+
+def test_the_other_private_names_that_are_used_still_exist():
+    strategy = pl.strategies.DDPStrategy(static_graph=True)
+    assert strategy._ddp_kwargs == {"static_graph": True}
+    assert "self._setup_model(self.model)" in inspect.getsource(type(strategy).configure_ddp)
+    assert "_step_supports_amp_scaling" in inspect.getsource(torch.GradScaler.step)
 
 
 def test_lightning_still_calls_the_signal_hooks_that_are_replaced():

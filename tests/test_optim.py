@@ -131,3 +131,34 @@ def test_muon_follows_torchs_muon_on_flattened_filters_and_its_adamw_elsewhere()
             parameter - first[parameter]
         ).norm()
         assert error < (0.03 if parameter in hidden else 1e-3)  # torch's orthogonalises in bf16
+
+
+@pytest.mark.parametrize("name", ["adamw", "muon", "sgd", "lars"])
+def test_a_step_that_overflows_in_fp16_changes_nothing(name):
+    def train(overflows, scaler):
+        torch.manual_seed(0)
+        model = nn.Linear(3, 4)
+        optimizer = build_optimizer(model, OptimizerConfig(name), 256, hidden={model.weight})
+        for overflow in overflows:
+            optimizer.zero_grad()
+            loss = model(torch.eye(3)).square().sum() * (torch.inf if overflow else 1)
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        return model.state_dict()
+
+    expected = train([False] * 3, torch.GradScaler(enabled=False))
+    found = train([True, False, True, False, False], torch.GradScaler("cpu"))
+    torch.testing.assert_close(found, expected)
+
+
+def test_adamw_stays_fused_after_loading_the_state_of_an_earlier_fp16_run():
+    model = nn.Linear(3, 4)
+    optimizer = build_optimizer(model, OptimizerConfig(), 256)
+    earlier = torch.optim.AdamW([{"params": each["params"]} for each in optimizer.param_groups])
+    model(torch.eye(3)).sum().backward()
+    earlier.step()
+    optimizer.load_state_dict(earlier.state_dict())
+    optimizer.grad_scale, optimizer.found_inf = None, torch.tensor(0.0)
+    optimizer.step()
+    assert [float(state["step"]) for state in optimizer.state.values()] == [2, 2]

@@ -3,12 +3,15 @@
 import json
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 
 import crl_lightning
 from crl_lightning.networks import build_encoder, to_float
 from tests.support import QUICK, crl, wandb_folders, wandb_records
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_default_job_learns_digits_with_no_arguments(tmp_path):

@@ -1,5 +1,6 @@
 """Keeping the latest state on disk, whole, and a few earlier ones beside it."""
 
+import copy
 import os
 import time
 from collections.abc import Mapping
@@ -8,6 +9,7 @@ from typing import Any
 
 import pytorch_lightning as pl
 import torch
+from lightning_utilities import apply_to_collection
 from pytorch_lightning.plugins.io import TorchCheckpointIO
 
 from crl_lightning.callbacks.common import optimizer_tensors
@@ -22,7 +24,10 @@ _USUAL_SECONDS = 300
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
-    """Lightning's own writer stages files elsewhere and copies them, and can hide a failure."""
+    """Lightning's own writer stages files elsewhere and copies them, and can hide a failure.
+
+    This one also stores every tensor as a CPU's.
+    """
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: str | os.PathLike[str], storage_options: Any = None
@@ -30,11 +35,26 @@ class AtomicCheckpointIO(TorchCheckpointIO):
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(Path(path)) as file:
             try:
-                torch.save(checkpoint, file)
+                torch.save(_on_host(checkpoint), file)
             except RuntimeError as error:  # torch's failure to close the archive hides the cause
                 raise (
                     error.__context__ if isinstance(error.__context__, OSError) else error
                 ) from None
+
+
+def _on_host(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Return a copy that loads on any machine. Weights that are tied are still stored once."""
+    replaced: dict[int, Any] = {}
+    copies: dict[tuple[Any, ...], torch.Tensor] = {}
+
+    def note(tensor: torch.Tensor) -> None:
+        key = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+        if key not in copies:
+            copies[key] = tensor.cpu()
+        replaced[id(tensor)] = copies[key]
+
+    apply_to_collection(checkpoint, torch.Tensor, note)
+    return copy.deepcopy(checkpoint, replaced)  # which keeps a state dict's metadata
 
 
 class LastCheckpoint(pl.Callback):

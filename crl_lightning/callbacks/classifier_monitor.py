@@ -8,9 +8,9 @@ from torch import Tensor
 from crl_lightning.callbacks.common import log_metrics, pretraining_data
 from crl_lightning.callbacks.judging import Judging, Listener, check_interval
 from crl_lightning.errors import UserError
+from crl_lightning.evaluation.extraction import Device
 from crl_lightning.evaluation.linear import LinearHead
 from crl_lightning.evaluation.supervised import Classifying, Exam, Restricted
-from crl_lightning.evaluation.watch import Device
 from crl_lightning.protocols import implements
 
 

@@ -29,3 +29,10 @@ class Compile(pl.Callback):
     def on_train_batch_start(self, *_: Any) -> None:
         if self._graphs:
             torch.compiler.cudagraph_mark_step_begin()
+
+    def teardown(self, *_: Any, **__: Any) -> None:
+        if self._graphs:  # torch keeps them for the whole process, and the next run would crash
+            self._graphs = False
+            torch.compiler.reset()
+
+    on_exception = teardown

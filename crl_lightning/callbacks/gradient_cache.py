@@ -12,7 +12,7 @@ from crl_lightning.callbacks.common import optimizer_tensors, pretraining_data
 from crl_lightning.data.parallel import host_memory, local_ranks
 from crl_lightning.distributed import gather_objects
 from crl_lightning.networks import Encoder
-from crl_lightning.networks.encoder import batch_norms
+from crl_lightning.networks.batchnorm import batch_norms
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ class GradientCache(pl.Callback):
         data, encoder = pretraining_data(trainer, self), cast(Encoder, pl_module.encoder)
         views, view_bytes = data.views_per_step // trainer.world_size, data.feed.view_bytes
         room = min(gather_objects(_room(trainer)))  # every rank must make as many passes
-        on_host = views * view_bytes > _VIEWS_SHARE * room and pl_module.device.type != "cpu"
+        on_host = views * view_bytes > _VIEWS_SHARE * room and pl_module.device.type == "cuda"
         size, before = min(self.chunk_size or views, views), self._at_once
         # Memory that is short for a moment must not change how a resumed run trains.
         if self.chunk_size is None and views > before:

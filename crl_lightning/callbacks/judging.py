@@ -17,15 +17,17 @@ TRAINING_PER_CHECK = 20
 _FEWEST_STEPS = 50  # with very large batches, a check's fixed costs outweigh its images
 _SCORING_VOLUME = 32**2
 _FORWARD_SHARE = 0.5
+_GPU_SPEEDUP = 16  # an estimate, in pixels a second, for the usual encoder of each device
 
 
-def check_interval(encoded: int, scored: int, per_step: int) -> int:
+def check_interval(encoded: int, scored: int, per_step: int, gpus: int = 0) -> int:
     """Steps that are at least `TRAINING_PER_CHECK` times the work of a check.
 
     `encoded` and `per_step` count pixels or tokens. Encoding one is counted as half of training on
-    one, and scoring an example as training on 1,024.
+    one, and scoring an example as training on 1,024 on a CPU. The probe and the bounds take as long
+    with any number of `gpus`, while training gets faster with each.
     """
-    work = _FORWARD_SHARE * encoded + scored * _SCORING_VOLUME
+    work = _FORWARD_SHARE * encoded + scored * _SCORING_VOLUME * max(1, _GPU_SPEEDUP * gpus)
     return max(_FEWEST_STEPS, math.ceil(TRAINING_PER_CHECK * work / per_step))
 
 

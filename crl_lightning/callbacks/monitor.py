@@ -7,9 +7,10 @@ import pytorch_lightning as pl
 from crl_lightning.callbacks.common import pretraining_data
 from crl_lightning.callbacks.judging import Judging, Listener, check_interval
 from crl_lightning.errors import UserError
+from crl_lightning.evaluation.extraction import Device
 from crl_lightning.evaluation.representation import Representation
 from crl_lightning.evaluation.verdict import Judge
-from crl_lightning.evaluation.watch import Check, Device, Watch, method_setting
+from crl_lightning.evaluation.watch import Check, Watch, method_setting
 from crl_lightning.protocols import implements
 
 
@@ -32,12 +33,17 @@ class Monitor(Judging):
         self.judge = Judge(warm)
         self.check: Check | None = None
         self._watch: Watch | None = None
+        self._usual_interval: int | None = None  # kept, since a plateau is counted in checks
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"judge": self.judge.state_dict()}
+        return super().state_dict() | {
+            "judge": self.judge.state_dict(),
+            "interval": self._usual_interval,
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
+        self._usual_interval = state_dict.get("interval")
         if state_dict.get("verdict"):
             self.judge.load_state_dict(state_dict["judge"])
 
@@ -46,9 +52,12 @@ class Monitor(Judging):
         self._watch = watch = Watch(
             data.corpus, form, data.positives(), Device.of(trainer, data.workers)
         )
-        self.interval = self.every_n_steps or check_interval(
-            watch.volume, watch.scored, data.volume_per_step
-        )
+        if trainer.global_step == 0 or self._usual_interval is None:
+            gpus = trainer.world_size * (pl_module.device.type != "cpu")
+            self._usual_interval = check_interval(
+                watch.volume, watch.scored, data.volume_per_step, gpus
+            )
+        self.interval = self.every_n_steps or self._usual_interval
         self.check = None
         if trainer.global_step == 0:
             self.judge, self.verdict = Judge(self.judge.warm), None

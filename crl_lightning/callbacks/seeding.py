@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 import pytorch_lightning as pl
-import torch
-from pytorch_lightning.utilities.seed import isolate_rng
+
+from crl_lightning.randomness import keeping_random_state, seed_torch
 
 
 class SeedEachStep(pl.Callback):
@@ -20,18 +20,18 @@ class SeedEachStep(pl.Callback):
         self.seed, self._borrowed = seed, ExitStack()
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._borrowed.enter_context(isolate_rng(include_cuda=False))
+        self._borrowed.enter_context(keeping_random_state(pl_module.device))
 
     def on_train_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any
     ) -> None:
         position = [self.seed, trainer.global_rank, trainer.fit_loop.total_batch_idx]
         seeds = np.random.SeedSequence(position).generate_state(4).tolist()
-        torch.default_generator.manual_seed(seeds[0])
+        seed_torch(seeds[0])
         np.random.seed(seeds[1])
         random.seed(seeds[2])
-        if pl_module.device.type == "cuda":
-            torch.cuda.default_generators[pl_module.device.index].manual_seed(seeds[3])
+        if pl_module.device.type != "cpu":
+            seed_torch(seeds[3], pl_module.device)
 
     def on_train_end(self, *_: Any) -> None:
         self._borrowed.close()

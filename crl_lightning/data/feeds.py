@@ -16,6 +16,7 @@ from crl_lightning.data.levels import EIGHT_BITS, to_rgb
 from crl_lightning.data.sources.listing import Groups
 from crl_lightning.data.store import Squares, Store, reduced
 from crl_lightning.data.unreadable import Unreadable
+from crl_lightning.devices import to_device
 from crl_lightning.errors import UserError
 from crl_lightning.networks import to_float
 
@@ -100,6 +101,11 @@ class Feed:
         """uint8 images for `rows` [M], whose V views have `keys` [V, M]."""
         raise NotImplementedError
 
+    def sent(self, batch: ImageBatch, device: torch.device) -> ImageBatch:
+        """Return the batch where `on_device` takes it."""
+        images, rows, keys = (to_device(part, device) for part in batch[:3])
+        return ImageBatch(images, rows, keys, batch.skipped)
+
     def on_device(self, batch: ImageBatch) -> Tensor:
         """The views, float32 [V * M, 3, S, S] in [0, 1]."""
         return to_float(batch.images)
@@ -171,7 +177,9 @@ class WholeFeed(Feed):
         images = batch.images
         if not len(images):
             resident = cast(Tensor, self._resident)
-            images = resident.index_select(0, batch.rows.to(resident.device)).to(images.device)
+            images = resident.index_select(0, to_device(batch.rows, resident.device)).to(
+                images.device
+            )
         if self.views is None:
             return torch.cat([to_float(images)] * len(batch.keys))
         return self.views(images, batch.keys)

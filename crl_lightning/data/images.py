@@ -14,7 +14,7 @@ from crl_lightning.data.unreadable import Unreadable
 from crl_lightning.networks import to_float
 from crl_lightning.networks.backbones import LINEAR, library_model
 
-_SMALLEST_SIZE, _LARGEST, _LINEAR_SIZES = 16, {"cpu": 64, "cuda": 224}, (4, 128)
+_SMALLEST_SIZE, _LARGEST, _LINEAR_SIZES = 16, {"cpu": 64, "cuda": 224, "mps": 224}, (4, 128)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pytorch_lightning as pl
@@ -109,6 +109,12 @@ def scoring_loader(
         sampler=sampler,
         pin_memory=accelerator == "cuda",
     )
+
+
+def rows_of_this_rank(loader: Any) -> int:
+    """Return how many rows a `scoring_loader` gives at most."""
+    cuts = loader.dataset.cuts
+    return sum(cuts[index + 1] - cuts[index] for index in loader.sampler)
 
 
 class LabeledDataModule(pl.LightningDataModule):

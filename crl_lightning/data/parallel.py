@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 from crl_lightning.data.progress import shown
 from crl_lightning.data.unreadable import Ledger
 from crl_lightning.data.workers import worker_options, worthwhile_workers
+from crl_lightning.slurm import slurm_step
 
 if TYPE_CHECKING:  # the sources import this module
     from crl_lightning.data.sources.listing import Items
@@ -28,6 +29,10 @@ MAX_WORKERS = 16
 MEMORY_BUDGET = 2 * 2**30  # bytes of decoded pixels that one node keeps for one purpose
 SHARED_MEMORY = "/dev/shm"
 _BATCHES_PER_WORKER, _BATCHES_IN_USE = 2, 2
+_MEMORY_LIMITS = {  # by the controller that /proc lists, in versions 2 and 1 of cgroups
+    "": "sys/fs/cgroup{}/memory.max",
+    "memory": "sys/fs/cgroup/memory{}/memory.limit_in_bytes",
+}
 
 
 def cores() -> int:
@@ -42,19 +47,29 @@ def cores_per_rank() -> int:
     return max(1, cores() // local_ranks())
 
 
-def host_memory() -> float:
-    """The bytes of this machine, or of its container."""
+def host_memory(root: Path = Path("/")) -> float:
+    """Return the bytes of this machine, or the lowest limit of any cgroup that holds the process.
+
+    A container limits the top group, and Slurm one further down. `root` holds `proc` and `sys`.
+    """
     limits = [math.inf]
     with suppress(AttributeError, OSError, ValueError):
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if name := _MEMORY_LIMITS.get(controllers):
+                for level in (Path(group), *Path(group).parents):
+                    with suppress(OSError, ValueError):  # there is no such level, or no limit
+                        limits.append(int((root / name.format(level)).read_text()))
     return min(limits)
 
 
 def local_ranks() -> int:
     """How many training processes share this node."""
-    slurm = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) // int(os.environ.get("SLURM_NNODES", 1))
-    return int(os.environ.get("LOCAL_WORLD_SIZE", max(1, slurm)))
+    if "LOCAL_WORLD_SIZE" in os.environ:
+        return int(os.environ["LOCAL_WORLD_SIZE"])
+    step = slurm_step()
+    return 1 if step is None else step.tasks // step.nodes
 
 
 class BatchLoader[T](DataLoader[T]):

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from pytorch_lightning.utilities import move_data_to_device
 from torch import Tensor
 from torch.utils.data import DataLoader
 
@@ -88,7 +87,7 @@ class Positives:
     def render(self, batch: PositiveBatch, device: torch.device) -> Tensor:
         """The batch's views: [`per_example`, n, 3, S, S]."""
         with torch.compiler.set_stance("force_eager"):  # a new shape would compile again
-            views = self.feed.on_device(move_data_to_device(batch.images, device))
+            views = self.feed.on_device(self.feed.sent(batch.images, device))
         return views.unflatten(0, (self.per_example, -1))
 
 

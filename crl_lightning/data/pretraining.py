@@ -12,16 +12,15 @@ from typing import Any, ClassVar, cast
 import numpy as np
 import pytorch_lightning as pl
 import torch
-from pytorch_lightning.utilities import move_data_to_device
 from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler
 
 from crl_lightning import distributed
 from crl_lightning.augment import ViewsConfig
+from crl_lightning.data.batch_size import check_batch_size, default_batch_size
 from crl_lightning.data.corpus import Corpus, load_corpus
 from crl_lightning.data.feeds import Examples, ImageBatch
 from crl_lightning.data.forms import describe_form, given_form, training_feed
-from crl_lightning.data.images import Images
 from crl_lightning.data.parallel import (
     MEMORY_BUDGET,
     BatchLoader,
@@ -33,34 +32,33 @@ from crl_lightning.data.positives import EXAMPLES, POSITIVES, Positives, distinc
 from crl_lightning.data.samplers import LatentClassSampler, Rho, Sampler, ShuffledSampler, view_keys
 from crl_lightning.data.sources import Source
 from crl_lightning.data.text.feed import Unit
-from crl_lightning.devices import Stopwatch
+from crl_lightning.devices import Stopwatch, to_device, wait_for
 from crl_lightning.errors import require
 from crl_lightning.networks import Form
 
-_SMALLEST_DEFAULT_BATCH_SIZE = 16
-_STEPS_PER_EPOCH_WANTED = 5
 _PASSES_THAT_REPAY = 3  # building a cache costs one pass, and the writing
 _QUICKLY_DECODED_PIXELS = 2**30
 
 
-def default_batch_size(images: int, ranks: int = 1, largest: int = Images.largest_batch) -> int:
-    """`largest`, halved until an epoch has several steps, and fitted to the data and the ranks."""
-    size = largest
-    while size > _SMALLEST_DEFAULT_BATCH_SIZE and size * _STEPS_PER_EPOCH_WANTED > images:
-        size //= 2
-    return max(2, min(size, images) // ranks) * ranks
-
-
 class HostViews:
-    """Views too many for the device. DDP moves any tensor that it can see, so this hides them."""
+    """Views that are kept on the host while `device` trains: ids of text, or too many images.
 
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor
+    DDP moves any tensor that it can see, so this hides them.
+    """
+
+    def __init__(self, tensor: Tensor, device: torch.device) -> None:
+        self.tensor, self.device = tensor, device
 
 
-def tensor_of(views: Tensor | HostViews) -> Tensor:
-    """The views, wherever they are."""
-    return views.tensor if isinstance(views, HostViews) else views
+def tensor_of(views: Tensor | HostViews, will_read: bool = True) -> Tensor:
+    """Return the views, for code that `will_read` them or else only hands them to the encoder."""
+    if not isinstance(views, HostViews):
+        return views
+    if will_read and not views.tensor.is_floating_point():
+        return to_device(views.tensor, views.device)  # a user's method expects its ids there
+    if will_read:
+        wait_for(views.device)  # whose queue may still be writing the images
+    return views.tensor
 
 
 class PretrainDataModule(pl.LightningDataModule):
@@ -77,6 +75,8 @@ class PretrainDataModule(pl.LightningDataModule):
         workers: Loader processes for each rank; by default none if the images are in memory.
         preload: Whether to decode the images once and keep them, in memory or in the node's cache;
             by default, if training is long enough to repay that.
+        ranks: The number of processes, which the batch must suit.
+        accelerator: Their kind of device. Several GPUs get a larger default batch.
     """
 
     uses_groups: ClassVar[bool] = False
@@ -99,6 +99,8 @@ class PretrainDataModule(pl.LightningDataModule):
         seed: int = 0,
         workers: int | None = None,
         preload: bool | None = None,
+        ranks: int = 1,
+        accelerator: str = "cpu",
     ) -> None:
         super().__init__()
         if isinstance(data, Corpus):
@@ -115,14 +117,9 @@ class PretrainDataModule(pl.LightningDataModule):
             f"{self.corpus.data.name} leaves {images} image(s) to train on once val, test, their "
             "copies and their groups are held out. Add training images.",
         )
-        self.batch_size = self.usual_batch_size(1) if batch_size is None else int(batch_size)
-        require(
-            self.batch_size <= images,
-            f"The batch of {self.batch_size} is larger than the {images} training "
-            f"{self.feed.noun}. "
-            f"Use --batch_size {images} or less.",
-        )
-        self.check_ranks(1)
+        usual = default_batch_size(images, ranks, self.feed.largest_batch, accelerator)
+        self.batch_size = usual if batch_size is None else int(batch_size)
+        self.check_ranks(ranks)
         self.seed, self.workers, self.preload = int(seed), workers, preload
         self._resumed_at, self._kept = 0, False
         self.waiting, self.making_views = Stopwatch(), Stopwatch()  # both of this rank
@@ -132,22 +129,18 @@ class PretrainDataModule(pl.LightningDataModule):
         """The side of the views."""
         return self.feed.image_size
 
-    def usual_batch_size(self, ranks: int) -> int:
-        """The default for so many processes."""
-        return default_batch_size(len(self.sampler.rows), ranks, self.feed.largest_batch)
-
     def examples(self) -> Examples:
         """What a sampler may draw."""
         corpus = self.corpus
         return self.feed.examples(corpus.pretrain_rows, corpus.data.hashes, corpus.groups)
 
     def describe(self) -> dict[str, str]:
-        """The `amount` that is trained on, its `form` and its `place`, in words."""
+        """The `amount` that is trained on, and its `form`, in words."""
         corpus, noun = self.corpus, self.corpus.data.inputs.ledger.noun
         amount = f"{len(corpus.pretrain_rows):,} of {len(corpus.data):,} {noun}"
         if self.feed.noun != noun:
             amount = f"{len(self.sampler.rows):,} {self.feed.noun} from {amount}"
-        return {"amount": amount, "form": describe_form(self.form), "place": self.feed.place}
+        return {"amount": amount, "form": describe_form(self.form)}
 
     def build_sampler(self) -> Sampler:
         """What a batch is made of."""
@@ -217,14 +210,10 @@ class PretrainDataModule(pl.LightningDataModule):
         batch_bytes = feed.batch_bytes(images, self.views_per_image)
         return possible_workers(wanted, self.corpus.data.inputs.items, batch_bytes)
 
-    def check_ranks(self, ranks: int, flag: str = "--batch_size") -> None:
-        """Refuse a batch that the ranks cannot share equally."""
-        require(
-            self.batch_size % ranks == 0 and self.batch_size >= 2 * ranks,
-            f"The batch of {self.batch_size} does not give {ranks} process(es) equal shares of "
-            f"2 or more. Use {flag} {max(2, self.batch_size // ranks) * ranks}, or, as a "
-            "resumed run must, a number of devices that divides the batch.",
-        )
+    def check_ranks(self, ranks: int) -> None:
+        """Refuse a batch that the data cannot fill, or that the ranks cannot share equally."""
+        examples = len(self.sampler.rows)
+        check_batch_size(self.batch_size, examples, ranks, self.feed.noun, "--batch_size")
 
     def compile(self) -> None:
         """Compile the device's share of the views."""
@@ -286,10 +275,12 @@ class PretrainDataModule(pl.LightningDataModule):
         return self.views_at_once if self.feed.made_in_parts else None
 
     def transfer_batch_to_device(
-        self, batch: ImageBatch, device: torch.device, dataloader_idx: int
-    ) -> ImageBatch:
+        self, batch: Any, device: torch.device, dataloader_idx: int
+    ) -> Any:
+        if not isinstance(batch, ImageBatch):
+            return super().transfer_batch_to_device(batch, device, dataloader_idx)
         with self.waiting.timing(device):
-            return batch if self._part_size else move_data_to_device(batch, device)
+            return batch if self._part_size else self.feed.sent(batch, device)
 
     def on_after_batch_transfer(self, batch: ImageBatch, dataloader_idx: int) -> Any:
         with self.making_views.timing(self._device):
@@ -297,19 +288,23 @@ class PretrainDataModule(pl.LightningDataModule):
 
     def _views_of(self, batch: ImageBatch) -> Tensor | HostViews:
         shape, self.latest_keys = (self.views_per_image * self.sampler.slots, -1), batch.keys
+        device = self._device
         if not self._part_size:
-            return self.feed.on_device(batch).unflatten(0, shape)
-        device, size = self._device, self.image_size
+            views = self.feed.on_device(batch).unflatten(0, shape)
+            return HostViews(views, device) if views.is_cpu and device.type != "cpu" else views
+        size, on_host = self.image_size, self.views_on_host
         views = torch.empty(
-            *batch.keys.shape, 3, size, size, device="cpu" if self.views_on_host else device
+            (*batch.keys.shape, 3, size, size),
+            device="cpu" if on_host else device,
+            pin_memory=on_host and device.type == "cuda",
         )
         count = max(1, self._part_size // self.views_per_image)
         for part, place in zip(batch.parts(count), views.split(count, dim=1), strict=True):
-            made = self.feed.on_device(move_data_to_device(part, device))
+            made = self.feed.on_device(self.feed.sent(part, device))
             for target, source in zip(place, made.chunk(len(place)), strict=True):
-                target.copy_(source)
+                target.copy_(source, non_blocking=True)
         views = views.flatten(0, 1).unflatten(0, shape)
-        return HostViews(views) if self.views_on_host else views
+        return HostViews(views, device) if on_host else views
 
     def state_dict(self) -> dict[str, Any]:
         return {"batches_done": self.batches_done()}

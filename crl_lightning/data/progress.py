@@ -1,13 +1,29 @@
 """Progress of the work before training: a bar on a terminal, and a line at times in a log."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
 
 from rich import progress
 
 from crl_lightning.console import Console
+from crl_lightning.distributed import rank
 
 _QUIET_SECONDS, _SECONDS_PER_FRAME, _SECONDS_PER_LINE = 2, 0.2, 30
+
+
+_hidden = ContextVar("hidden", default=False)
+
+
+def hidden_unless(wanted: bool) -> AbstractContextManager[object]:
+    """Return a context in which `shown_once` shows nothing, unless progress is `wanted`."""
+    return _hidden.set(not wanted)
+
+
+def shown_once[T](items: Iterable[T], total: int, title: str) -> Iterator[T]:
+    """`shown`, for work that all ranks do together: only the first shows it."""
+    return iter(items) if rank() or _hidden.get() else shown(iter(items), total, title)
 
 
 def shown[T](results: Iterator[T], total: int, title: str, always: bool = False) -> Iterator[T]:

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from crl_lightning.augment import ViewsConfig
+from crl_lightning.data.batch_size import check_batch_size, default_batch_size
 from crl_lightning.data.corpus import Corpus
 from crl_lightning.data.feeds import ImageBatch
 from crl_lightning.data.positives import SCORING_EPOCH
-from crl_lightning.data.pretraining import HostViews, PretrainDataModule, default_batch_size
+from crl_lightning.data.pretraining import HostViews, PretrainDataModule
 from crl_lightning.data.record import Role
 from crl_lightning.data.spare import set_aside
 from crl_lightning.data.supervised import LabeledViews, SupervisedDataModule
@@ -66,7 +67,6 @@ class RegularizedDataModule(SupervisedDataModule):
         datamodule: The method's `datamodule`.
         unlabeled_batch_size: Its examples a step over all ranks; by default chosen from the data.
         unlabeled_views: Its augmentations.
-        ranks: The number of processes, which a default batch must suit.
         options: The other keywords of `SupervisedDataModule`.
     """
 
@@ -79,7 +79,6 @@ class RegularizedDataModule(SupervisedDataModule):
         *,
         unlabeled_batch_size: int | None = None,
         unlabeled_views: ViewsConfig | None = None,
-        ranks: int = 1,
         **options: Any,
     ) -> None:
         split = corpus.split
@@ -92,17 +91,21 @@ class RegularizedDataModule(SupervisedDataModule):
         }
         whole = datamodule(replace(corpus, pretrain_rows=rows), views=unlabeled_views, **shared)
         examples, largest = len(whole.sampler.rows), whole.feed.largest_batch
-        size = unlabeled_batch_size or default_batch_size(examples // 2, ranks, largest)
+        ranks, accelerator = options.get("ranks", 1), options.get("accelerator", "cpu")
+        usual = default_batch_size(examples // 2, ranks, largest, accelerator)
+        size = unlabeled_batch_size or usual
         each = examples / len(rows)  # a document has several, and some have few
         needed = size if each == 1 else max(2, 2 * size / each)
         wanted = max(needed, min(_MOST_HELD_OUT / each, _HELD_OUT_SHARE * len(rows)))
         held = set_aside(split, corpus.data.hashes[rows], wanted, or_seen=True)
+        flag = "--regularization.batch_size"
         require(
             size <= each * min(held.sum(), (~held).sum()),
             f"{corpus.data.name} has {examples:,} example(s) that may be trained on, too few to "
             f"hold out one batch of {size} and train on another. Add some, or lower "
-            "--regularization.batch_size.",
+            f"{flag if size > 2 * ranks or ranks == 1 else '--devices'}.",
         )
+        check_batch_size(size, examples, ranks, whole.feed.noun, flag)
         shared |= {"batch_size": size, "views": unlabeled_views}
         # Under one seed, the same images would come in the same order from both sides.
         shared["seed"] = options.get("seed", 0) + 2**32
@@ -155,16 +158,21 @@ class RegularizedDataModule(SupervisedDataModule):
         own = super().worker_count(accelerator, ranks)
         return max(own, self.unlabeled.worker_count(accelerator, ranks))
 
-    def check_ranks(self, ranks: int, flag: str = "--batch_size") -> None:
-        super().check_ranks(ranks, flag)
-        self.unlabeled.check_ranks(ranks, "--regularization.batch_size")
-
     def compile(self) -> None:
         super().compile()
         self.unlabeled.compile()
 
     def batches(self, keep_on: torch.device | None = None) -> Any:
         return _JointBatches(super().batches(keep_on), self.unlabeled.batches(keep_on))
+
+    def transfer_batch_to_device(
+        self, batch: Any, device: torch.device, dataloader_idx: int
+    ) -> Any:
+        send = super().transfer_batch_to_device
+        if not isinstance(batch, _JointBatch):
+            return send(batch, device, dataloader_idx)
+        labeled, unlabeled = batch
+        return _JointBatch(send(labeled, device, 0), send(unlabeled, device, 0))
 
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         if not isinstance(batch, _JointBatch):

@@ -3,7 +3,7 @@
 import multiprocessing
 import pickle
 import sys
-from multiprocessing.context import BaseContext, SpawnContext, SpawnProcess
+from multiprocessing.context import SpawnContext, SpawnProcess
 from types import ModuleType
 from typing import Any
 
@@ -12,7 +12,7 @@ import cloudpickle
 from crl_lightning.signals import follow_parent
 
 # A spawned worker first spends seconds on importing torch.
-_TASKS_PER_FORK, _TASKS_PER_SPAWN = 2, 32
+_TASKS_PER_WORKER = {"fork": 2, "spawn": 32}
 
 
 class _ByValue:
@@ -48,19 +48,20 @@ class _ScriptlessContext(SpawnContext):
     Process = _ScriptlessProcess
 
 
-def _forks() -> bool:
+def start_method() -> str:
     """Forking is quick and shares the data, but is safe only on Linux, and a caller may decline."""
-    return sys.platform == "linux" and multiprocessing.get_start_method(allow_none=True) != "spawn"
+    declined = multiprocessing.get_start_method(allow_none=True) == "spawn"
+    return "fork" if sys.platform == "linux" and not declined else "spawn"
 
 
 def worthwhile_workers(tasks: int) -> int:
     """Return the most workers that would each save more time on `tasks` than they take to start."""
-    return tasks // (_TASKS_PER_FORK if _forks() else _TASKS_PER_SPAWN)
+    return tasks // _TASKS_PER_WORKER[start_method()]
 
 
 def worker_options(workers: int) -> dict[str, Any]:
     """Return the keywords that give a DataLoader so many workers."""
-    context: BaseContext = multiprocessing.get_context("fork") if _forks() else _ScriptlessContext()
+    context = "fork" if start_method() == "fork" else _ScriptlessContext()
     return {
         "num_workers": workers,
         "multiprocessing_context": context if workers else None,

@@ -31,7 +31,7 @@ class Answers(NamedTuple):
             rivals = ((logits > own) | ((logits == own) & earlier)).sum(dim=1)
             largest, choices = logits.max(dim=1)
             parts.append((rivals, choices, (largest - logits.logsumexp(dim=1)).exp()))
-        return cls(*(torch.cat(part).cpu() for part in zip(*parts, strict=True)))
+        return cls(*(features.joined(torch.cat(part)) for part in zip(*parts, strict=True)))
 
     def top(self) -> dict[str, Tensor]:
         """Which images count for `top1` and for `top5`."""
@@ -51,7 +51,7 @@ class Answers(NamedTuple):
 def hits_of(head: LinearHead, features: Features) -> Tensor:
     """Whether the head's first choice is right, for each image: bool [N] on the CPU."""
     hits = [logits.argmax(dim=1) == labels for logits, labels in head.over(features)]
-    return torch.cat(hits).cpu()
+    return features.joined(torch.cat(hits))
 
 
 def with_interval(

@@ -51,12 +51,10 @@ def fill_in(
         )
         keys = hashes[batch.rows][places[:, 0]] + places[:, 1]
         order = uniform(keys, 1)[:, 0].argsort().split(_WINDOWS_AT_ONCE)  # so that examples vary
-        for ids, own in (
-            (windows[part].to(encoder.device), keys[part]) for part in order if len(part)
-        ):
+        for ids, own in ((windows[part], keys[part]) for part in order if len(part)):
             with evaluating(cast(nn.Module, method)):
-                shown, chosen = method.blank(ids, own.to(encoder.device))
-                logits, truth = method.guess(shown, chosen).float(), ids[chosen].long()
+                shown, chosen = method.blank(ids, own)
+                logits, truth = method.guess(shown, chosen).float().cpu(), ids[chosen].long()
             guesses = ids.masked_scatter(chosen, logits.argmax(dim=1).to(ids.dtype))
             loss, right = F.cross_entropy(logits, truth, reduction="sum"), guesses[chosen] == truth
             sums += torch.tensor([float(loss), int(right.sum()), len(truth)], dtype=torch.float64)

@@ -1,8 +1,9 @@
 """Multinomial logistic regression on fixed features, solved to convergence."""
 
 import copy
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Self
 
 import torch
@@ -10,15 +11,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from crl_lightning.data.spill import allocate
+from crl_lightning.devices import float64_device
 from crl_lightning.evaluation.features import Features
+from crl_lightning.evaluation.lbfgs import minimize
 
 GRADIENT_TOLERANCE = 1e-5
 ROUGH_TOLERANCE = 1e-3  # enough to rank penalties, and for curves
-_MAX_ITERATIONS = 2000
 _CURVATURE_ROWS, _MOST_COUPLED_CLASSES = 4096, 1000
 _CURVATURE_FLOOR = 0.05  # as a share of the mean; a rival that is unlikely now may not stay so
 _LOSS_FLOOR = 1e-3
 _LOWEST_LOGIT = -40  # further down, probabilities are denormal, and slow a CPU to a crawl
+# Each rank's CPU makes so few products in less time than kernels take to start, or ranks to talk.
+_SMALL_PROBLEM = 2**24
 _CHUNK_ELEMENTS = {"cpu": 2**20, "cuda": 2**26}  # a CPU's chunk stays in its cache
 
 
@@ -37,7 +41,7 @@ class LinearHead(NamedTuple):
         return LinearHead(self.weight.to(device), self.bias.to(device))
 
     def over(self, features: Features) -> Iterator[tuple[Tensor, Tensor]]:
-        """The logits and the labels of `features`, in chunks, on the head's device."""
+        """The logits and the labels of this rank's `features`, in chunks, on the head's device."""
         device = self.weight.device
         for part in features.chunks(chunk_rows(device, *self.weight.shape), device):
             yield self.logits(part.values), part.labels
@@ -48,89 +52,103 @@ def chunk_rows(device: torch.device, *widths: int) -> int:
     return max(256, _CHUNK_ELEMENTS.get(device.type, _CHUNK_ELEMENTS["cuda"]) // max(widths))
 
 
+class _Subset(NamedTuple):
+    """The `size` entries of a problem, and a sample of them. Tensors cover those of this rank."""
+
+    size: int
+    own: Tensor
+    labels: Tensor
+    sample_size: int
+    sample: Tensor
+
+
 class LogisticRegression:
     """Minimises mean cross-entropy + penalty / 2 * |W|^2, with W on standardised features.
 
     L-BFGS runs in the eigenbases of the features and of the classes, scaled to even out the
     curvature. That changes the number of iterations, not the solution. Each `solve` starts from
-    the last one's answer.
+    the last one's answer. If the ranks share the features, each works on its own share
+    unless they are few.
     """
 
     def __init__(self, train: Features, classes: int, device: torch.device | None = None) -> None:
-        device, (count, width) = device or train.values.device, train.values.shape
-        self._chunk, self._device = chunk_rows(device, classes, width), device
+        count, width = len(train.rows), train.values.shape[1]
+        self._asked = device or train.values.device
+        device = float64_device(self._asked)
+        if count * width * classes <= _SMALL_PROBLEM:
+            train, device = train.whole(), torch.device("cpu")
+        self._chunk, self._device, self._train = chunk_rows(device, classes, width), device, train
 
         def chunks() -> Iterator[Tensor]:
-            return (part.values for part in train.chunks(self._chunk, device))
+            return (part.to(device) for part in train.values.split(self._chunk))
 
-        total = torch.zeros(width, dtype=torch.float64, device=device)
-        self._mean = (sum((part.double().sum(0) for part in chunks()), total) / count).float()
-        centred = (part - self._mean for part in chunks())
-        spread = (sum((part.double().square().sum(0) for part in centred), total) / count).sqrt()
+        def mean(sums: Iterable[Tensor]) -> Tensor:
+            return train.total(functools.reduce(torch.add, sums)) / count
+
+        self._mean = mean(part.double().sum(0) for part in chunks()).float()
+        spread = mean((part - self._mean).double().square().sum(0) for part in chunks()).sqrt()
         # A feature that varies by rounding alone must not be blown up into noise.
         scale = (1 / spread).where(spread > 1e-6 * self._mean.abs() + 1e-20, 0.0).float()
         standard = ((part - self._mean).mul_(scale) for part in chunks())
-        covariance = sum((part.T @ part).double() for part in standard)
-        variances, basis = (part.float() for part in torch.linalg.eigh(covariance / count))
+        covariance = mean((part.T @ part).double() for part in standard)
+        variances, basis = (train.agreed(part.float()) for part in torch.linalg.eigh(covariance))
         self._variances, self._basis = variances.clamp(min=0), scale[:, None] * basis
-        self._rotated = allocate(count, width, device)
+        self._rotated = allocate(len(train.values), width, device)
         for room, part in zip(self._rotated.split(self._chunk), chunks(), strict=True):
             room.copy_((part - self._mean) @ self._basis)
-        self._labels, self._places = train.labels.to(device), torch.arange(count)
+        self._labels = train.own.labels.to(device)
+        self._subset = self._subset_of(torch.arange(count))
         self._weight, self._bias = basis.new_zeros(classes, width), basis.new_zeros(classes)
 
     def on(self, places: Tensor) -> Self:
         """The problem of only these entries, from the last answer. They share the standardising."""
         part = copy.copy(self)
-        part._places = places.sort().values
+        part._subset = self._subset_of(places.sort().values)
         return part
+
+    def _subset_of(self, places: Tensor) -> _Subset:
+        sample = places[:: math.ceil(len(places) / _CURVATURE_ROWS)]
+        own, sampled = (self._train.own_places(each) for each in (places, sample))
+        labels, device = self._labels[own.to(self._device)], self._rotated.device
+        return _Subset(len(places), own.to(device), labels, len(sample), sampled.to(device))
 
     def solve(self, penalty: float, tolerance: float = GRADIENT_TOLERANCE) -> LinearHead:
         """The minimiser for this penalty."""
         curvatures, mixes = self._curvatures()
         of_weight = curvatures[:, None] * self._variances + penalty
         stretch = torch.cat([of_weight, curvatures[:, None]], dim=1).rsqrt()
-        start = torch.cat([self._weight, self._bias[:, None]], dim=1)
-        move = torch.zeros_like(start)
-        optimizer = torch.optim.LBFGS(
-            [move],
-            max_iter=_MAX_ITERATIONS,
-            tolerance_grad=tolerance,
-            history_size=10,
-            line_search_fn="strong_wolfe",
-        )
+        start, agreed = torch.cat([self._weight, self._bias[:, None]], dim=1), self._train.agreed
 
-        def head() -> tuple[Tensor, Tensor]:
-            both = start + (move * stretch if mixes is None else mixes @ (move * stretch))
+        def head(move: Tensor) -> tuple[Tensor, Tensor]:
+            move = move.view_as(start) * stretch
+            both = agreed(start + (move if mixes is None else mixes @ move))
             return both[:, :-1], both[:, -1]
 
-        def objective() -> Tensor:
-            weight, bias = head()
-            loss, of_weight, of_bias = self._cross_entropy(weight, bias)
+        def objective(move: Tensor) -> tuple[Tensor, Tensor]:
+            weight, bias = head(move)
+            loss, gradient = self._cross_entropy(weight, bias)
             loss += penalty / 2 * weight.double().square().sum() + _LOSS_FLOOR
-            gradient = torch.cat([of_weight + penalty * weight, of_bias[:, None]], dim=1)
-            # The logarithm has the same minimiser, and makes the tolerance a relative one.
-            move.grad = (gradient if mixes is None else mixes.T @ gradient) * stretch / loss
-            return loss.log()
+            gradient[:, :-1] += penalty * weight
+            return loss, ((gradient if mixes is None else mixes.T @ gradient) * stretch).flatten()
 
-        optimizer.step(objective)
-        self._weight, self._bias = head()
+        self._weight, self._bias = head(
+            minimize(objective, start.new_zeros(start.numel()), tolerance, agreed)
+        )
         weight = self._weight @ self._basis.T
-        return LinearHead(weight, self._bias - weight @ self._mean)
+        return LinearHead(weight, self._bias - weight @ self._mean).to(self._asked)
 
     def _curvatures(self) -> tuple[Tensor, Tensor | None]:
         """The eigenvalues and vectors of the loss's mean Hessian in the logits, on a sample.
 
         For very many classes, its diagonal and None.
         """
-        places = self._places[:: math.ceil(len(self._places) / _CURVATURE_ROWS)]
-        values = self._rotated[places.to(self._rotated.device)].to(self._device)
-        logits = F.linear(values, self._weight, self._bias).log_softmax(dim=1)
+        count, values = self._subset.sample_size, self._rotated[self._subset.sample]
+        logits = F.linear(values.to(self._device), self._weight, self._bias).log_softmax(dim=1)
         shares, mixes = logits.clamp_(min=_LOWEST_LOGIT).exp_(), None
         if len(self._bias) > _MOST_COUPLED_CLASSES:
-            curvatures = (shares * (1 - shares)).mean(dim=0)
+            curvatures = self._train.total((shares * (1 - shares)).sum(dim=0)) / count
         else:
-            hessian = shares.mean(dim=0).diag() - shares.T @ shares / len(shares)
+            hessian = self._train.total(shares.sum(dim=0).diag() - shares.T @ shares) / count
             curvatures, mixes = torch.linalg.eigh(hessian)
         curvatures = curvatures.clamp(min=0)
         return curvatures + _CURVATURE_FLOOR * curvatures.mean() + _LOSS_FLOOR / len(
@@ -138,17 +156,17 @@ class LogisticRegression:
         ), mixes
 
     def _entries(self) -> Iterator[tuple[Tensor, Tensor]]:
-        rotated, everything = self._rotated, len(self._places) == len(self._rotated)
-        if everything:
-            yield from zip(rotated.split(self._chunk), self._labels.split(self._chunk), strict=True)
+        rotated, own, size = self._rotated, self._subset.own, self._chunk
+        labels = self._subset.labels.split(size)
+        if len(own) == len(rotated):
+            yield from zip(rotated.split(size), labels, strict=True)
             return
-        buffer = rotated.new_empty(min(self._chunk, len(self._places)), rotated.shape[1])
-        for places in self._places.to(rotated.device).split(self._chunk):
-            values = torch.index_select(rotated, 0, places, out=buffer[: len(places)])
-            yield values, self._labels[places]
+        buffer = rotated.new_empty(min(size, len(own)), rotated.shape[1])
+        for places, part in zip(own.split(size), labels, strict=True):
+            yield torch.index_select(rotated, 0, places, out=buffer[: len(places)]), part
 
-    def _cross_entropy(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The mean loss and its gradients, in chunks so that N x C logits are never held."""
+    def _cross_entropy(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean loss and its gradient [C, D + 1], in chunks, so never with N x C logits."""
         loss = weight.new_zeros((), dtype=torch.float64)
         weight_gradient, bias_gradient = torch.zeros_like(weight), torch.zeros_like(bias)
         for values, labels in self._entries():
@@ -163,5 +181,6 @@ class LogisticRegression:
             residual = odds.scatter_(0, own, -rivals).mul_(total.reciprocal().float())
             weight_gradient.addmm_(residual, values)
             bias_gradient += residual.sum(dim=1)
-        count = len(self._places)
-        return loss / count, weight_gradient / count, bias_gradient / count
+        gradient = torch.cat([weight_gradient, bias_gradient[:, None]], dim=1)
+        train, count = self._train, self._subset.size
+        return train.total(loss) / count, train.total(gradient) / count

@@ -17,7 +17,7 @@ class ClassMeans:
 
     def __init__(self, train: Features, classes: int, device: torch.device | None = None) -> None:
         self.train, self.classes, self.device = train, classes, device or train.values.device
-        self.centre = train.values.mean(dim=0).to(self.device)
+        self.centre = train.total(train.values.sum(dim=0)).to(self.device) / len(train.rows)
 
     def head(self, examples: Features | None = None, by_cosine: bool = False) -> LinearHead:
         """Scores a class by the dot product with the mean of its `examples`; by default, all."""
@@ -25,6 +25,7 @@ class ClassMeans:
         sums = self.centre.new_zeros(self.classes, width)
         for part in examples.chunks(chunk_rows(self.device, width), self.device):
             sums.index_add_(0, part.labels, F.normalize(part.values - self.centre))
+        sums = examples.total(sums)
         counts = torch.bincount(examples.labels, minlength=self.classes).to(self.device)
         means = F.normalize(sums) if by_cosine else sums / counts.clamp(min=1)[:, None]
         return LinearHead(means, (-means @ self.centre).where(counts > 0, -torch.inf))

@@ -4,11 +4,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from crl_lightning.data.progress import shown_once
+from crl_lightning.distributed import gather_objects
 from crl_lightning.evaluation.features import Features
 from crl_lightning.losses.precision import has_fast_bf16
 
 KNN_NEIGHBORS, KNN_TEMPERATURE = 20, 0.07
-_QUERIES, _BLOCK = 512, 2**14
+_QUERIES, _FETCHED, _BLOCK = 512, 2**12, 2**14
 _SHORTLIST = 2.5  # times the neighbours wanted
 _FEWEST_PAIRS = 2**24  # that repay a shortlist
 _ROUNDING = 2**-8  # of one number to bf16
@@ -22,16 +24,33 @@ def knn_hits(
 
     Each votes with the weight exp(similarity / T).
     """
-    similarities, places = nearest(train, test, k, device or train.values.device)
-    weights, hits = ((similarities - 1) / KNN_TEMPERATURE).exp(), []
-    parts, classes = (
-        (weights, train.labels.cpu()[places], test.labels.cpu()),
-        train.labels.max() + 1,
-    )
-    for weight, voted, labels in zip(*(part.split(_QUERIES) for part in parts), strict=True):
-        votes = weight.new_zeros(len(labels), int(classes)).scatter_add_(1, voted, weight)
-        hits.append(votes.argmax(dim=1) == labels)
+    classes, hits = int(train.labels.max()) + 1, []
+    # Queries that other ranks hold are fetched a block at a time.
+    blocks = torch.arange(len(test.rows)).split(_BLOCK if test.held is None else _FETCHED)
+    for block in shown_once(blocks, len(blocks), "Finding the nearest neighbours"):
+        queries = (test if len(blocks) == 1 else test.select(block)).whole()
+        similarities, voted = _neighbors(train, queries, k, device or train.values.device)
+        parts = ((similarities - 1) / KNN_TEMPERATURE).exp(), voted, queries.labels
+        for weight, choice, labels in zip(*(each.split(_QUERIES) for each in parts), strict=True):
+            votes = weight.new_zeros(len(labels), classes).scatter_add_(1, choice, weight)
+            hits.append(votes.argmax(dim=1) == labels)
     return torch.cat(hits).double()
+
+
+def _neighbors(
+    train: Features, queries: Features, k: int, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """Return each query's k largest similarities and their labels. Each rank searches its share."""
+    own, found = train.own, []
+    if len(own.rows):
+        similarities, places = nearest(own, queries, k, device)
+        found.append((similarities, own.labels.cpu()[places]))
+    if train.held is None:
+        return found[0]
+    everything = (pair for of_rank in gather_objects(found) for pair in of_rank)
+    similarities, labels = (torch.cat(part, dim=1) for part in zip(*everything, strict=True))
+    similarities, order = similarities.topk(min(k, len(train.rows)))
+    return similarities, labels.gather(1, order)
 
 
 def nearest(train: Features, test: Features, k: int, device: torch.device) -> tuple[Tensor, Tensor]:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from crl_lightning.data import Corpus
+from crl_lightning.data.progress import shown_once
 from crl_lightning.data.record import Role
 from crl_lightning.data.samplers import place_in_class
 from crl_lightning.evaluation.accuracy import hits_of
@@ -20,6 +21,7 @@ DEFAULT_PENALTY = 1e-2
 PENALTIES = tuple(10 ** (-step / 2) for step in range(15))  # 1 down to 1e-7
 _LABELS_A_CLASS = tuple(digit * 10**power for power in range(7) for digit in (1, 2, 5))
 _MOST_DRAWS, _LABELS_OVER_DRAWS = 5, 5000
+_REFITTED = Role.TRAIN, Role.MONITOR
 _PRIOR = 50  # the penalty for n labels of D features is D / (50 n)
 
 
@@ -28,6 +30,12 @@ class Trial(NamedTuple):
 
     problem: LogisticRegression
     held_out: Features
+
+    def held_out_loss(self, penalty: float) -> float:
+        """Return the summed cross-entropy of the solution for this penalty."""
+        chunks = self.problem.solve(penalty, ROUGH_TOLERANCE).over(self.held_out)
+        losses = [F.cross_entropy(logits, labels, reduction="sum") for logits, labels in chunks]
+        return float(self.held_out.total(torch.stack(losses).cpu().double().sum()))
 
 
 class Fitted(NamedTuple):
@@ -41,12 +49,9 @@ class Fitted(NamedTuple):
 def choose_penalty(trials: Sequence[Trial]) -> float:
     """The penalty of least held-out cross-entropy, which is steadier than accuracy."""
     best_loss, best = math.inf, DEFAULT_PENALTY
-    for penalty in PENALTIES if trials else ():
-        loss = sum(
-            float(F.cross_entropy(logits, labels, reduction="sum"))
-            for problem, held_out in trials
-            for logits, labels in problem.solve(penalty, ROUGH_TOLERANCE).over(held_out)
-        )
+    penalties = PENALTIES if trials else ()
+    for penalty in shown_once(penalties, len(penalties), "Choosing the probe's penalty"):
+        loss = sum(trial.held_out_loss(penalty) for trial in trials)
         if loss > best_loss:
             break
         best_loss, best = loss, penalty
@@ -60,17 +65,24 @@ def deal_folds(labels: np.ndarray, units: np.ndarray, folds: int) -> np.ndarray:
     return (np.argsort(order) % folds)[unit]
 
 
+def refitted_rows(
+    corpus: Corpus, features: Features, roles: Sequence[Role] = _REFITTED
+) -> Features:
+    """Return those of `features` on which the final probe is fitted."""
+    return features.select(torch.from_numpy(np.isin(corpus.roles[features.rows.numpy()], roles)))
+
+
 def fit_probe(
     corpus: Corpus,
     features: Features,
     device: torch.device,
     penalty: float | None = None,
     folds: int | None = None,
-    refitted: Sequence[Role] = (Role.TRAIN, Role.MONITOR),
+    refitted: Sequence[Role] = _REFITTED,
 ) -> Fitted:
     """Choose the penalty on the monitoring rows or over `folds`, and fit the `refitted` rows."""
     roles = corpus.roles[features.rows.numpy()]
-    train = features.select(torch.from_numpy(np.isin(roles, refitted)))
+    train = refitted_rows(corpus, features, refitted)
     problem, rows = (
         LogisticRegression(train, len(corpus.labeled.classes), device),
         train.rows.numpy(),
@@ -99,7 +111,7 @@ def label_curve(
     The penalty follows a rule, since choosing it would take more labels.
     """
     problem, curve = LogisticRegression(train, classes, device), dict[int, list[Tensor]]()
-    for draw in range(_MOST_DRAWS):
+    for draw in shown_once(range(_MOST_DRAWS), _MOST_DRAWS, "Probing with fewer labels"):
         keys = np.random.default_rng([seed, draw]).random(len(train.labels))
         place, part = torch.from_numpy(place_in_class(train.labels.numpy(), keys)), problem
         for each in _LABELS_A_CLASS:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from crl_lightning.data.labeled import LabeledBatch
+from crl_lightning.devices import float64_device
 from crl_lightning.distributed import gather_objects
 from crl_lightning.errors import Diverged
 from crl_lightning.networks import Encoder, evaluating, to_float
@@ -52,15 +53,16 @@ def examine(
     `explained` is 1 minus the error over that of always answering with the mean target.
     """
     device, sums, pictures = method.encoder.device, [], None
+    exact = float64_device(device)
     for batch in (batch for batch in batches if len(batch.rows)):
         images, keys = to_float(batch.images.to(device)), hashes[batch.rows]
         with evaluating(cast(nn.Module, method)):
             made = method.reconstruct(images, keys.to(device))
-        targets = made.targets.flatten(1).double()
-        errors = (made.predictions.flatten(1) - targets).square().mean(dim=1)
+        targets = made.targets.flatten(1).to(exact).double()
+        errors = (made.predictions.flatten(1).to(exact) - targets).square().mean(dim=1)
         own = {"error": errors, "mean": targets, "square": targets.square()}
         if made.code is not None:
-            own["active"] = (made.code != 0).double().mean(dim=1)
+            own["active"] = (made.code != 0).to(exact).double().mean(dim=1)
         sums.append((len(images), {name: part.sum(dim=0).cpu() for name, part in own.items()}))
         if pictures is None:
             chosen = keys.argsort()[:PICTURED].to(device)  # rows in order are all of one class

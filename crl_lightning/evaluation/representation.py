@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from crl_lightning.errors import Diverged
+from crl_lightning.evaluation.features import Features
 from crl_lightning.losses import LossName
 from crl_lightning.networks import Encoder, evaluating
 
@@ -47,10 +48,18 @@ class Representation(Protocol):
 
 def embed_features(method: Representation, features: Tensor) -> Tensor:
     """`project` in eval mode and fp32, for features [..., D]. The result is on the CPU."""
-    with evaluating(cast(nn.Module, method)):
+    with (
+        evaluating(cast(nn.Module, method)),
+        torch.autocast(method.encoder.device.type, enabled=False),
+    ):
         chunks = features.flatten(0, -2).split(_CHUNK)
         parts = [method.project(chunk.to(method.encoder.device)).cpu() for chunk in chunks]
-    embeddings = torch.cat(parts).unflatten(0, features.shape[:-1])
+    return torch.cat(parts).unflatten(0, features.shape[:-1])
+
+
+def embed_all(method: Representation, features: Features) -> Tensor:
+    """Return the embeddings of all the entries of `features`. Every rank must call this."""
+    embeddings = features.joined(embed_features(method, features.values))
     if not embeddings.isfinite().all():
         raise Diverged("the embeddings are")
     return embeddings

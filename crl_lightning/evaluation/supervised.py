@@ -11,6 +11,7 @@ from crl_lightning.data.labeled import scoring_loader
 from crl_lightning.data.record import Role
 from crl_lightning.distributed import copy_from_rank_zero
 from crl_lightning.evaluation.accuracy import Answers, hits_of
+from crl_lightning.evaluation.extraction import Device
 from crl_lightning.evaluation.features import collect, encode
 from crl_lightning.evaluation.linear import LinearHead
 from crl_lightning.evaluation.probing import fit_probe
@@ -24,7 +25,6 @@ from crl_lightning.evaluation.verdict import (
     Verdict,
     paired_gain,
 )
-from crl_lightning.evaluation.watch import Device
 from crl_lightning.networks import Encoder, Form
 
 BEHIND, UNMET = "behind a linear probe", "threshold unmet"
@@ -101,7 +101,6 @@ class Exam:
             encoder, corpus.labeled, np.union1d(corpus.pretrain_rows, self.rows)
         )
         head = fit_probe(corpus, features, device.device, refitted=[Role.TRAIN]).head
-        copy_from_rank_zero(head)
         self.frozen = torch.zeros(len(corpus.labeled), dtype=torch.bool)
         self.frozen[features.rows] = hits_of(head, features)
         return head

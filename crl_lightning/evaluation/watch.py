@@ -1,12 +1,10 @@
 """A check: an encoder's health, scores and bounds on small, fixed samples."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, cast
+from functools import partial
+from typing import cast
 
 import numpy as np
-import pytorch_lightning as pl
 import torch
 from torch import Tensor, nn
 
@@ -18,8 +16,8 @@ from crl_lightning.data.record import Role
 from crl_lightning.distributed import copy_from_rank_zero
 from crl_lightning.evaluation.accuracy import Answers
 from crl_lightning.evaluation.bounds import Sample, Setting, bound_scores
+from crl_lightning.evaluation.extraction import Device
 from crl_lightning.evaluation.features import (
-    Extraction,
     Features,
     collect,
     encode,
@@ -34,6 +32,7 @@ from crl_lightning.evaluation.representation import (
     DEFAULT_NEGATIVES,
     Contrast,
     Representation,
+    embed_all,
     embed_features,
 )
 from crl_lightning.evaluation.suite import neighbor_hits
@@ -45,27 +44,6 @@ FIT_IMAGES, SCORED_IMAGES, CLASSES, HEALTH_IMAGES = 2000, 1000, 100, 1024
 _DRAWS, _WEIGHTS_PER_TENSOR = 20, 64
 _FEWEST_TUPLES, _MOST_TUPLES, _NEGATIVE_SCORES = 500, 5000, 2**21
 _JUDGED = ("probe/top1", "knn/top1", "fewshot/5")
-
-
-class Device(NamedTuple):
-    """Where an encoder runs, in which `precision`, and with how many loader processes."""
-
-    device: torch.device
-    precision: Callable[[], AbstractContextManager[Any]]
-    workers: int | None
-
-    @classmethod
-    def of(cls, trainer: pl.Trainer, workers: int | None) -> Device:
-        """That of `trainer`."""
-        return cls(trainer.strategy.root_device, trainer.precision_plugin.forward_context, workers)
-
-    def extract(self, encoder: Encoder, catalog: Catalog, rows: np.ndarray) -> Features:
-        """The features of `rows`, over all ranks. Each must call this."""
-        kind, extraction = self.device.type, Extraction(encoder, len(rows))
-        with self.precision():
-            for batch in scoring_loader(catalog, rows, encoder.form, kind, None, self.workers):
-                extraction.add(batch)
-        return extraction.features
 
 
 @dataclass
@@ -174,7 +152,7 @@ class Watch:
         check.has_labels = self.corpus.has_labels
         check.add_health(shape.scores)
         if method is not None:
-            spread = dimension_spread(embed_features(method, plain.values))
+            spread = dimension_spread(embed_all(method, plain))
             check.add_health({"embedding_spread": float(spread.mean())})
         hashes = torch.from_numpy(self.corpus.data.hashes)
         if implements(method, Filling):
@@ -187,9 +165,10 @@ class Watch:
             check.add_health(scores)
         if method is not None and (positives := self.positives):
             with self.device.precision():
-                encoded = encode_positives(encoder, positives, self._views)
+                project = partial(embed_features, method)
+                embedded = encode_positives(encoder, positives, self._views, project)
             sources = torch.from_numpy(positives.sources)
-            check.add_health(positive_scores(embed_features(method, encoded), sources))
+            check.add_health(positive_scores(embedded, sources))
             if self._views:
                 check.views = positives.feed.shown(
                     positives.render(self._views[0], self.device.device)
@@ -198,7 +177,7 @@ class Watch:
             features = self._encode(encoder, self._labeled)
             check.add_labeled(self.corpus, features, self.device.device)
             if method is not None and setting is not None and (held_out := check.monitored):
-                sample = Sample(embed_features(method, held_out.values), held_out.labels)
+                sample = Sample(embed_all(method, held_out), held_out.labels)
                 affordable = max(_FEWEST_TUPLES, _NEGATIVE_SCORES // setting.contrast.k)
                 check.scores |= bound_scores(sample, setting, tuples=min(_MOST_TUPLES, affordable))
         return check

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from crl_lightning.augment.randomness import normal
+from crl_lightning.devices import to_device
 from crl_lightning.errors import require
 from crl_lightning.evaluation.reconstruction import Reconstruction
 from crl_lightning.losses.precision import loss_space
@@ -29,7 +30,7 @@ class Autoencoder(Reconstructor):
         noise: The standard deviation of Gaussian noise on the encoder's input, from 0 to 1.
         ordered: Whether each image is restored from a random first part of its code (Rippel et
             al., 2014), which sorts the units by importance.
-        sync_batchnorm: Whether BatchNorm uses the global batch on GPUs.
+        sync_batchnorm: Whether BatchNorm uses the global batch of all processes.
     """
 
     center: Tensor
@@ -76,6 +77,10 @@ class Autoencoder(Reconstructor):
             self.scale.copy_(views.var(dim=0, correction=0).mean().sqrt().clamp(min=1e-3))
             self.get_buffer("adapted").fill_(True)
 
+    @property
+    def reads_views(self) -> bool:
+        return bool(self.noise) or super().reads_views
+
     def corrupt(self, images: Tensor, keys: Tensor) -> Tensor:
         if not self.noise:
             return images
@@ -98,11 +103,11 @@ class Autoencoder(Reconstructor):
         code = self.code(self.encoder(self.corrupt(images, keys)))
         if self.ordered:
             places = torch.arange(code.shape[1], device=code.device)
-            code = code * (places <= (keys % len(places)).to(code.device)[:, None])
+            code = code * (places <= to_device(keys % len(places), code.device)[:, None])
         return self.in_chunks(self._losses, code, images).mean()
 
     def _losses(self, code: Tensor, images: Tensor) -> Tensor:
-        errors = (self.decode(code) - images.to(code.device)).square().mean(dim=(1, 2, 3))
+        errors = (self.decode(code) - to_device(images, code.device)).square().mean(dim=(1, 2, 3))
         # The L1 norm at unit length, in [0, 1]: a plain one is evaded by shrinking the code.
         density = loss_space(code, normalize=True).sum(dim=1) / code.shape[1] ** 0.5
         return errors / self.scale**2 + self.sparsity * density

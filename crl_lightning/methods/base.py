@@ -13,6 +13,7 @@ from crl_lightning.data import Corpus, PretrainDataModule, UnlabeledDataModule
 from crl_lightning.data.inputs import Inputs
 from crl_lightning.data.pretraining import HostViews, tensor_of
 from crl_lightning.data.text.documents import Documents
+from crl_lightning.devices import to_device
 from crl_lightning.errors import require
 from crl_lightning.evaluation.representation import Contrast
 from crl_lightning.losses import LossName
@@ -20,7 +21,7 @@ from crl_lightning.methods.trainable import Trainable
 from crl_lightning.networks import Encoder, TextEncoder
 from crl_lightning.optim import OptimizerConfig
 
-_USUAL_ENCODER = {"cpu": "small_cnn", "cuda": "resnet18"}
+_USUAL_ENCODER = {"cpu": "small_cnn", "cuda": "resnet18", "mps": "resnet18"}
 
 
 class TextDefaults(NamedTuple):
@@ -128,13 +129,13 @@ class Method(Trainable):
         """
         if self._keys is None:
             return torch.randint(2**62, [views.shape[:2].numel()], device=views.device)
-        return spare_keys(self._keys.flatten().to(views.device))
+        return spare_keys(to_device(self._keys.flatten(), views.device))
 
     def loss_of(self, views: Tensor | HostViews, keys: Tensor | None) -> Tensor:
         """`compute_loss` of views that were made from these `keys`."""
         self._keys = keys
         try:
-            return self.compute_loss(tensor_of(views))
+            return self.compute_loss(tensor_of(views, self.reads_views))
         finally:
             self._keys = None
 

@@ -7,13 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from crl_lightning.data import LabeledDataModule, SupervisedDataModule
-from crl_lightning.data.labeled import LabeledBatch
+from crl_lightning.data.labeled import LabeledBatch, rows_of_this_rank
 from crl_lightning.data.pretraining import tensor_of
-from crl_lightning.data.record import Role
 from crl_lightning.data.supervised import LabeledViews
+from crl_lightning.devices import to_device
 from crl_lightning.errors import UserError, require
 from crl_lightning.evaluation.accuracy import Answers
-from crl_lightning.evaluation.features import Extraction, Features
+from crl_lightning.evaluation.extraction import Extraction
+from crl_lightning.evaluation.features import Features, encode
 from crl_lightning.evaluation.linear import LinearHead
 from crl_lightning.methods.trainable import Trainable
 from crl_lightning.networks import Encoder
@@ -55,8 +56,8 @@ class Classifier(Trainable):
 
     def compute_loss(self, batch: LabeledViews) -> Tensor:
         """The mean cross-entropy of this rank's views."""
-        logits = self(tensor_of(batch.views).flatten(0, 1))
-        labels = batch.labels.to(logits.device)
+        logits = self(tensor_of(batch.views, self.reads_views).flatten(0, 1))
+        labels = to_device(batch.labels, logits.device)
         return F.cross_entropy(logits, labels, label_smoothing=self.label_smoothing)
 
     def training_step(self, batch: Any) -> Tensor | None:
@@ -101,13 +102,13 @@ class Classifier(Trainable):
         self.classes = checkpoint["classes"]
 
     def on_test_epoch_start(self) -> None:
-        count = len(self.labeled_data.corpus.rows(Role.REPORTED))
-        self._extraction = Extraction(self.encoder, count)
+        count = rows_of_this_rank(self.trainer.test_dataloaders)
+        self._extraction = Extraction(count, self.encoder.width)
 
     def test_step(self, batch: LabeledBatch) -> None:
-        self._extraction.add(batch)
+        self._extraction.add(encode(self.encoder, batch))
 
     def on_test_epoch_end(self) -> None:
-        self.test_features = vars(self).pop("_extraction").features
+        self.test_features = vars(self).pop("_extraction").finish()
         answers = Answers.of(self.linear_head(), self.test_features)
         self.log_dict(answers.shares(self.name), sync_dist=True)

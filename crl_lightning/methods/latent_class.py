@@ -32,7 +32,7 @@ class LatentClass(Method):
         hidden_dim: The head's hidden width; by default the encoder's.
         output_dim: The head's output width; null for no head.
         gather: Whether in-batch negatives come from every process.
-        sync_batchnorm: Whether BatchNorm uses the global batch on GPUs.
+        sync_batchnorm: Whether BatchNorm uses the global batch of all processes.
     """
 
     datamodule_class = LatentClassDataModule

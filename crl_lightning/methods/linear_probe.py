@@ -5,10 +5,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from crl_lightning.data.record import Role
-from crl_lightning.distributed import copy_from_rank_zero
+from crl_lightning.data.labeled import rows_of_this_rank
 from crl_lightning.errors import require
-from crl_lightning.evaluation.features import Extraction, Features
+from crl_lightning.evaluation.extraction import Extraction
+from crl_lightning.evaluation.features import Features, encode
 from crl_lightning.evaluation.linear import LinearHead
 from crl_lightning.evaluation.probing import fit_probe
 from crl_lightning.methods.classifier import Classifier
@@ -21,7 +21,7 @@ _TINY_VARIANCE = 1e-10  # BatchNorm's own would swamp an untrained encoder's sma
 class LinearProbe(Classifier):
     """With a `LabeledDataModule`, `fit` encodes each image once, solves for the head and stops.
 
-    `train_features` then holds what the head was fitted on.
+    `train_features` then holds what the head was fitted on, of which each rank has its share.
 
     Args:
         encoder: Frozen in place: no gradients, and always in eval mode.
@@ -76,26 +76,29 @@ class LinearProbe(Classifier):
 
     def on_train_start(self) -> None:
         if not self.automatic_optimization:
-            rows = self.labeled_data.corpus.rows(Role.TRAIN, Role.MONITOR, Role.VALIDATION)
-            self._extraction = Extraction(self.encoder, len(rows))
+            count = rows_of_this_rank(self.trainer.train_dataloader)
+            self._extraction = Extraction(count, self.encoder.width)
 
     def training_step(self, batch: Any) -> Tensor | None:
         if self.automatic_optimization:
             return super().training_step(batch)
-        self._extraction.add(batch)
+        self._extraction.add(encode(self.encoder, batch))
         return None
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         if self.automatic_optimization or batch_idx + 1 < self.trainer.num_training_batches:
             return
-        corpus, features = self.labeled_data.corpus, vars(self).pop("_extraction").features
+        corpus, features = self.labeled_data.corpus, vars(self).pop("_extraction").finish()
         head, penalty, self.train_features = fit_probe(
             corpus, features, self.device, self.penalty, self.folds
         )
+        self.set_solution(head, penalty)
+        self.trainer.should_stop = True
+
+    def set_solution(self, head: LinearHead, penalty: float) -> None:
+        """Take a head that was solved with this penalty. The module must have a Trainer."""
         self.head.load_state_dict(head._asdict())
         self.fitted_penalty.fill_(penalty)
-        copy_from_rank_zero([*self.head.parameters(), self.fitted_penalty])
         # Count the solution as a step, or checkpoint callbacks see nothing new to save.
         loop = self.trainer.fit_loop.epoch_loop.manual_optimization
         loop.optim_step_progress.increment_completed()
-        self.trainer.should_stop = True

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from crl_lightning.augment.config import SMALL_IMAGE_SIZE
 from crl_lightning.augment.randomness import derive_keys
+from crl_lightning.devices import to_device
 from crl_lightning.errors import UserError, require
 from crl_lightning.evaluation.reconstruction import Reconstruction
 from crl_lightning.methods.base import Method
@@ -108,7 +109,7 @@ class Masked(Reconstructor):
     def predict(self, images: Tensor, keys: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The hidden patches' places [N, H], their predictions and their pixels, [N, H, K]."""
         images = self.encoder.normalized(images)
-        order = derive_keys(keys.to(images.device), sum(self.counts)).argsort(dim=1)
+        order = derive_keys(to_device(keys, images.device), sum(self.counts)).argsort(dim=1)
         visible, hidden = order.split(self.counts, dim=1)
         predictions = self.decoder(encode_visible(self.encoder, images, visible), visible, hidden)
         return hidden, predictions, pick(to_patches(images, self.patch), hidden)

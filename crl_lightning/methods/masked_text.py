@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from crl_lightning.augment.randomness import derive_keys, uniform
+from crl_lightning.devices import to_device
 from crl_lightning.distributed import mean_over_ranks
 from crl_lightning.errors import UserError, require
 from crl_lightning.evaluation.filling import Blanks
@@ -71,11 +72,12 @@ class MaskedText(Method):
         windows = views.flatten(0, 1)
         shown, chosen = self.blank(windows, self.keys_of(views))
         # Every chosen token counts alike, on whichever rank it is.
-        count = mean_over_ranks(chosen.sum().float())
+        count = mean_over_ranks(to_device(chosen.sum().float(), self.encoder.device))
         return self.in_chunks(self._losses, windows, shown, chosen).sum() / count
 
     def _losses(self, windows: Tensor, shown: Tensor, chosen: Tensor) -> Tensor:
-        return F.cross_entropy(self.guess(shown, chosen), windows[chosen].long(), reduction="none")
+        truth = to_device(windows[chosen].long(), self.encoder.device)
+        return F.cross_entropy(self.guess(shown, chosen), truth, reduction="none")
 
     def compile_networks(self) -> None:
         """The number of chosen tokens changes at every step, which compiling does not repay."""

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from crl_lightning.data import Corpus, NeighborDataModule, PretrainDataModule
+from crl_lightning.devices import to_device
 from crl_lightning.errors import require
 from crl_lightning.evaluation.representation import Contrast
 from crl_lightning.losses import neighbor_loss
@@ -59,4 +60,5 @@ class QuickThoughts(Method):
 
     def compute_loss(self, views: Tensor) -> Tensor:
         embeddings = self.head(self.encoder(views.flatten(0, 1))).unflatten(0, views.shape[:2])
-        return neighbor_loss(embeddings, views[..., 0] != PAD, self.temperature, self.gather)
+        present = to_device(views[..., 0] != PAD, embeddings.device)
+        return neighbor_loss(embeddings, present, self.temperature, self.gather)

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
-from pytorch_lightning.utilities.seed import isolate_rng
 from torch import Tensor
 
 from crl_lightning.data import RegularizedDataModule
@@ -15,8 +14,10 @@ from crl_lightning.errors import Diverged, require
 from crl_lightning.evaluation.supervised import Standing
 from crl_lightning.methods.base import Method
 from crl_lightning.methods.fine_tune import FineTune
-from crl_lightning.networks.encoder import batch_norms, evaluating, keeping_statistics
+from crl_lightning.networks.batchnorm import batch_norms
+from crl_lightning.networks.encoder import evaluating, keeping_statistics
 from crl_lightning.optim import OptimizerConfig
+from crl_lightning.randomness import keeping_random_state, seed_torch
 
 # At zero, the method's own head would get no gradient to scale back up. fp16 needs more.
 _LEAST_WEIGHT, _LEAST_IN_FP16 = 1e-8, 1e-3
@@ -32,7 +33,7 @@ class RegularizationConfig:
         weight: Multiplies it. With a threshold, this is only the first value.
         threshold: The most that it may be on held-out images. The weight then adapts.
         rate: The weight's step for each unit of relative excess over the threshold.
-        batch_size: Unlabelled examples a step over all devices; by default 256, or less.
+        batch_size: Unlabelled examples a step over all devices; by default as for the labelled.
     """
 
     weight: float = 1.0
@@ -119,7 +120,7 @@ class Regularized(FineTune):
         if (threshold := self.regularization.threshold) is None:
             return
         if step % _STEPS_PER_GAP == 0:
-            self.gap.copy_(self.standing().held_out - self.recent[1])
+            self.gap.copy_(self._held_out_loss() - self.recent[1])
         expected, aim = losses[1] + self.gap, threshold - _MARGIN * abs(threshold)
         excess = (expected - aim) / expected.abs().clamp(min=max(abs(aim), 1e-12))
         self.weight.add_(excess, alpha=self.regularization.rate).clamp_(min=0)
@@ -128,16 +129,25 @@ class Regularized(FineTune):
         names = "train/supervised_loss", "regularization/train", "regularization/weight"
         return dict(zip(names, [*self.recent.tolist(), float(self.weight)], strict=True))
 
-    def standing(self) -> Standing:
-        """The method's loss on held-out images. Every rank must call this."""
+    def _held_out_loss(self) -> Tensor:
         live = [layer for layer in batch_norms(self.method) if layer.training]
         precision = self.trainer.precision_plugin.forward_context()
-        with keeping_statistics(self), evaluating(self), isolate_rng(False), precision:
-            torch.default_generator.manual_seed(0)
+        with (
+            keeping_statistics(self),
+            evaluating(self),
+            keeping_random_state(self.device),
+            precision,
+        ):
+            seed_torch(0)
+            seed_torch(0, self.device)
             for layer in live:  # the running statistics are those of other images
                 layer.training = True
             losses = [self.method.loss_of(*views) for views in self._data.held_out_views()]
-        loss = float(mean_over_ranks(torch.stack(losses).mean()))
+        return mean_over_ranks(torch.stack(losses).mean())
+
+    def standing(self) -> Standing:
+        """The method's loss on held-out images. Every rank must call this."""
+        loss = float(self._held_out_loss())
         if not math.isfinite(loss):
             raise Diverged("the loss on the unlabelled images is")
         return Standing(loss, float(self.weight), self.regularization.threshold)

@@ -20,7 +20,7 @@ class SimCLR(Method):
         hidden_dim: The head's hidden width; by default the encoder's.
         output_dim: The head's output width; null for no head.
         gather: Whether negatives come from every process.
-        sync_batchnorm: Whether BatchNorm uses the global batch on GPUs.
+        sync_batchnorm: Whether BatchNorm uses the global batch of all processes.
     """
 
     norm_limit = 1.0

@@ -1,6 +1,5 @@
 """What every module that trains shares: an encoder, an optimiser and synchronised BatchNorm."""
 
-import logging
 import math
 from typing import Any
 
@@ -15,7 +14,7 @@ from crl_lightning.data.record import SplitRecord
 from crl_lightning.errors import require
 from crl_lightning.files import plain
 from crl_lightning.networks import Encoder
-from crl_lightning.networks.encoder import batch_norms
+from crl_lightning.networks.batchnorm import synchronize_batch_norms
 from crl_lightning.optim import (
     REFERENCE_BATCH_SIZE,
     OptimizerConfig,
@@ -25,13 +24,12 @@ from crl_lightning.optim import (
     warmup_length,
 )
 
-log = logging.getLogger(__name__)
-
 
 class Trainable(pl.LightningModule):
     """The rate follows the global batch, and its schedule spans the Trainer's steps."""
 
     warmup_steps: int = 0
+    rounds_as_several = False  # whether even one process takes the BatchNorm that several do
 
     def __init__(
         self,
@@ -48,10 +46,28 @@ class Trainable(pl.LightningModule):
             else OptimizerConfig(**optimizer or {})
         )
         self.sync_batchnorm = sync_batchnorm
+        self._plain_norms: dict[nn.Module, type] = {}
 
     def setup(self, stage: str) -> None:
-        if stage == "fit" and self.sync_batchnorm and self.trainer.world_size > 1:
-            self._synchronize_batchnorm(self.trainer.strategy.root_device.type)
+        if (
+            stage == "fit"
+            and self.sync_batchnorm
+            and (self.trainer.world_size > 1 or self.rounds_as_several)
+        ):
+            self._plain_norms |= synchronize_batch_norms(self)
+
+    def teardown(self, stage: str) -> None:
+        while self._plain_norms:  # so that the encoder can go on training in one process
+            layer, kind = self._plain_norms.popitem()
+            layer.__class__ = kind
+
+    @property
+    def reads_views(self) -> bool:
+        """Whether the loss may compute on views that are kept on the host. See `tensor_of`.
+
+        This package's losses know where their views are.
+        """
+        return not type(self).__module__.startswith("crl_lightning.")
 
     def note_training(self, record: SplitRecord) -> None:
         """Have the encoder remember what it is trained on, so that a probe keeps the split."""
@@ -92,25 +108,6 @@ class Trainable(pl.LightningModule):
         data = getattr(self.trainer, "datamodule", None)
         return data if isinstance(data, PretrainDataModule) else None
 
-    def _synchronize_batchnorm(self, accelerator: str) -> None:
-        # Statistics taken on one rank alone leak which views belong together.
-        if accelerator == "cuda":
-            # torch's own conversion would drop the activation inside timm's BatchNorm layers.
-            from timm.layers import convert_sync_batchnorm
-
-            converted: dict[nn.Module, nn.Module] = {}  # a second conversion would drop it too
-            for owner in [module for module in self.modules() if isinstance(module, Trainable)]:
-                for name, child in owner.named_children():
-                    if not isinstance(child, Trainable):
-                        if child not in converted:
-                            converted[child] = convert_sync_batchnorm(child)
-                        setattr(owner, name, converted[child])
-        elif self.trainer.is_global_zero and any(layer.training for layer in batch_norms(self)):
-            log.warning(
-                "BatchNorm is not synchronised on CPU: each process normalises its own share of "
-                "the batch, so the result differs from one process's."
-            )
-
     def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
         config, data = self.optimizer_config, self.pretraining_data
         require(
@@ -124,11 +121,9 @@ class Trainable(pl.LightningModule):
             0 <= steps < math.inf, "The cosine schedule needs an end. Set max_epochs or max_steps."
         )
         batch_size *= self.trainer.accumulate_grad_batches
-        # A fused step would undo fp16's scaling only after the gradient was measured and clipped.
-        fused = not self.scales_loss
         dtype = torch.bfloat16 if "bf16" in self.trainer.precision else torch.float32
         scales, hidden = self.rate_scales(), hidden_weights(self.encoder)
-        optimizer = build_optimizer(self, config, batch_size, fused, scales, hidden, dtype)
+        optimizer = build_optimizer(self, config, batch_size, scales, hidden, dtype)
         scheduler = warmup_cosine(optimizer, int(steps), float(config.warmup))
         self.warmup_steps = warmup_length(int(steps), float(config.warmup))
         return {
@@ -136,8 +131,34 @@ class Trainable(pl.LightningModule):
             "lr_scheduler": {"scheduler": scheduler, "interval": "step"},
         }
 
-    def configure_gradient_clipping(self, optimizer: Optimizer, *args: Any, **options: Any) -> None:
-        super().configure_gradient_clipping(optimizer, *args, **options)
+    def optimizer_step(
+        self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None
+    ) -> None:
+        scaler = getattr(self.trainer.precision_plugin, "scaler", None)
+
+        def unscaled() -> Any:
+            # Lightning leaves this to a fused step, which comes after measuring and clipping.
+            loss = optimizer_closure()
+            if scaler is not None and loss is not None:
+                scaler.unscale_(getattr(optimizer, "optimizer", optimizer))
+            return loss
+
+        fused = getattr(optimizer, "_step_supports_amp_scaling", False)
+        super().optimizer_step(
+            epoch, batch_idx, optimizer, unscaled if fused else optimizer_closure
+        )
+
+    def configure_gradient_clipping(
+        self,
+        optimizer: Optimizer,
+        gradient_clip_val: float | None = None,
+        gradient_clip_algorithm: str | None = None,
+    ) -> None:
+        # Lightning's own clipping refuses a fused optimiser, whose gradients it takes for scaled.
+        if gradient_clip_val and gradient_clip_algorithm == "value":
+            nn.utils.clip_grad_value_(self.parameters(), gradient_clip_val)
+        elif gradient_clip_val:
+            nn.utils.clip_grad_norm_(self.parameters(), gradient_clip_val)
         if (limit := self.optimizer_config.clip_norm) is not None:
             nn.utils.clip_grad_norm_(self.parameters(), limit)
 

@@ -5,37 +5,40 @@ features' gradient, each chunk is run again and passes its share on to the weigh
 """
 
 import math
-import random
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
-from torch.utils.checkpoint import get_device_states, set_device_states
 
+from crl_lightning.devices import to_device
 from crl_lightning.errors import require
+from crl_lightning.randomness import RandomState, keeping_random_state
 
 Forward = Callable[[Tensor], Tensor]
+Select = Callable[[Tensor, Tensor], Tensor]
 _BACKWARD_TEMPORARIES = 3  # tensors of the largest size that are alive beside the saved ones
 
 
-def in_chunks(forward: Forward, module: nn.Module, images: Tensor, size: int) -> Tensor:
+def in_chunks(
+    forward: Forward, select: Select, module: nn.Module, images: Tensor, size: int
+) -> Tensor:
     """`forward`, which runs `module`, of `images` [N, ...] in equal chunks of at most `size`.
 
+    `select(images, rows)` gives a chunk's images.
     BatchNorm sees one chunk at a time, and its running statistics move once, by the chunks' mean.
     """
     weights = [weight for weight in module.parameters() if weight.requires_grad]
     # In order, a chunk's statistics would tell which other chunk holds its positives.
-    order = torch.randperm(len(images)).to(images.device)
+    order = torch.randperm(len(images))
     chunks = order.tensor_split(math.ceil(len(images) / size))
-    features = _Chunks.apply(_Passes(forward, module, images), chunks, images, *weights)
-    return features[order.argsort().to(features.device)]
+    features = _Chunks.apply(_Passes(forward, select, module, images), chunks, images, *weights)
+    return features[to_device(order.argsort(), features.device)]
 
 
-def activation_bytes(forward: Forward, image: Tensor) -> float:
+def activation_bytes(forward: Forward, image: Tensor, device: torch.device) -> float:
     """The memory that training needs for each image like `image`. It runs `forward` twice."""
 
     def saved_sizes(count: int) -> list[int]:
@@ -48,28 +51,11 @@ def activation_bytes(forward: Forward, image: Tensor) -> float:
             forward(torch.stack([image] * count))
         return [tensor.untyped_storage().nbytes() for tensor in saved.values()]
 
-    streams = _Streams(image)
-    with torch.compiler.set_stance("force_eager"):
+    with keeping_random_state(device), torch.compiler.set_stance("force_eager"):
         few, more = saved_sizes(2), saved_sizes(3)
-    streams.restore()
     # Weights are saved too, but their sizes do not grow with the batch.
     growing = Counter(more) - Counter(few)
     return sum(more) - sum(few) + _BACKWARD_TEMPORARIES * max(growing, default=0) / 3
-
-
-class _Streams:
-    """The global random streams as they are now, with that of the device of `tensor`."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.kind, self.device = tensor.device.type, get_device_states(tensor)
-        self.torch, self.numpy = torch.get_rng_state(), np.random.get_state()
-        self.python = random.getstate()
-
-    def restore(self) -> None:
-        set_device_states(*self.device, device_type=self.kind)
-        torch.set_rng_state(self.torch)
-        np.random.set_state(self.numpy)
-        random.setstate(self.python)
 
 
 class _Buffers:
@@ -113,17 +99,18 @@ class _Buffers:
 class _Passes:
     """Runs a module so that the pass can be repeated: from the same buffers, in one precision."""
 
-    def __init__(self, forward: Forward, module: nn.Module, images: Tensor) -> None:
+    def __init__(self, forward: Forward, select: Select, module: nn.Module, images: Tensor) -> None:
+        self.select = select
         self.forward, self.images, self.buffers = forward, images.detach(), _Buffers(module)
         self.start, self.of_images = self.buffers.copies(), images.requires_grad
-        self.resident = next(iter([*module.parameters(), *module.buffers()]))
-        kind = self.resident.device.type
+        self.device = next(iter([*module.parameters(), *module.buffers()])).device
+        kind = self.device.type
         self.autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
 
     def __call__(self, chunk: Tensor) -> tuple[Tensor, Tensor]:
         """The chunk's images and features."""
         self.buffers.set(self.start)
-        inputs = self.images[chunk].requires_grad_(self.of_images)
+        inputs = self.select(self.images, chunk).requires_grad_(self.of_images)
         # Even the first pass records a graph: without one, other kernels could draw other masks.
         with torch.enable_grad(), torch.autocast(*self.autocast, cache_enabled=False):
             return inputs, self.forward(inputs)
@@ -141,7 +128,7 @@ class _Chunks(torch.autograd.Function):
         features, moved = [], torch.zeros_like(start)
         for chunk in chunks:
             ctx.last = None  # only the last chunk's activations are kept, which spares it a pass
-            ctx.streams.append(_Streams(passes.resident))
+            ctx.streams.append(RandomState(passes.device))
             ctx.last = passes(chunk)
             features.append(ctx.last[1].detach().clone())
             now = passes.buffers.flat()
@@ -154,7 +141,7 @@ class _Chunks(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         passes: _Passes = ctx.passes
-        streams, buffers = _Streams(passes.resident), passes.buffers.copies()
+        streams, buffers = RandomState(passes.device), passes.buffers.copies()
         of_images = torch.zeros_like(passes.images) if passes.of_images else None
         totals: list[Tensor | None] = [None] * len(ctx.weights)
         shares = gradient.split([len(chunk) for chunk in ctx.chunks])
@@ -164,7 +151,7 @@ class _Chunks(torch.autograd.Function):
             (inputs, features), ctx.last = ctx.last or passes(chunk), None
             parts = _gradients(features, [*ctx.weights, *[inputs] * passes.of_images], share)
             if of_images is not None:
-                of_images[chunk] = parts[-1]
+                of_images[to_device(chunk, of_images.device)] = parts[-1].to(of_images.device)
             totals = list(map(_add, totals, parts, strict=False))
             del inputs, features, parts  # before the next chunk needs the room
         streams.restore()

@@ -9,7 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from crl_lightning.devices import to_device
 from crl_lightning.errors import UserError, brief, require
+from crl_lightning.networks.batchnorm import batch_norms
 from crl_lightning.networks.chunks import activation_bytes, in_chunks
 
 if TYPE_CHECKING:
@@ -27,13 +29,6 @@ def to_float(images: Tensor) -> Tensor:
 def to_uint8(images: Tensor) -> Tensor:
     """The inverse of `to_float`: [..., 3, H, W] in [0, 1] -> uint8 [..., H, W, 3]."""
     return (images * 255).round().byte().movedim(-3, -1)
-
-
-def batch_norms(module: nn.Module) -> list[nn.Module]:
-    """Its BatchNorm layers, of every kind."""
-    return [
-        layer for layer in module.modules() if isinstance(layer, nn.modules.batchnorm._BatchNorm)
-    ]
 
 
 @contextmanager
@@ -93,17 +88,17 @@ class Encoder(nn.Module):
     ) -> None:
         super().__init__()
         self.form = self.image_size = int(image_size)
-        self._layout = torch.channels_last if channels_last else torch.contiguous_format
+        self._channels_last = channels_last  # torch's own constants do not always unpickle
         self.backbone = backbone.cpu()
         if channels_last:
-            backbone.to(memory_format=self._layout)
+            backbone.to(memory_format=torch.channels_last)
         self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).view(3, 1, 1))
         self.register_buffer("std", torch.tensor(std, dtype=torch.float32).view(3, 1, 1))
         self.width = self.test_output().shape[1]
 
     def forward(self, images: Tensor) -> Tensor:
         if self.chunk_size and len(images) > self.chunk_size and torch.is_grad_enabled():
-            return in_chunks(self._features, self, images, self.chunk_size)
+            return in_chunks(self._features, self.select, self, images, self.chunk_size)
         if self.chunk_size and not self.training:
             return torch.cat([self._features(chunk) for chunk in images.split(self.chunk_size)])
         return self._features(images)
@@ -119,7 +114,7 @@ class Encoder(nn.Module):
 
     def prepared(self, inputs: Tensor) -> Tensor:
         """A batch as it is stored -> what `forward` takes."""
-        return to_float(inputs)
+        return to_float(to_device(inputs, self.device))
 
     def samples(self, count: int) -> Tensor:
         """Fixed inputs with both coarse and fine detail."""
@@ -145,8 +140,19 @@ class Encoder(nn.Module):
 
     def normalized(self, images: Tensor) -> Tensor:
         """The backbone's input, on its device."""
-        normalized = (images.to(self.mean.device) - self.mean).div_(self.std)
-        return normalized.contiguous(memory_format=self._layout)
+        normalized = (to_device(images, self.device) - self.mean).div_(self.std)
+        layout = torch.channels_last if self._channels_last else torch.contiguous_format
+        return normalized.contiguous(memory_format=layout)
+
+    def select(self, images: Tensor, rows: Tensor) -> Tensor:
+        """Return the `rows` of a batch, for one chunk. `rows` are on the host."""
+        if images.device == self.device or images.requires_grad or not images.is_pinned():
+            return images[to_device(rows, images.device)]
+        # The GPU may still be writing these views, so the host must not read them.
+        chosen = images.new_empty(len(rows), *images.shape[1:], device=self.device)
+        for place, row in zip(chosen, rows.tolist(), strict=True):
+            place.copy_(images[row], non_blocking=True)
+        return chosen
 
     def _features(self, images: Tensor) -> Tensor:
         return self.backbone(self.normalized(images))
@@ -154,7 +160,7 @@ class Encoder(nn.Module):
     def activation_bytes(self, side: int | None = None) -> float:
         """An estimate of the memory that training needs for each view, in the current autocast."""
         largest = self.largest_input() if side is None else self.mean.expand(3, side, side)
-        return activation_bytes(copy.deepcopy(self)._features, largest)
+        return activation_bytes(copy.deepcopy(self)._features, largest, self.device)
 
     def compile(self, *args: Any, **options: Any) -> None:
         """Compile the backbone in place, which keeps the weights' names, and serves any chunk."""

@@ -52,7 +52,7 @@ def weights_digest(module: nn.Module) -> str:
     """A hash of a module's kinds of layer and its numbers."""
     digest = hashlib.sha256(str([type(layer).__name__ for layer in module.modules()]).encode())
     for tensor in (*module.parameters(), *module.buffers()):
-        digest.update(tensor.detach().double().numpy().tobytes())
+        digest.update(tensor.detach().cpu().double().numpy().tobytes())
     return digest.hexdigest()
 
 

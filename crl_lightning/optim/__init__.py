@@ -13,6 +13,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from crl_lightning.errors import require
 from crl_lightning.optim.lars import LARS
 from crl_lightning.optim.muon import Muon
+from crl_lightning.optim.sgd import SGD
 
 OptimizerName = Literal["adamw", "muon", "sgd", "lars"]
 REFERENCE_BATCH_SIZE = 256
@@ -94,7 +95,6 @@ def build_optimizer(
     module: nn.Module,
     config: OptimizerConfig,
     batch_size: int,
-    fused: bool = True,
     scales: Mapping[nn.Parameter, float] | None = None,
     hidden: Set[Tensor] = frozenset(),
     dtype: torch.dtype = torch.float32,
@@ -130,8 +130,15 @@ def build_optimizer(
     if config.name == "lars":
         return LARS(groups, rate, momentum, trust=float(config.trust), clip_trust=config.clip_trust)
     if config.name == "sgd":
-        return torch.optim.SGD(groups, rate, momentum)
-    return torch.optim.AdamW(groups, rate, betas=(momentum, 0.999), fused=fused or None)
+        return SGD(groups, rate, momentum)
+    optimizer = torch.optim.AdamW(groups, rate, betas=(momentum, 0.999), fused=True)
+    optimizer.register_load_state_dict_pre_hook(_stay_fused)
+    return optimizer
+
+
+def _stay_fused(optimizer: Optimizer, state: dict[str, Any]) -> None:
+    """Earlier releases stored fp16 runs as not fused, and loading would take that over."""
+    state["param_groups"] = [group | {"fused": True} for group in state["param_groups"]]
 
 
 def warmup_length(total_steps: int, warmup: float) -> int:

@@ -6,16 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from crl_lightning.optim.grouped import GroupedOptimizer
+from crl_lightning.optim.sgd import SGD
 
 
-class LARS(GroupedOptimizer):
+class LARS(SGD):
     """SGD with momentum and layer-wise adaptive rates (You et al., 2017).
 
     With u = gradient + weight_decay * w, a step follows u * r, where r = trust * |w| / |u|. Where
     either norm is zero, or the group's `adaptive` is false, it follows u itself. With `clip_trust`
     r is min(r / lr, 1), so that a layer's rate is the smaller of its own and the global one.
     """
+
+    velocity_name = "velocity"
 
     def __init__(
         self,
@@ -26,8 +28,7 @@ class LARS(GroupedOptimizer):
         trust: float = 0.001,
         clip_trust: bool = False,
     ) -> None:
-        defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay, "trust": trust}
-        super().__init__(params, {**defaults, "adaptive": True})
+        super().__init__(params, lr, momentum, weight_decay, trust=trust, adaptive=True)
         self.clip_trust = clip_trust
 
     def update(self, weights: list[Tensor], gradients: list[Tensor], group: dict[str, Any]) -> None:
@@ -41,7 +42,4 @@ class LARS(GroupedOptimizer):
                 ratios = (ratios / group["lr"]).clamp(max=1)
             ratios = ratios.where((of_weights > 0) & (of_updates > 0), 1.0)
             torch._foreach_mul_(updates, ratios.unbind())
-        velocities = self.kept("velocity", weights)
-        torch._foreach_mul_(velocities, group["momentum"])
-        torch._foreach_add_(velocities, updates)
-        torch._foreach_sub_(weights, velocities, alpha=group["lr"])
+        self.descend(weights, updates, group, decay=0.0)

@@ -51,16 +51,22 @@ class Muon(GroupedOptimizer):
 
     def _muon(self, weights: list[Tensor], gradients: list[Tensor], group: dict[str, Any]) -> None:
         averages, rate = self.kept("exp_avg", weights), group["lr"]
+        taken: Any = 1.0
+        if (overflow := self.overflow) is not None:  # then the averages stay, and the step is zero
+            taken, finite = 1 - overflow, overflow == 0
+            gradients = [
+                new.where(finite, old) for new, old in zip(gradients, averages, strict=True)
+            ]
         torch._foreach_lerp_(averages, gradients, 1 - group["momentum"])
         directions = torch._foreach_lerp(gradients, averages, group["momentum"])
-        torch._foreach_mul_(weights, 1 - rate * group["weight_decay"])
+        torch._foreach_mul_(weights, 1 - rate * group["weight_decay"] * taken)
         alike = defaultdict[torch.Size, list[tuple[Tensor, Tensor]]](list)
         for weight, direction in zip(weights, directions, strict=True):
             # The order of the columns does not matter, and this one is a channels-last weight's.
             alike[weight.shape].append((weight.movedim(1, -1), direction.movedim(1, -1)))
         for pairs in alike.values():
             stacked = torch.stack([direction for _, direction in pairs]).to(self.dtype)
-            steps = orthogonalize(stacked.flatten(2))
+            steps = orthogonalize(stacked.flatten(2)) * taken
             gain = max(1, steps.shape[1] / steps.shape[2]) ** 0.5
             for (weight, _), step in zip(pairs, steps.reshape(stacked.shape), strict=True):
                 weight.sub_(step, alpha=rate * gain)
@@ -76,6 +82,7 @@ class Muon(GroupedOptimizer):
             [],
             self.kept("step", weights),
             fused=True,
+            found_inf=self.overflow,
             amsgrad=False,
             beta1=group["momentum"],
             beta2=0.999,

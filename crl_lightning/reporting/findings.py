@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from crl_lightning.distributed import rank
 from crl_lightning.evaluation.accuracy import Answers
 from crl_lightning.evaluation.linear import LinearHead
 from crl_lightning.evaluation.suite import Reported
@@ -54,8 +55,10 @@ class Findings:
         self._found["untrained"] = _shape(check)
 
     def note_answers(self, reported: Reported, head: LinearHead) -> None:
-        """Record where `head` goes wrong on the reported split."""
+        """Record where `head` goes wrong on the reported split. Every rank must call this."""
         answers = Answers.of(head, reported.features)
+        if rank():
+            return
         self._found["mistakes"] = record_mistakes(self.folder, reported, answers, self._gallery)
         write_text(self.folder / FINDINGS, json.dumps(self._found))
 

@@ -2,8 +2,10 @@
 
 import logging
 import os
+import shlex
+import signal
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import chdir, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -16,6 +18,7 @@ from crl_lightning.evaluation.watch import Check
 from crl_lightning.networks.backbones import is_class_path
 from crl_lightning.networks.encoder import to_uint8
 from crl_lightning.networks.text.models import PREFIX as HUGGING_FACE
+from crl_lightning.signals import Stopped
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +37,9 @@ _PRIVATE: dict[str, Any] = {
     "x_disable_meta": True,  # the command line, working directory and program path
     "x_save_requirements": False,
     "host": "anonymous",
+    "program": "crl",
+    "program_abspath": "crl",
+    "program_relpath": "crl",
 }
 
 
@@ -136,7 +142,8 @@ def wandb_logger(
     `on_finish` hears the last step that W&B was given, and whether it has every row.
     """
     wandb, config = import_wandb(), config or WandbConfig()
-    folder.mkdir(parents=True, exist_ok=True)
+    folder = folder.absolute()
+    (folder / "wandb").mkdir(parents=True, exist_ok=True)
     defaults = wandb.setup().settings
     limits = {k: v for k, v in _LIMITS.items() if f"WANDB_{k.upper()}" not in os.environ}
 
@@ -145,7 +152,7 @@ def wandb_logger(
             return wandb.init(
                 dir=folder,
                 id=run_id,
-                resume="allow" if run_id and mode == "online" else None,
+                resume="allow" if run_id and mode != "disabled" else None,
                 project=config.project or defaults.project or PROJECT,
                 entity=config.entity,
                 name=config.name,
@@ -170,20 +177,27 @@ def wandb_logger(
                 wandb.setup().assert_service().inform_finish(run_id)
             return start(lesser)
 
-    run = start(choose_mode(config.mode))
+    mode = choose_mode(config.mode)
+    with chdir(folder / "wandb"):  # W&B sends any config-defaults.yaml in the working directory
+        run = start(mode)
     run.define_metric(STEP)
     run.define_metric("*", step_metric=STEP)
-    logger, place, status = _Logger(experiment=run, save_dir=folder), Path(run.dir).parent, 1
+    logger, status = _Logger(experiment=run, save_dir=folder), 1
     try:
         yield logger
         status = 0
+    except Stopped as stop:
+        status = 128 + stop.number
+        if stop.number != signal.SIGINT:
+            with suppress(Exception):  # finishing will say if W&B has failed
+                run.mark_preempting()  # which has a sweep queue the run again
+        raise
     finally:
         try:
             run.finish(exit_code=status)
         except Exception as error:
-            log.warning(
-                "W&B may lack rows (%s). Upload them with: wandb sync %s", brief(error), place
-            )
+            upload = _upload_command(folder)
+            log.warning("W&B may lack rows (%s). Upload them with: %s", brief(error), upload)
             logger.broken = True
         if on_finish and logger.step is not None:
             with suppress(OSError):  # a full disk, which is reported already
@@ -213,6 +227,10 @@ def describe(logger: WandbLogger) -> str:
     run = logger.experiment
     if run.disabled:
         return "off"
-    return (
-        f"offline; upload with: wandb sync {Path(run.dir).parent}" if run.offline else str(run.url)
-    )
+    upload = _upload_command(Path(str(logger.save_dir)))
+    return f"offline; upload with: {upload}" if run.offline else str(run.url)
+
+
+def _upload_command(folder: Path) -> str:
+    """Return the command that uploads every segment of a run: each start of it makes one."""
+    return f"wandb sync --include-online {shlex.quote(str(folder / 'wandb'))}/*run-*"

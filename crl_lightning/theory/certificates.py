@@ -96,6 +96,14 @@ def certify_top1(
     return Certificate(upper, float(weights @ errors), n_eff, 1 - float(shares.max()))
 
 
+def shortened(embeddings: Tensor, norm_limit: float | None) -> Tensor:
+    """Return the rows in float64 on the CPU, with those longer than `norm_limit` cut to it."""
+    rows = embeddings.detach().cpu().double()
+    if norm_limit is None:
+        return rows
+    return rows * (norm_limit / rows.norm(dim=1, keepdim=True)).clamp(max=1)
+
+
 def certify_means(
     fit: tuple[Tensor, Tensor],
     held_out: tuple[Tensor, Tensor],
@@ -117,10 +125,7 @@ def certify_means(
     require(norm_limit is None or 0 < norm_limit < math.inf, "The norm limit must be positive.")
 
     def scaled(embeddings: Tensor) -> Tensor:
-        rows = embeddings.detach().cpu().double()
-        if norm_limit is not None:
-            rows = rows * (norm_limit / rows.norm(dim=1, keepdim=True)).clamp(max=1)
-        return rows / math.sqrt(temperature)
+        return shortened(embeddings, norm_limit) / math.sqrt(temperature)
 
     classes, labels, counts = held_out[1].cpu().unique(return_inverse=True, return_counts=True)
     require(len(classes) > 1, "A certificate needs at least two held-out classes.")

@@ -43,9 +43,10 @@ class TrainerConfig:
     """The hardware. Settings left at null are chosen from the machine and the job.
 
     Args:
-        accelerator: The kind of device.
+        accelerator: The kind of device; by default a GPU if there is one. mps is Apple's.
         num_nodes: Machines, each started by torchrun or Slurm.
-        precision: By default bf16 where the hardware makes it faster, and otherwise fp32.
+        precision: By default bf16 where the hardware makes it faster, fp16 on GPUs that have only
+            that, and otherwise fp32.
         compile: Whether to compile the encoder and the views; by default only for long runs.
         workers: Loader processes for each rank.
         progress: Whether to show progress.
@@ -55,7 +56,7 @@ class TrainerConfig:
         chunk_size: The most views that a process encodes at once; by default all that fit.
     """
 
-    accelerator: Literal["cpu", "cuda"] | None = None
+    accelerator: Literal["cpu", "cuda", "mps"] | None = None
     num_nodes: int | None = None
     precision: Precision | None = None
     compile: bool | None = None
@@ -128,7 +129,8 @@ class PretrainConfig:
         stem: A ResNet's first layers; by default small up to 64 pixels.
         image_size: The side of the views; by default the images' own, up to 64 on a CPU and 224
             on a GPU, or that of a pretrained or fixed-size encoder.
-        batch_size: Examples a step over all devices; by default 256, or less for small data.
+        batch_size: Examples a step over all devices; by default 256 for each GPU, or less for small
+            data.
         epochs: Passes over the data; 0 saves the untrained encoder.
         max_steps: Stop after this many steps, if that comes first.
         devices: Processes on each node; by default every GPU, or one on a CPU.
@@ -202,8 +204,8 @@ class SupervisedConfig(FromRunConfig):
 
     Args:
         data: Labelled images; by default those that the run was scored on.
-        batch_size: In training, images a step over all devices; by default 256, or less for small
-            data. For a solved probe, images a forward pass on each device.
+        batch_size: In training, images a step over all devices; by default 256 for each GPU, or
+            less for small data. For a solved probe, images a forward pass on each device.
         encoder: In place of a run: a torchvision model, timm:NAME, small_cnn or a class path. A tag
             adds weights, as in timm:resnet18.a1_in1k.
         weights: A state dict for that encoder, as a .safetensors, .pt or .pth file.

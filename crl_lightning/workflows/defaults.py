@@ -6,13 +6,14 @@ from typing import cast
 
 from crl_lightning.augment.pipeline import UserPipeline
 from crl_lightning.data import Corpus
+from crl_lightning.data.batch_size import default_batch_size
 from crl_lightning.data.catalog import source_name
-from crl_lightning.data.images import Images
 from crl_lightning.files import plain
 from crl_lightning.methods import method_class
 from crl_lightning.networks import default_stem
 from crl_lightning.networks.backbones import is_class_path, is_pretrained
-from crl_lightning.networks.encoder import Encoder, batch_norms
+from crl_lightning.networks.batchnorm import batch_norms
+from crl_lightning.networks.encoder import Encoder
 from crl_lightning.optim import OptimizerConfig
 from crl_lightning.workflows.config import Precision, PretrainConfig
 from crl_lightning.workflows.hardware import Hardware
@@ -34,7 +35,10 @@ def default_recipe(
     own = asked.optimizer.name, asked.optimizer.lr, asked.optimizer.weight_decay
     if own != (None, None, None) or usual.method["name"] != "simclr" or usual.image_size is None:
         return {}
-    by_steps = usual.max_steps and usual.max_steps * (usual.batch_size or Images.largest_batch)
+    batch = usual.batch_size or default_batch_size(
+        images, hardware.ranks, accelerator=hardware.accelerator
+    )
+    by_steps = usual.max_steps and usual.max_steps * batch
     by_epochs = usual.epochs and usual.epochs * images
     examples = min(limit for limit in (by_steps, by_epochs) if limit is not None)
     standard_views = usual.views.enabled and usual.views.albumentations is None

@@ -26,9 +26,11 @@ from crl_lightning.evaluation.representation import DEFAULT_NEGATIVES, Contrast
 from crl_lightning.evaluation.verdict import verdict_alone
 from crl_lightning.evaluation.watch import method_setting
 from crl_lightning.reporting.findings import Findings
+from crl_lightning.workflows.caller import keeping_global_state
+from crl_lightning.workflows.cluster import global_rank
 from crl_lightning.workflows.config import DiagnoseConfig
 from crl_lightning.workflows.folder import choose_folder, hold
-from crl_lightning.workflows.hardware import Hardware, global_rank
+from crl_lightning.workflows.hardware import Hardware
 from crl_lightning.workflows.launch import command, launch
 from crl_lightning.workflows.output import (
     announce,
@@ -48,6 +50,7 @@ from crl_lightning.workflows.settings import (
 )
 
 
+@keeping_global_state()
 def diagnose(
     run: str | os.PathLike[str] | None = None,
     *,
@@ -145,6 +148,7 @@ def _diagnose_run(
         seed=config.seed,
         batch_size=config.batch_size,
         workers=config.trainer.workers,
+        progress=config.trainer.progress,
     )
     with hold(config) as folder:
         announce({"run": config.run, "labels": describe_labels(corpus), "hardware": hardware})

@@ -14,8 +14,10 @@ from crl_lightning.data.parallel import SHARED_MEMORY, decoding_workers, shared_
 from crl_lightning.distributed import gather_objects
 from crl_lightning.errors import UserError
 from crl_lightning.files import plain, write_text
+from crl_lightning.workflows.caller import keeping_global_state
+from crl_lightning.workflows.cluster import launcher_environment
 from crl_lightning.workflows.config import DoctorConfig
-from crl_lightning.workflows.hardware import Hardware, launcher_environment
+from crl_lightning.workflows.hardware import Hardware
 from crl_lightning.workflows.launch import command, launch
 from crl_lightning.workflows.output import announce
 from crl_lightning.workflows.rehearsal import Finding, rehearse
@@ -37,6 +39,7 @@ class Checkup:
         return all(each.passed is not False for found in self.findings.values() for each in found)
 
 
+@keeping_global_state()
 def doctor(config: DoctorConfig | str | os.PathLike[str] | None = None, **settings: Any) -> Checkup:
     """Check that several processes compute the gradient of one, and that nothing else is amiss.
 
@@ -61,7 +64,7 @@ def doctor(config: DoctorConfig | str | os.PathLike[str] | None = None, **settin
 
 
 def _arrangements(hardware: Hardware, asked: int | None) -> list[Hardware]:
-    if hardware.ranks > 1:
+    if hardware.ranks > 1 or hardware.accelerator == "mps":
         return [hardware]
     if hardware.accelerator == "cpu":
         return [replace(hardware, devices=asked or 2)]

@@ -20,6 +20,7 @@ from crl_lightning.errors import UserError
 from crl_lightning.evaluation.features import Features
 from crl_lightning.files import atomic_write
 from crl_lightning.reporting import terminal
+from crl_lightning.workflows.caller import keeping_global_state
 from crl_lightning.workflows.config import EmbedConfig
 from crl_lightning.workflows.inference import (
     Inference,
@@ -35,6 +36,7 @@ from crl_lightning.workflows.settings import command_settings, detach_datasets, 
 _ARRAYS = {"embeddings", "paths", "rows", "labels", "classes", "split", "groups", "used_labels"}
 
 
+@keeping_global_state()
 def embed(
     run: str | os.PathLike[str] | None = None,
     *,

@@ -23,6 +23,7 @@ from crl_lightning.networks.backbones import standalone_code
 from crl_lightning.networks.onnx import onnx_runner, to_onnx
 from crl_lightning.networks.text.folder import CLASSIFIER, as_folder
 from crl_lightning.reporting import terminal
+from crl_lightning.workflows.caller import keeping_global_state
 from crl_lightning.workflows.run import Run
 
 Format = Literal["safetensors", "state_dict", "onnx", "transformers"]
@@ -53,6 +54,7 @@ def load(
     return trained, scoring_transform(trained.form)
 
 
+@keeping_global_state()
 def export(
     run: str | os.PathLike[str],
     *,
@@ -188,8 +190,7 @@ def _as_weights(
 def _constructed(lines: list[str]) -> nn.Module:
     """Run the very lines that the user will get. The run's values enter them only as literals."""
     names: dict[str, Any] = {}
-    with torch.random.fork_rng(devices=[]):
-        exec("\n".join(lines), names)
+    exec("\n".join(lines), names)
     return names["model"]
 
 

@@ -14,17 +14,19 @@ from crl_lightning.callbacks import ClassifierMonitor
 from crl_lightning.data import Corpus, RegularizedDataModule, SupervisedDataModule
 from crl_lightning.data.record import Role
 from crl_lightning.distributed import copy_from_rank_zero
+from crl_lightning.evaluation.extraction import Device
 from crl_lightning.evaluation.linear import LinearHead
 from crl_lightning.evaluation.suite import Reported
-from crl_lightning.evaluation.watch import Device
 from crl_lightning.files import plain
 from crl_lightning.methods import FineTune, RegularizationConfig, Regularized
-from crl_lightning.networks.encoder import batch_norms
+from crl_lightning.networks.batchnorm import batch_norms
 from crl_lightning.reporting.findings import Findings
+from crl_lightning.workflows.caller import keeping_global_state
+from crl_lightning.workflows.cluster import global_rank
 from crl_lightning.workflows.config import FinetuneConfig
 from crl_lightning.workflows.fitting import Fitting
 from crl_lightning.workflows.folder import choose_folder
-from crl_lightning.workflows.hardware import Hardware, global_rank
+from crl_lightning.workflows.hardware import Hardware
 from crl_lightning.workflows.launch import command, launch
 from crl_lightning.workflows.output import announce, claim, conclude
 from crl_lightning.workflows.regularization import Regularizer, describe
@@ -36,6 +38,7 @@ SCRATCH = "scratch"
 _EPOCHS, _LAYER_DECAY = 30, 0.75
 
 
+@keeping_global_state()
 def finetune(
     run: str | os.PathLike[str] | None = None,
     *,
@@ -93,7 +96,7 @@ def _finetune(
         data = start.datamodule(corpus, *supply)
         module = FineTune(encoder, classes, config.optimizer, *rates)
     else:
-        extra = Regularizer.of(start, encoder, corpus, hardware.ranks)
+        extra = Regularizer.of(start, encoder, corpus)
         corpus, stored = extra.corpus, extra.stored(stored, config)
         data = joint = cast(
             RegularizedDataModule, start.datamodule(corpus, *supply, extra.datamodule)
@@ -161,8 +164,8 @@ class _FineTuning(Fitting[FinetuneConfig, FineTune]):
         )
         head = module.linear_head()
         scores = after.classifier("finetune", head) | before.classifier("frozen", frozen_head)
+        findings.note_answers(after, head)
         if global_rank() == 0:
-            findings.note_answers(after, head)
             for name, value in self.rival.summary.items() if self.rival else ():
                 if name.startswith("finetune/"):
                     scores[name.replace("finetune", SCRATCH)] = value

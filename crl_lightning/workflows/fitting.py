@@ -5,7 +5,7 @@ import math
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import pytorch_lightning as pl
 from pytorch_lightning.loggers import Logger
@@ -25,11 +25,12 @@ from crl_lightning.data import PretrainDataModule
 from crl_lightning.distributed import gather_objects
 from crl_lightning.errors import require
 from crl_lightning.methods.trainable import Trainable
-from crl_lightning.networks.encoder import batch_norms
+from crl_lightning.networks.batchnorm import batch_norms
 from crl_lightning.reporting.speed import Setup, speed_advice
 from crl_lightning.signals import Stopped
+from crl_lightning.workflows.cluster import global_rank
 from crl_lightning.workflows.config import PretrainConfig, SupervisedConfig
-from crl_lightning.workflows.hardware import Hardware, can_compile, global_rank
+from crl_lightning.workflows.hardware import Hardware, can_compile
 from crl_lightning.workflows.output import Output, announce, write_config
 from crl_lightning.workflows.run import CHECKPOINT, outside_part
 from crl_lightning.workflows.scoring import describe_labels
@@ -55,13 +56,10 @@ class Fitting[C: PretrainConfig | SupervisedConfig, M: Trainable]:
         self.steps = min(limit for limit in (by_epochs, config.max_steps) if limit is not None)
         views = self.steps * data.views_per_step
         data.keep(self.steps - (self.output.resume_step or 0), self.hardware.devices)
-        accelerator, asked = self.hardware.accelerator, config.trainer.compile
-        wanted = self.hardware.repays_compiling(views, data.feed.volume) if asked is None else asked
-        self.compiled = wanted and can_compile(accelerator)
-        if asked and not self.compiled:
-            log.warning(
-                "torch.compile does not work here (is there a C++ compiler?); going on without."
-            )
+        asked = config.trainer.compile
+        self.compiled = (
+            self.hardware.repays_compiling(views, data.feed.volume) if asked is None else asked
+        )
 
     @property
     def outside(self) -> str | None:
@@ -85,9 +83,6 @@ class Fitting[C: PretrainConfig | SupervisedConfig, M: Trainable]:
             "views": config.views.describe(),
             "training": f"{length} ({epochs:g} epochs), {rate}"
             + (f", resuming from step {start:,}" if start else ""),
-            "hardware": f"{self.hardware}, {'compiled' if self.compiled else 'not compiled'}, "
-            f"{data.worker_count(self.hardware.accelerator, self.hardware.ranks)} workers, "
-            f"{about['place']}",
         }
 
     def fit(
@@ -95,6 +90,7 @@ class Fitting[C: PretrainConfig | SupervisedConfig, M: Trainable]:
     ) -> tuple[int, dict[str, Any]]:
         """Train up to the last step. Returns that, and the summary's values of the training."""
         config, output = self.config, self.output
+        self._settle_compiling()
         training = TrainingLog(config.trainer.log_every_n_steps)
         checkpoint = LastCheckpoint(
             output.folder / CHECKPOINT,
@@ -122,12 +118,24 @@ class Fitting[C: PretrainConfig | SupervisedConfig, M: Trainable]:
         logged = training.summary() | monitor.latest | {"train/saving_s": checkpoint.seconds}
         return step, logged | self._times(clock.seconds())
 
+    def _settle_compiling(self) -> None:
+        """Try the compiler, and print the hardware. Only a rank may ask, as that takes its GPU."""
+        hardware, data = self.hardware, self.data
+        self.compiled = self.compiled and all(gather_objects(can_compile(hardware.accelerator)))
+        if self.config.trainer.compile and not self.compiled and global_rank() == 0:
+            log.warning(
+                "torch.compile does not work here (is there a C++ compiler?); going on without."
+            )
+        compiled = "compiled" if self.compiled else "not compiled"
+        workers = data.worker_count(hardware.accelerator, hardware.ranks)
+        announce({"hardware": f"{hardware}, {compiled}, {workers} workers, {data.feed.place}"})
+
     def _times(self, spent: dict[str, float]) -> dict[str, Any]:
         if "model" not in spent:
             return {}
         pretraining = isinstance(self.config, PretrainConfig)
         setup = Setup(
-            on_gpu=self.hardware.accelerator == "cuda",
+            on_gpu=self.hardware.accelerator != "cpu",
             compiled=self.compiled,
             chunked=self._chunked,
             decodes=self.data.feed.decodes,
@@ -149,8 +157,13 @@ class Fitting[C: PretrainConfig | SupervisedConfig, M: Trainable]:
             f"Not every node can read {checkpoint.path}. Give an --out that they share.",
         )
         require(len(set(seen)) == 1, "The nodes hold different data. Give each the same files.")
-        trainer = self.hardware.trainer(
-            unused_parameters=bool(self.outside) or self.module.encoder.has_spare_weights,
+        # torch's own BatchNorm rounds differently, which flips a few ReLUs and moves the gradient
+        # by a thousandth. Whoever gives up a GPU's speed for fp32 wants results that compare.
+        hardware = self.hardware
+        exact = hardware.accelerator == "cuda" and hardware.precision == "32-true"
+        self.module.rounds_as_several = exact
+        trainer = hardware.trainer(
+            unused_parameters=self._unused_parameters(),
             max_steps=self.steps,
             max_epochs=-1,
             callbacks=callbacks,
@@ -169,6 +182,14 @@ class Fitting[C: PretrainConfig | SupervisedConfig, M: Trainable]:
         if not self.steps:
             checkpoint.save(trainer)
         return trainer.global_step
+
+    def _unused_parameters(self) -> Literal["fixed", "varying"] | None:
+        """A library's model may have layers that no step reaches. A user's code may do anything."""
+        parts = [each for each in self.module.modules() if isinstance(each, Trainable)]
+        ours = all(type(each).__module__.startswith("crl_lightning.") for each in parts)
+        if ours and self.module.encoder.has_spare_weights:
+            return "fixed"
+        return "varying" if self.outside else None
 
     def _note_chunks(self, size: int, views: int) -> None:
         settings = self.output.stored["config"]

@@ -18,7 +18,7 @@ from crl_lightning.reporting.metrics_csv import read_rows
 from crl_lightning.reporting.mistakes import CONFUSION, PER_CLASS
 from crl_lightning.reporting.page import REPORT, is_report
 from crl_lightning.reporting.record import CONFIG, METRICS, SUMMARY
-from crl_lightning.workflows.hardware import global_rank, launcher_environment
+from crl_lightning.workflows.cluster import global_rank, launcher_environment
 from crl_lightning.workflows.inheritance import refuse_other_settings
 from crl_lightning.workflows.run import CHECKPOINT
 from crl_lightning.workflows.settings import read_settings

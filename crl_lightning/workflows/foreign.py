@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, cast
 
-import torch
 from torch import nn
 
 from crl_lightning.data.record import SplitRecord
@@ -17,6 +16,7 @@ from crl_lightning.networks import Encoder, Stem, build_encoder, default_stem
 from crl_lightning.networks.backbones import is_class_path, is_pretrained, library_model
 from crl_lightning.networks.text.models import Texts
 from crl_lightning.networks.weights import describe_names, load_weights, weights_digest
+from crl_lightning.randomness import seed_torch
 from crl_lightning.workflows.config import PretrainConfig, SupervisedConfig
 from crl_lightning.workflows.formats import upgrade_settings
 from crl_lightning.workflows.output import announce
@@ -73,7 +73,7 @@ def _built(
     seed: int,
     texts: Texts | None = None,
 ) -> Encoder:
-    torch.manual_seed(seed)
+    seed_torch(seed)
     if backbone is not None:
         return Encoder(copy.deepcopy(backbone), cast(int, size))
     return build_encoder(name, size, stem, args, texts)

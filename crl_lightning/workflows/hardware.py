@@ -3,8 +3,11 @@
 import atexit
 import ctypes
 import logging
+import math
 import os
 import platform
+import subprocess
+import sys
 import time
 import warnings
 from collections.abc import Iterator
@@ -19,40 +22,48 @@ import torch.distributed as dist
 from pytorch_lightning.plugins.environments import (
     ClusterEnvironment,
     LightningEnvironment,
-    SLURMEnvironment,
     TorchElasticEnvironment,
 )
 from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.utilities.warnings import PossibleUserWarning
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from crl_lightning.callbacks import AtomicCheckpointIO
 from crl_lightning.data.parallel import local_ranks
 from crl_lightning.errors import UserError, require
 from crl_lightning.losses.precision import has_fast_bf16
+from crl_lightning.workflows.cluster import launcher_environment
 from crl_lightning.workflows.config import Precision, TrainerConfig
 
 # Views of 32 x 32 pixels that repay compiling. A CPU pays 12 s and saves 9 microseconds a view.
-_COMPILE_AFTER_VIEWS = {"cpu": 2_000_000, "cuda": 20_000_000}
+_COMPILE_AFTER_VIEWS = {"cpu": 2_000_000, "cuda": 20_000_000, "mps": math.inf}
+_THREADS_BESIDE_A_GPU = 4
 _TIMEOUT = timedelta(minutes=30)  # Lightning's
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's malloc.h
 
 
-def launcher_environment() -> ClusterEnvironment | None:
-    """The environment of torchrun or Slurm, if this process is one of several that it started."""
-    environment: ClusterEnvironment
-    if TorchElasticEnvironment.detect():
-        environment = TorchElasticEnvironment()
-    elif int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:  # a batch script itself is one process
-        environment = SLURMEnvironment(auto_requeue=False)
+def _usual_precision(accelerator: str, in_this_process: bool) -> Precision:
+    """Return the fastest precision. A process that only supervises must not initialise CUDA."""
+    if accelerator != "cuda":
+        return "bf16-mixed" if has_fast_bf16(accelerator) else "32-true"
+    if in_this_process or torch.cuda.is_initialized():
+        major = torch.cuda.get_device_capability(0)[0]
     else:
-        return None
-    return environment if environment.world_size() > 1 else None
+        code = "import torch; print(torch.cuda.get_device_capability(0)[0])"
+        answer = subprocess.run([sys.executable, "-P", "-c", code], stdout=subprocess.PIPE)
+        require(not answer.returncode, "CUDA does not start. Use --trainer.accelerator cpu.")
+        major = int(answer.stdout.split()[-1])
+    # Tensor cores came with compute capability 7, and learnt bf16 with 8.
+    return "bf16-mixed" if major >= 8 else "16-mixed" if major == 7 else "32-true"
 
 
-def global_rank() -> int:
-    """This process's rank, known before any process group is."""
-    environment = launcher_environment()
-    return environment.global_rank() if environment else 0
+class _DDPStrategy(DDPStrategy):
+    """Builds DDP on the stream that trains. On Lightning's side stream, every rank warns."""
+
+    def _setup_model(self, model: nn.Module) -> DistributedDataParallel:
+        # Given its device, DDP would copy to it what a batch keeps on the host, and wait for that.
+        return DistributedDataParallel(model, **self._ddp_kwargs)
 
 
 @dataclass(frozen=True)
@@ -74,7 +85,14 @@ class Hardware:
     def choose(cls, devices: int | None, config: TrainerConfig) -> Hardware:
         """Fill in what the user left open."""
         gpus = torch.cuda.device_count()
-        accelerator = config.accelerator or ("cuda" if gpus else "cpu")
+        # Several processes cannot share Apple's GPU.
+        apple = (
+            torch.backends.mps.is_available()
+            and devices in (None, 1)
+            and not launcher_environment()
+        )
+        accelerator = config.accelerator or ("cuda" if gpus else "mps" if apple else "cpu")
+        gpus = int(apple) if accelerator == "mps" else gpus
         if environment := launcher_environment():
             devices = devices or local_ranks()
             nodes = config.num_nodes or max(1, environment.world_size() // devices)
@@ -94,7 +112,9 @@ class Hardware:
             f"{devices} GPU(s) were asked for and {gpus} found. "
             "Lower --devices or use --trainer.accelerator cpu.",
         )
-        precision = config.precision or ("bf16-mixed" if has_fast_bf16(accelerator) else "32-true")
+        precision = config.precision or _usual_precision(
+            accelerator, devices == 1 or bool(environment)
+        )
         return cls(accelerator, devices, nodes, precision)
 
     @property
@@ -117,9 +137,10 @@ class Hardware:
         return views * max(1, volume / 32**2) / self.ranks >= _COMPILE_AFTER_VIEWS[self.accelerator]
 
     def connect(self, environment: ClusterEnvironment) -> None:
-        """Join the process group of a launcher's ranks, as Lightning would later."""
+        """Take this rank's GPU and join the process group, as Lightning would later."""
+        gpu = torch.device("cuda", 0 if self.rehearsal else environment.local_rank())
         if self.accelerator == "cuda":
-            torch.cuda.set_device(0 if self.rehearsal else environment.local_rank())
+            torch.cuda.set_device(gpu)
         if not dist.is_initialized():
             os.environ["MASTER_ADDR"] = environment.main_address
             os.environ["MASTER_PORT"] = str(environment.main_port)
@@ -128,24 +149,29 @@ class Hardware:
                 rank=environment.global_rank(),
                 world_size=self.ranks,
                 timeout=_TIMEOUT,
+                device_id=gpu if self.backend == "nccl" else None,
             )
             atexit.register(_disconnect)
 
     def __str__(self) -> str:
         return f"{self.ranks} x {self.accelerator}, {self.precision}"
 
-    def trainer(self, unused_parameters: bool = False, **options: Any) -> pl.Trainer:
+    def trainer(
+        self, unused_parameters: Literal["fixed", "varying"] | None = None, **options: Any
+    ) -> pl.Trainer:
         """A Trainer that does nothing unasked: no logger, bar or checkpoint of its own.
 
-        `unused_parameters` allows layers that the loss never reaches, at a small cost in DDP.
+        `unused_parameters` allows layers that the loss does not reach. If they vary from step to
+        step, DDP makes the host wait in each step that leaves some out.
         """
         first = torch.device("cuda:0" if self.accelerator == "cuda" else "cpu")
         shared = [first] * self.devices if self.rehearsal else None
         alone = TorchElasticEnvironment() if self.rehearsal else LightningEnvironment()
-        ddp = DDPStrategy(
+        ddp = _DDPStrategy(
             parallel_devices=shared,
             process_group_backend=self.backend,
-            find_unused_parameters=unused_parameters,
+            find_unused_parameters=unused_parameters == "varying",
+            static_graph=unused_parameters == "fixed",
         )
         defaults: dict[str, Any] = {
             "logger": False,
@@ -208,6 +234,23 @@ def reusing_memory() -> Iterator[None]:
 
 
 @contextmanager
+def sparing_cores(accelerator: str) -> Iterator[None]:
+    """Keep torch to a few threads meanwhile if a GPU does the work, unless the user chose a number.
+
+    The host's operations are then small. Threads on every core gain nothing on those, and wait for
+    one another at length when another job shares the machine.
+    """
+    before = torch.get_num_threads()
+    if accelerator == "cuda" and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(min(before, _THREADS_BESIDE_A_GPU))
+    try:
+        yield
+    finally:
+        if torch.get_num_threads() != before:
+            torch.set_num_threads(before)
+
+
+@contextmanager
 def quiet_lightning() -> Iterator[None]:
     """Hide Lightning's advice on choices that the workflows make."""
     loggers = [logging.getLogger(name) for name in ("pytorch_lightning", "lightning_fabric")]
@@ -218,6 +261,8 @@ def quiet_lightning() -> Iterator[None]:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", PossibleUserWarning)
             warnings.filterwarnings("ignore", category=FutureWarning, module="pytorch_lightning")
+            # DDP says so of 1 x 1 convolutions in channels-last, whose two layouts are the same.
+            warnings.filterwarnings("ignore", "Grad strides do not match bucket view")
             yield
     except torch.OutOfMemoryError as error:
         raise UserError(

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pytorch_lightning as pl
+import torch
 from torch.utils.data import DataLoader
 
 from crl_lightning.data.catalog import Catalog
@@ -15,8 +16,9 @@ from crl_lightning.data.labeled import LabeledBatch, scoring_loader
 from crl_lightning.errors import require
 from crl_lightning.evaluation.features import Features, collect, encode
 from crl_lightning.networks import Encoder
+from crl_lightning.workflows.cluster import global_rank
 from crl_lightning.workflows.config import FromRunConfig
-from crl_lightning.workflows.hardware import Hardware, global_rank
+from crl_lightning.workflows.hardware import Hardware
 from crl_lightning.workflows.launch import command
 
 Sink = Callable[[Features], None]
@@ -45,6 +47,18 @@ def in_full_precision(config: FromRunConfig) -> Iterator[Hardware]:
         yield hardware
 
 
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """Compute float32 in full. By default, recent GPUs round a convolution's inputs to ten bits."""
+    backends = torch.backends
+    products, backends.cuda.matmul.fp32_precision = backends.cuda.matmul.fp32_precision, "ieee"
+    try:
+        with backends.cudnn.flags(backends.cudnn.enabled, allow_tf32=False):
+            yield
+    finally:
+        backends.cuda.matmul.fp32_precision = products
+
+
 def skipped_note(catalog: Catalog, written: int) -> str:
     """The end of a line that reports `written` rows."""
     skipped = len(catalog.inputs.items) - written
@@ -62,7 +76,10 @@ class Inference:
     writer: Callable[[], AbstractContextManager[Sink]]
 
     def __call__(self) -> None:
-        with nullcontext(lambda _: None) if global_rank() else self.writer() as sink:
+        with (
+            _without_tf32(),
+            nullcontext(lambda _: None) if global_rank() else self.writer() as sink,
+        ):
             self.hardware.trainer().predict(_Streamer(self, sink), return_predictions=False)
 
 

@@ -22,6 +22,7 @@ from crl_lightning.reporting.inspection import (
     print_inspection,
     write_inspection,
 )
+from crl_lightning.workflows.caller import keeping_global_state
 from crl_lightning.workflows.config import PretrainConfig
 from crl_lightning.workflows.hardware import Hardware
 from crl_lightning.workflows.preparation import Request
@@ -32,6 +33,7 @@ _IMAGES, _VIEWS, _SHOWN_SIZE = 8, 6, (256, 256)
 _MOST = 0.9
 
 
+@keeping_global_state()
 def inspect(
     config: PretrainConfig | str | os.PathLike[str] | None = None,
     *,

@@ -4,6 +4,7 @@ Lightning's launcher would run the caller's whole script again for each rank. He
 supervises, so the Python API works from a script, a notebook or a test.
 """
 
+import multiprocessing
 import os
 import pickle
 import signal
@@ -18,19 +19,20 @@ from pathlib import Path
 
 import cloudpickle
 import torch.distributed as dist
-from pytorch_lightning.plugins.environments import LightningEnvironment
-from pytorch_lightning.utilities.seed import isolate_rng
+from pytorch_lightning.plugins.environments import LightningEnvironment, TorchElasticEnvironment
 
 from crl_lightning import signals
 from crl_lightning.data.parallel import cores_per_rank
+from crl_lightning.data.workers import start_method
 from crl_lightning.errors import UserError, brief
 from crl_lightning.files import write_text
+from crl_lightning.workflows.cluster import launcher_environment
 from crl_lightning.workflows.config import TrainerConfig
 from crl_lightning.workflows.hardware import (
     Hardware,
-    launcher_environment,
     quiet_lightning,
     reusing_memory,
+    sparing_cores,
 )
 from crl_lightning.workflows.team import Team
 
@@ -39,14 +41,12 @@ _CLOSING_SECONDS = 60  # the same after all have saved, when W&B may still be up
 _ENDS = ["mistake", "saved", "stopped", "done"]  # the notes that ranks leave; the first one tells
 # While it imports, a rank has no use for Ctrl-C's traceback, nor for a second of collecting.
 _RANK = f"""
-import atexit, gc, signal
+import signal
+from crl_lightning.startup import importing
 if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-gc.disable()
-from {__name__} import _be_a_rank
-gc.freeze()
-atexit.register(gc.unfreeze)
-gc.enable()
+with importing(for_good=True):
+    from {__name__} import _be_a_rank
 _be_a_rank()
 """
 _teams: list[Team] = []
@@ -56,10 +56,11 @@ _teams: list[Team] = []
 def command(devices: int | None, trainer: TrainerConfig) -> Iterator[Hardware]:
     """The frame of a command that may `launch`. Enter it before any slow work."""
     hardware = Hardware.choose(devices, trainer)
+    os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # its default, of which it would warn
     try:
         with ExitStack() as stack:
-            stack.enter_context(isolate_rng(include_cuda=False))
             stack.enter_context(signals.stopping())
+            stack.enter_context(sparing_cores(hardware.accelerator))
             if environment := launcher_environment():
                 hardware.connect(environment)
                 _teams.append(Team())
@@ -83,7 +84,8 @@ def launch(job: Callable[[], None], hardware: Hardware) -> None:
         folder = Path(name)
         with (folder / "job").open("wb") as file:
             try:
-                cloudpickle.dump(job, file)  # unlike pickle, it carries classes defined in a script
+                # Unlike pickle, it carries classes defined in a script.
+                cloudpickle.dump((job, hardware), file)
             except (TypeError, pickle.PicklingError) as error:
                 raise UserError(
                     f"The data or the model cannot be sent to other processes: {brief(error)}. "
@@ -105,7 +107,7 @@ def launch(job: Callable[[], None], hardware: Hardware) -> None:
             ranks = []
             for rank in range(hardware.devices):
                 process = subprocess.Popen(
-                    [sys.executable, "-P", "-c", _RANK, name],
+                    [sys.executable, "-P", "-c", _RANK, name, start_method()],
                     env={**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)},
                     stdin=subprocess.PIPE,
                 )
@@ -156,6 +158,8 @@ def _supervise(ranks: list[subprocess.Popen[bytes]], folder: Path) -> None:
 
 def _be_a_rank() -> None:
     folder = Path(sys.argv[1])
+    # Under Python's default, a library's lock is reported as a leak when a stopped rank is ended.
+    multiprocessing.set_start_method(sys.argv[2], force=True)
 
     def exit_with_supervisor() -> None:
         os.read(0, 1)  # returns when the supervisor's end of the pipe closes, however it died
@@ -170,7 +174,8 @@ def _be_a_rank() -> None:
         try:
             with signals.stopping():
                 with (folder / "job").open("rb") as file:
-                    job = pickle.load(file)
+                    job, hardware = pickle.load(file)
+                hardware.connect(TorchElasticEnvironment())
                 _run(job)
             end("done")
             return

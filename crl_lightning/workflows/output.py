@@ -19,6 +19,7 @@ from crl_lightning.callbacks.common import log_verdict
 from crl_lightning.data import Corpus
 from crl_lightning.data.record import Role
 from crl_lightning.errors import Diverged, UserError, require
+from crl_lightning.evaluation.saved import delete_saved_scoring
 from crl_lightning.evaluation.verdict import Verdict
 from crl_lightning.files import plain, write_text
 from crl_lightning.reporting import MetricsCSV, WandbConfig, terminal, tracking
@@ -26,9 +27,9 @@ from crl_lightning.reporting.findings import Findings
 from crl_lightning.reporting.metrics_csv import read_rows
 from crl_lightning.reporting.page import REPORT, write_report
 from crl_lightning.reporting.record import CONFIG, METRICS, SUMMARY
+from crl_lightning.workflows.cluster import global_rank
 from crl_lightning.workflows.folder import hold, read_note, write_note
 from crl_lightning.workflows.formats import FORMAT_VERSION
-from crl_lightning.workflows.hardware import global_rank
 from crl_lightning.workflows.inheritance import refuse_other_settings
 from crl_lightning.workflows.recovery import is_finished, newest_whole, prepare_to_resume
 from crl_lightning.workflows.run import CHECKPOINT, Run
@@ -67,6 +68,7 @@ class Output:
         )
         with _needing_room(self.folder), wandb as logger:
             terminal.print_facts({"W&B": tracking.describe(logger)})
+            self._follow_sweep(logger.experiment)
             self._send_again(logger)
             try:
                 yield [table, logger], findings
@@ -74,6 +76,15 @@ class Output:
                 findings.add(Verdict.of_divergence(error, findings.step))
                 write_report([self.folder], self.folder / REPORT)
                 raise
+
+    def _follow_sweep(self, run: Any) -> None:
+        """Keep the id, project and entity that a sweep's agent chose, for a resume by hand."""
+        if not run.disabled and run.id != self.stored["run_id"]:
+            self.stored["run_id"] = run.id
+            place = {"project": run.project, "entity": run.entity or None}
+            self.stored["config"]["wandb"] |= place
+            write_note(self.folder, run_id=run.id)
+            write_config(self.folder, self.stored["config"])
 
     def _note_wandb(self, step: int, whole: bool) -> None:
         entries = {"wandb_step": step, "wandb_failed": None} if whole else {"wandb_failed": step}
@@ -138,6 +149,7 @@ def write_config(folder: Path, config: Any) -> None:
 def write_summary(folder: Path, summary: Mapping[str, Any]) -> None:
     """Write the final values, which marks the run as finished."""
     write_text(folder / SUMMARY, json.dumps(summary, indent=2) + "\n")
+    delete_saved_scoring(folder)
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from crl_lightning.evaluation.features import Features
 from crl_lightning.files import atomic_write
 from crl_lightning.reporting import terminal
 from crl_lightning.reporting.spreadsheet import as_text, csv_bytes
+from crl_lightning.workflows.caller import keeping_global_state
 from crl_lightning.workflows.config import PredictConfig
 from crl_lightning.workflows.inference import (
     Inference,
@@ -32,6 +33,7 @@ from crl_lightning.workflows.settings import command_settings, detach_datasets, 
 _HEADER = re.compile(rb"path,class,probability(,class_\d+,probability_\d+)*\r?\n")
 
 
+@keeping_global_state()
 def predict(
     run: str | os.PathLike[str] | None = None,
     *,

@@ -4,11 +4,11 @@ import os
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from crl_lightning.imports import OBJECT
 from crl_lightning.methods import Method
 from crl_lightning.networks.weights import weights_digest
+from crl_lightning.randomness import seed_torch
+from crl_lightning.workflows.caller import keeping_global_state
 from crl_lightning.workflows.config import PretrainConfig
 from crl_lightning.workflows.defaults import complete_optimizer
 from crl_lightning.workflows.folder import choose_folder, locked
@@ -20,6 +20,7 @@ from crl_lightning.workflows.settings import build_method, take_head
 from crl_lightning.workflows.training import Pretraining
 
 
+@keeping_global_state()
 def pretrain(config: PretrainConfig | str | os.PathLike[str] | None = None, **settings: Any) -> Run:
     """Pretrain an encoder, and score it beside the untrained one.
 
@@ -38,7 +39,7 @@ def pretrain(config: PretrainConfig | str | os.PathLike[str] | None = None, **se
         corpus = request.corpus()
         chosen = request.completed(corpus, hardware)
         chosen.out = choose_folder(chosen.out, chosen.method["name"].rpartition(".")[2])
-        torch.manual_seed(chosen.seed)
+        seed_torch(chosen.seed)
         encoder, spec = request.encoder(chosen, corpus)
         if chosen.freeze_batchnorm:
             encoder.freeze_batchnorm()
@@ -53,16 +54,15 @@ def pretrain(config: PretrainConfig | str | os.PathLike[str] | None = None, **se
             seed=chosen.seed,
             workers=chosen.trainer.workers,
             preload=chosen.trainer.cache,
+            ranks=hardware.ranks,
+            accelerator=hardware.accelerator,
         )
-        data.batch_size = chosen.batch_size = chosen.batch_size or data.usual_batch_size(
-            hardware.ranks
-        )
+        chosen.batch_size = data.batch_size
         indescribable = spec["name"].startswith(OBJECT) and not chosen.init_from
         stored: dict[str, Any] = {"encoder": spec, "ancestry": request.ancestry}
         stored["default_optimizer"] = request.default_optimizer
         stored["fingerprint"] = weights_digest(encoder) if indescribable else ""
         request.parent = None  # which frees its checkpoint
-        data.check_ranks(hardware.ranks)
         with claim("pretrain", chosen, corpus, request.earlier, **stored) as output:
             if not output.finished:
                 job = Pretraining(chosen, hardware, method, data, output)

@@ -19,10 +19,12 @@ from crl_lightning.evaluation.embeddings import OUTSIDE, Embeddings
 from crl_lightning.evaluation.verdict import verdict_alone
 from crl_lightning.files import plain
 from crl_lightning.methods import LinearProbe
+from crl_lightning.workflows.caller import keeping_global_state
+from crl_lightning.workflows.cluster import global_rank
 from crl_lightning.workflows.config import ProbeConfig
 from crl_lightning.workflows.fitting import Fitting
 from crl_lightning.workflows.folder import choose_folder, hold
-from crl_lightning.workflows.hardware import Hardware, global_rank
+from crl_lightning.workflows.hardware import Hardware
 from crl_lightning.workflows.launch import command, launch
 from crl_lightning.workflows.output import (
     Output,
@@ -39,6 +41,7 @@ from crl_lightning.workflows.starting import Start
 _EPOCHS = 90
 
 
+@keeping_global_state()
 def probe(
     run: str | os.PathLike[str] | None = None,
     *,
@@ -76,6 +79,8 @@ def probe(
             seed=chosen.seed,
             batch_size=chosen.batch_size if chosen.protocol == "solved" else None,
             workers=chosen.trainer.workers,
+            progress=chosen.trainer.progress,
+            described=f"{chosen.encoder} {chosen.stem} {chosen.encoder_args}",
         )
         trained, stored = assessment.encoders.trained, start.stored(base.checkpoint["encoder"])
         if chosen.protocol == "sgd":
@@ -99,10 +104,19 @@ def probe(
 
 def _solve(assessment: Assessment, output: Output) -> None:
     with output.recording() as (loggers, findings):
-        scores, verdict, trainer = assessment(findings)
-        assert trainer is not None
+        scores, verdict, head = assessment(findings)
+        assert head is not None
         checkpoint = LastCheckpoint(output.folder / CHECKPOINT, output.stored)
-        trainer.callbacks.append(checkpoint)  # type: ignore[attr-defined]
+        trainer, classes = (
+            assessment.hardware.trainer(callbacks=[checkpoint]),
+            output.stored["classes"],
+        )
+        module = LinearProbe(
+            assessment.encoders.trained, len(classes), assessment.penalty, assessment.folds
+        )
+        module.classes, module.trainer = classes, trainer
+        trainer.strategy.connect(module)
+        module.set_solution(head, scores["probe/penalty"])
         checkpoint.save(trainer)
         output.finish(loggers, 0, scores, {}, verdict)
 
@@ -144,8 +158,8 @@ def _probe_file(config: ProbeConfig, hardware: Hardware) -> Run:
             scores |= reported.certificates(fitted.head, OUTSIDE, config.certificate)
             check = embeddings.check()
             scores |= {k: v for k, v in check.scores.items() if k.startswith("health/")}
+            findings.note_answers(reported, fitted.head)
             if global_rank() == 0:
-                findings.note_answers(reported, fitted.head)
                 findings.add(verdict_alone(check), check)
             output.finish(loggers, 0, scores, {}, verdict_alone(check))
         return conclude(folder)

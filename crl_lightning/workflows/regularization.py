@@ -4,14 +4,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, cast
 
-import torch
-
 from crl_lightning.data import Corpus, RegularizedDataModule, load_corpus
 from crl_lightning.data.catalog import open_catalog
 from crl_lightning.data.corpus import is_same_source
 from crl_lightning.errors import require
 from crl_lightning.methods import Method
 from crl_lightning.networks import Encoder
+from crl_lightning.randomness import seed_torch
 from crl_lightning.workflows.config import FinetuneConfig, PretrainConfig
 from crl_lightning.workflows.settings import build_method, parse_settings, take_head
 from crl_lightning.workflows.starting import Start
@@ -26,15 +25,13 @@ class Regularizer(NamedTuple):
     new_head: bool
 
     @classmethod
-    def of(
-        cls, start: Start[FinetuneConfig], encoder: Encoder, labeled: Corpus, ranks: int
-    ) -> Regularizer:
+    def of(cls, start: Start[FinetuneConfig], encoder: Encoder, labeled: Corpus) -> Regularizer:
         """That of `start`, whose config then names it in full."""
         config, before = start.config, start.base.method[0]
         same = config.method.get("name", before["name"]) == before["name"]
         asked = (before if same else {}) | config.method
         config.method = parse_settings(PretrainConfig, {"method": asked}).method
-        torch.manual_seed(config.seed)
+        seed_torch(config.seed)
         method = build_method(config, encoder)
         new_head = start.earlier is None and not (same and take_head(method, start.base))
         views = start.views("unlabeled_views", encoder.image_size, {}, method.default_views)
@@ -61,7 +58,6 @@ class Regularizer(NamedTuple):
             datamodule=method.datamodule,
             unlabeled_batch_size=config.regularization.batch_size,
             unlabeled_views=views,
-            ranks=ranks,
         )
         return cls(method, corpus, build, new_head)
 

@@ -1,6 +1,8 @@
-"""Single training steps on every rank, each beside the same step of one process in float64."""
+"""Single training steps on every rank, each beside the same step of one process."""
 
 import copy
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,16 +12,19 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from crl_lightning.devices import WITHOUT_FLOAT64
 from crl_lightning.errors import UserError, brief
+from crl_lightning.evaluation.extraction import Device
 from crl_lightning.methods import SimCLR
 from crl_lightning.networks import build_encoder
 from crl_lightning.optim import OptimizerConfig
+from crl_lightning.randomness import seed_torch
 from crl_lightning.workflows.hardware import Hardware, can_compile
 
 _SIZE, _IMAGES_PER_RANK = 32, 32
 _EXACT = 1e-6
-# Rounding flips a few ReLUs, and a GPU's fp32 convolutions keep ten bits.
-_ROUNDED = {"32-true": 0.1, "16-mixed": 0.2, "bf16-mixed": 0.3}
+# In a lower precision, the limit is a multiple of what rounding does to one process on this device.
+_ROUNDING_MULTIPLE, _LOWEST_LIMIT, _HIGHEST_LIMIT = 3, 0.01, 0.3
 _LOSS_SCALE = 2.0**8  # fp16's usual first scale overflows on purpose, and that step is skipped
 
 
@@ -33,20 +38,19 @@ class Finding(NamedTuple):
 
 def rehearse(hardware: Hardware, compiling: bool | None) -> list[Finding]:
     """Every rank must call this."""
-    exact, precision = replace(hardware, precision="64-true"), hardware.precision
-    # Without synchronised BatchNorm, only frozen statistics give one process's result.
-    live = hardware.accelerator == "cuda" or hardware.ranks == 1
-    findings = [_check("gradients", exact, live=False), _collective(hardware)]
-    name = "synchronised BatchNorm"
-    if live and hardware.ranks > 1:
-        findings.append(_check(name, exact, live))
+    exact, several = replace(hardware, precision="64-true"), hardware.ranks > 1
+    if hardware.accelerator in WITHOUT_FLOAT64:
+        findings = [Finding("gradients", None, "this device has no float64")]
     else:
-        findings.append(Finding(name, None, "it takes two processes or more, on GPUs"))
-    findings.append(_check(precision, hardware, live))
-    if compiling is False or (compiling is None and hardware.accelerator == "cpu"):
+        findings = [_check("gradients", exact, live=False)]
+    findings.append(_collective(hardware))
+    name = "synchronised BatchNorm"
+    findings.append(_check(name, exact) if several else Finding(name, None, "there is one process"))
+    findings.append(_check(hardware.precision, hardware))
+    if compiling is False or (compiling is None and hardware.accelerator != "cuda"):
         findings.append(Finding("compiled", None, "add --trainer.compile to check it"))
     elif can_compile(hardware.accelerator):
-        findings.append(_check("compiled", hardware, live, compiled=True))
+        findings.append(_check("compiled", hardware, compiled=True))
     else:
         detail = "torch.compile does not work here (is there a C++ compiler?), so runs go without"
         findings.append(Finding("compiled", False if compiling else None, detail))
@@ -63,37 +67,63 @@ def _collective(hardware: Hardware) -> Finding:
     return Finding("collectives", not wrong, f"{wrong:,} of {len(values):,} sums are wrong")
 
 
-def _check(name: str, hardware: Hardware, live: bool, compiled: bool = False) -> Finding:
-    torch.manual_seed(0)
-    optimizer = OptimizerConfig("sgd", lr=0, lr_scaling="none")
-    method = SimCLR(
-        build_encoder("small_cnn", _SIZE), optimizer, sync_batchnorm=hardware.accelerator == "cuda"
-    )
-    method.train(live)
+def _check(name: str, hardware: Hardware, live: bool = True, compiled: bool = False) -> Finding:
+    """Compare one step of all ranks with that of one process. `live` BatchNorm is not frozen."""
+    seed_torch(0)
+    method = _smooth_method().train(live)
     pictures = torch.rand(_IMAGES_PER_RANK * hardware.ranks, 3, 4, 4)
     views = F.interpolate((pictures + torch.rand(2, *pictures.shape)).flatten(0, 1) / 2, _SIZE)
-    expected = _one_process(copy.deepcopy(method).double(), views.double())
-    if compiled:
-        method.encoder.compile()
+    expected, limit = _one_process(copy.deepcopy(method).double(), views.double()), _EXACT
     try:
+        if hardware.precision != "64-true":
+            device, exact = Device.of(hardware.trainer(), None), expected
+            alone = copy.deepcopy(method).to(device.device)
+            expected = _one_process(alone, views.to(device.device), device.precision)
+            rounding = max(_distances(expected, exact))
+            if not rounding <= _HIGHEST_LIMIT:
+                return Finding(name, False, f"even one process is {rounding:.1g} from float64")
+            limit = min(max(_ROUNDING_MULTIPLE * rounding, _LOWEST_LIMIT), _HIGHEST_LIMIT)
+        if compiled:
+            method.encoder.compile()
         found = _every_rank(method, views.unflatten(0, (2, -1)), hardware)
     except UserError:
         raise
     except Exception as error:  # whatever the device lacks is a finding
         return Finding(name, False, brief(error))
-    errors = [float((a - b).norm() / b.norm()) for a, b in zip(found, expected, strict=True)]
-    limit = _ROUNDED.get(hardware.precision, _EXACT)
-    detail = f"the gradient is {errors[0]:.1g} from one process's in float64"
-    detail += f", and the statistics {errors[1]:.1g}" * live + f" (limit {limit:g})"
+    errors = _distances(found, expected)
+    detail = f"the gradient is {errors[0]:.1g} from one process's"
+    detail += f", and the statistics {errors[1]:.1g}" * live + f" (limit {limit:.1g})"
     return Finding(name, all(error <= limit for error in errors), detail)
 
 
-def _one_process(method: SimCLR, views: Tensor) -> tuple[Tensor, Tensor]:
+def _smooth_method() -> SimCLR:
+    """Return SimCLR without ReLUs: rounding flips some of those, which would drown small faults."""
+    optimizer = OptimizerConfig("sgd", lr=0, lr_scaling="none")
+    method = SimCLR(build_encoder("small_cnn", _SIZE), optimizer)
+    for name, layer in list(method.named_modules()):
+        if isinstance(layer, nn.ReLU):
+            method.set_submodule(name, nn.SiLU())
+    return method
+
+
+def _distances(found: tuple[Tensor, Tensor], expected: tuple[Tensor, Tensor]) -> list[float]:
+    return [float((a - b).norm() / b.norm()) for a, b in zip(found, expected, strict=True)]
+
+
+def _one_process(
+    method: SimCLR,
+    views: Tensor,
+    precision: Callable[[], AbstractContextManager[Any]] = nullcontext,
+) -> tuple[Tensor, Tensor]:
     """NT-Xent written out, so that it shares no collective with what it checks."""
-    embeddings = F.normalize(method.head(method.encoder(views)))
+    with precision():
+        outputs = method.head(method.encoder(views))
+    embeddings = F.normalize(outputs.to(views.dtype))
     logits = (embeddings @ embeddings.T / method.temperature).fill_diagonal_(-torch.inf)
-    F.cross_entropy(logits, torch.arange(len(views)).roll(len(views) // 2)).backward()
-    return _measure(method)
+    twins = torch.arange(len(views), device=views.device).roll(len(views) // 2)
+    (_LOSS_SCALE * F.cross_entropy(logits, twins)).backward()
+    gradient, mean = _measure(method)
+    return gradient / _LOSS_SCALE, mean
 
 
 def _every_rank(method: SimCLR, views: Tensor, hardware: Hardware) -> tuple[Tensor, Tensor]:
@@ -104,8 +134,9 @@ def _every_rank(method: SimCLR, views: Tensor, hardware: Hardware) -> tuple[Tens
 
     probe = pl.callbacks.LambdaCallback(on_before_optimizer_step=measure)
     trainer = hardware.trainer(max_steps=1, callbacks=[probe])
-    if getattr(trainer.precision_plugin, "scaler", None) is not None:
-        trainer.precision_plugin.scaler = torch.GradScaler(init_scale=_LOSS_SCALE)  # type: ignore[attr-defined]
+    precision: Any = trainer.precision_plugin
+    if getattr(precision, "scaler", None) is not None:
+        precision.scaler = torch.GradScaler(hardware.accelerator, init_scale=_LOSS_SCALE)
     share = views.chunk(hardware.ranks, dim=1)[trainer.global_rank]
     trainer.fit(method, iter([share]))
     return measured[0]
@@ -116,6 +147,6 @@ def _measure(module: nn.Module) -> tuple[Tensor, Tensor]:
     # A fresh layer's means are zero, so all that they hold comes from this step.
     means = [buffer for name, buffer in module.named_buffers() if name.endswith("running_mean")]
     gradient, mean = (
-        torch.cat([t.flatten() for t in part]).double().cpu() for part in (gradients, means)
+        torch.cat([t.flatten() for t in part]).cpu().double() for part in (gradients, means)
     )
     return gradient, mean if module.training else mean + 1

@@ -7,11 +7,13 @@ from pathlib import Path
 from crl_lightning.errors import require
 from crl_lightning.reporting import terminal
 from crl_lightning.reporting.page import REPORT, is_report, write_report
+from crl_lightning.workflows.caller import keeping_global_state
 from crl_lightning.workflows.run import Run
 
 Location = str | os.PathLike[str]
 
 
+@keeping_global_state()
 def report(runs: Location | Sequence[Location], out: Location | None = None) -> Path:
     """Write the report of a run, finished or not, or compare several on one page.
 

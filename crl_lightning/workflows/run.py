@@ -20,6 +20,7 @@ from crl_lightning.imports import OBJECT
 from crl_lightning.networks import Encoder, Stem, build_encoder
 from crl_lightning.networks.backbones import is_class_path, is_pretrained, library_model
 from crl_lightning.reporting.record import SUMMARY
+from crl_lightning.workflows.caller import keeping_global_state
 from crl_lightning.workflows.formats import FORMAT_VERSION, upgrade
 
 CHECKPOINT = "last.ckpt"
@@ -265,6 +266,7 @@ class Run:
         trained.split = untrained.split = self.split
         return Encoders(trained.eval(), untrained.eval())
 
+    @keeping_global_state()
     def start(self, backbone: nn.Module | None = None) -> Encoder:
         """The encoder before the run's first step, ready to train."""
         spec = self.checkpoint["encoder"]

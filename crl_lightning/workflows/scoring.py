@@ -1,32 +1,42 @@
 """The final assessment: each encoder is probed once, and the reported split is read once."""
 
+import hashlib
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple, cast
 
-import pytorch_lightning as pl
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from crl_lightning.augment import ViewsConfig
 from crl_lightning.callbacks import Monitor
-from crl_lightning.data import Corpus, LabeledDataModule
+from crl_lightning.data import Corpus
 from crl_lightning.data.positives import Positives
+from crl_lightning.data.progress import hidden_unless, shown_once
 from crl_lightning.data.record import Role
 from crl_lightning.distributed import copy_from_rank_zero, gather_objects
 from crl_lightning.evaluation.bounds import Sample, Setting, bound_scores
 from crl_lightning.evaluation.certificates import CertificateConfig, withheld
+from crl_lightning.evaluation.extraction import Device
 from crl_lightning.evaluation.features import Features, encode_positives
 from crl_lightning.evaluation.linear import LinearHead
-from crl_lightning.evaluation.probing import Fitted
-from crl_lightning.evaluation.representation import Representation, embed_features
+from crl_lightning.evaluation.probing import Fitted, fit_probe, refitted_rows
+from crl_lightning.evaluation.representation import Representation, embed_all, embed_features
+from crl_lightning.evaluation.saved import SavedScoring
 from crl_lightning.evaluation.suite import Reported
 from crl_lightning.evaluation.verdict import Judge, Verdict, verdict_alone
-from crl_lightning.evaluation.watch import Check, Device, Watch
-from crl_lightning.methods import LinearProbe
+from crl_lightning.evaluation.watch import Check, Watch
+from crl_lightning.files import plain
 from crl_lightning.networks import Encoder
+from crl_lightning.networks.weights import weights_digest
 from crl_lightning.reporting.findings import Findings
-from crl_lightning.workflows.hardware import Hardware, global_rank
+from crl_lightning.theory.certificates import shortened
+from crl_lightning.workflows.cluster import global_rank
+from crl_lightning.workflows.hardware import Hardware
 from crl_lightning.workflows.run import Encoders, Stage
+
+_FITTING_ROLES = Role.TRAIN, Role.MONITOR, Role.VALIDATION
+_EMBEDDED_AT_ONCE = 4096
 
 
 class Training(NamedTuple):
@@ -39,11 +49,11 @@ class Training(NamedTuple):
 
 
 class Assessed(NamedTuple):
-    """The summary's values, the verdict, and the Trainer that can save the probe, if any."""
+    """The summary's values, the verdict, and the trained encoder's classifier, if any."""
 
     scores: dict[str, Any]
     verdict: Verdict
-    trainer: pl.Trainer | None
+    head: LinearHead | None
 
 
 @dataclass
@@ -52,6 +62,9 @@ class Assessment:
 
     `outside` names a part whose history is unknown, if there is one. A `head` is scored as the
     trained encoder's probe, with the solved one beside it.
+
+    Each rank holds its share of the features. What is finished is saved in the folder of the
+    findings, so a scoring that is interrupted goes on from there.
     """
 
     corpus: Corpus
@@ -68,21 +81,29 @@ class Assessment:
     seed: int = 0
     batch_size: int | None = None
     workers: int | None = None
+    progress: bool = True
+    described: str = ""  # the encoder's name and arguments, if no checkpoint holds them yet
 
     def __call__(self, findings: Findings, monitor: Monitor | None = None) -> Assessed:
         """`monitor` spares the checks that it has made already."""
         setting = self.training and self.training.setting
         scores: dict[str, Any] = {**withheld(self.corpus, self.outside, self.certificate, setting)}
-        trainer = reported = None
+        head = reported = None
         if self.corpus.has_labels:
-            trainer, reported = self._score(scores, findings)
+            self._saved = SavedScoring(
+                findings.folder, gather_objects("" if global_rank() else self._key())[0]
+            )
+            with hidden_unless(self.progress):
+                head, reported = self._score(scores, findings)
         judge = monitor.judge if monitor else Judge(self.stage.warm)
         check = self._check(judge, findings, monitor.check if monitor else None)
         verdict = judge.verdict(check, self.stage.warmup_steps, self.stage.finished)
         if not self.stage.has_baseline:
             verdict, judge = verdict_alone(check), Judge()
         if reported is not None and self.training is not None:
-            scores |= self._bounds(self.training, reported, check)
+            bounds = partial(self._bounds, self.training, reported, check)
+            with hidden_unless(self.progress):
+                scores |= self._saved.result("bounds", bounds)
         for prefix, measured in (("", check.scores), ("untrained/", judge.untrained or {})):
             scores |= {prefix + k: v for k, v in measured.items() if k.startswith("health/")}
         scores["data/unreadable"] = unreadable(self.corpus)
@@ -91,52 +112,84 @@ class Assessment:
             scores["untrained/pretrained"] = True
         if global_rank() == 0:
             findings.add(verdict, check)
-        return Assessed(scores, verdict, trainer)
+        return Assessed(scores, verdict, head)
 
     @cached_property
     def device(self) -> Device:
         """Where this rank computes."""
         return Device.of(self.hardware.trainer(), self.workers)
 
-    def _score(self, scores: dict[str, Any], findings: Findings) -> tuple[pl.Trainer, Features]:
-        """Add both encoders' scores and the certificates."""
-        fitted, reported, trainer = self._probe(self.encoders.trained)
-        trained, head = (
-            reported.frozen(fitted, self.seed, self.label_curve),
-            self.head or fitted.head,
-        )
-        if "certificate/withheld" not in scores:
-            scores |= self._certificates(reported, head, fitted.train)
-        if global_rank() == 0:
-            findings.note_answers(reported, head)
-        del fitted  # the largest thing in memory, and the next encoder needs the room
+    def _key(self) -> str:
+        """Return a hash of all that decides the scores."""
+        trained, training = self.encoders.trained, self.training
+        parts: list[object] = [self.corpus.fingerprint(), *map(weights_digest, self.encoders)]
+        # Encoders can differ in their size or their arguments alone.
+        parts += [trained.form, self.described, [t.tolist() for t in self.head or ()]]
+        parts += [self.hardware.precision, self.certificate, self.outside, self.seed]
+        parts += [self.penalty, self.folds, self.label_curve]
+        if training is not None:
+            parts += [weights_digest(cast(nn.Module, training.method)), training.setting]
+            parts += [training.setting.rho is None or training.setting.rho.tolist()]
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+    def _score(self, scores: dict[str, Any], findings: Findings) -> tuple[LinearHead, Features]:
+        """Add both encoders' scores and the certificates. Return the head and the test features."""
+        certified = "certificate/withheld" not in scores
+        solved, reported, trained = self._probe("trained", self.encoders.trained, certified)
+        head = self.head or solved
+        findings.note_answers(reported, head)
         scores |= trained | reported.facts
         if self.stage.step:
-            fitted, before, _ = self._probe(self.encoders.untrained)
-            untrained = before.frozen(fitted, self.seed, self.label_curve)
+            untrained = self._probe("untrained", self.encoders.untrained, certified=False)[2]
         else:
             untrained = trained if self.stage.has_baseline else {}
-        scores |= {f"untrained/{name}": value for name, value in untrained.items()}
+        scores |= {
+            f"untrained/{k}": v for k, v in untrained.items() if not k.startswith("certificate/")
+        }
         if self.head is not None:
             for name in [name for name in scores if "probe/" in name]:
                 scores[name.replace("probe/", "solved/")] = scores.pop(name)
             scores |= reported.classifier("probe", self.head)
-        return trainer, reported.features
+        return head, reported.features
 
-    def _probe(self, encoder: Encoder) -> tuple[Fitted, Reported, pl.Trainer]:
-        data = LabeledDataModule(
-            self.corpus,
-            form=encoder.form,
-            batch_size=self.batch_size,
-            workers=self.workers,
+    def _probe(
+        self, name: str, encoder: Encoder, certified: bool
+    ) -> tuple[LinearHead, Reported, dict[str, Any]]:
+        """Return an encoder's probe, its test features and its scores, redoing nothing saved."""
+        corpus, device, saved = self.corpus, self.device.device, self._saved
+        copy_from_rank_zero(encoder.to(device).buffers())
+
+        def extract(part: str, *roles: Role) -> Features:
+            rows = corpus.rows(*roles)
+            return self.device.extract(
+                encoder, corpus.labeled, rows, self.batch_size, saved, f"{name}-{part}"
+            )
+
+        train: Features | None = None  # the largest thing in memory
+
+        def fit() -> tuple[Tensor, Tensor, float]:
+            nonlocal train
+            features = extract("train", *_FITTING_ROLES)
+            head, penalty, train = fit_probe(corpus, features, device, self.penalty, self.folds)
+            return head.weight, head.bias, penalty
+
+        def score() -> dict[str, Any]:
+            fitted = Fitted(
+                head, penalty, train or refitted_rows(corpus, extract("train", *_FITTING_ROLES))
+            )
+            scores: dict[str, Any] = reported.frozen(fitted, self.seed, self.label_curve)
+            if certified:
+                scores |= self._certificates(reported, self.head or head, fitted.train)
+            return plain(scores)
+
+        weight, bias, penalty = saved.result(f"probe-{name}", fit)
+        head, reported = (
+            LinearHead(weight, bias).to(device),
+            Reported(corpus, extract("test", Role.REPORTED)),
         )
-        probe = LinearProbe(encoder, len(data.classes), self.penalty, self.folds)
-        trainer = self.hardware.trainer(max_epochs=1)
-        trainer.fit(probe, datamodule=data)
-        trainer.test(probe, datamodule=data, verbose=False)
-        head, train = probe.linear_head().to(self.device.device), vars(probe).pop("train_features")
-        fitted = Fitted(head, float(probe.fitted_penalty), train)
-        return fitted, Reported(self.corpus, probe.test_features), trainer
+        scores = saved.result(f"scores-{name}", score)
+        saved.drop_features(f"{name}-train")
+        return head, reported, scores
 
     def _certificates(
         self, reported: Reported, head: LinearHead, train: Features
@@ -146,7 +199,7 @@ class Assessment:
             method = self._on_device(self.training)
             # A temperature given afterwards might have been chosen with the reported split in view.
             setting = replace(self.training.setting, temperature=method.temperature)
-            means = _sample(method, train), _sample(method, reported.features), setting
+            means = _class_means(method, train), _sample(method, reported.features), setting
         return reported.certificates(head, self.outside, self.certificate, means)
 
     def _on_device(self, training: Training) -> Representation:
@@ -173,16 +226,28 @@ class Assessment:
             rows, size = reported.rows.numpy(), method.encoder.image_size
             pairs = Positives.of_images(self.corpus.labeled, rows, training.views, size, views=2)
             batches = pairs.loader(device.device.type, device.workers)
+            shown = shown_once(batches, len(batches), "Encoding views for the bounds")
             with device.precision():
-                features = encode_positives(method.encoder, pairs, batches)
-            first, second = embed_features(method, features)
+                project = partial(embed_features, method)
+                first, second = encode_positives(method.encoder, pairs, shown, project)
             views = Sample(first, reported.labels, second)
         sample = _sample(method, reported)
-        return bound_scores(sample, training.setting, choose_on=monitored, views=views)
+        return plain(bound_scores(sample, training.setting, choose_on=monitored, views=views))
 
 
 def _sample(method: Representation, features: Features) -> Sample:
-    return Sample(embed_features(method, features.values), features.labels)
+    return Sample(embed_all(method, features), features.labels)
+
+
+def _class_means(method: Representation, train: Features) -> Sample:
+    """Return each class's mean embedding, which is all that a certificate needs of `train`."""
+    counts, sums = torch.bincount(train.labels), None
+    for part in train.chunks(_EMBEDDED_AT_ONCE, None):
+        embeddings = shortened(embed_features(method, part.values), method.norm_limit)
+        sums = embeddings.new_zeros(len(counts), embeddings.shape[1]) if sums is None else sums
+        sums.index_add_(0, part.labels, embeddings)
+    classes = counts.nonzero()[:, 0]
+    return Sample(train.total(cast(Tensor, sums))[classes] / counts[classes, None], classes)
 
 
 def unreadable(corpus: Corpus) -> int:

@@ -11,8 +11,8 @@ from torch import nn
 from crl_lightning.augment import ViewsConfig
 from crl_lightning.augment.pipeline import UserPipeline
 from crl_lightning.data import Corpus, SupervisedDataModule, load_corpus
+from crl_lightning.data.batch_size import default_batch_size
 from crl_lightning.data.catalog import Catalog, open_catalog
-from crl_lightning.data.pretraining import default_batch_size
 from crl_lightning.data.record import SplitRecord
 from crl_lightning.data.sources import Source
 from crl_lightning.data.supervised import COLORS_KEPT, with_labels
@@ -163,7 +163,7 @@ class Start[C: SupervisedConfig]:
         """
         config, images = self.config, len(with_labels(corpus, fraction).pretrain_rows)
         config.batch_size = config.batch_size or default_batch_size(
-            images, hardware.ranks, corpus.labeled.inputs.largest_batch
+            images, hardware.ranks, corpus.labeled.inputs.largest_batch, hardware.accelerator
         )
         if config.epochs is None and config.max_steps is None:
             enough = math.ceil(_FEWEST_STEPS / max(1, images // config.batch_size))
@@ -171,7 +171,7 @@ class Start[C: SupervisedConfig]:
         config.trainer = replace(config.trainer, precision=cast(Precision, hardware.precision))
         views = self.views("views", encoder.image_size, forced=COLORS_KEPT)
         encoder.check_view_size(views.size)
-        data = build(
+        return build(
             corpus,
             form=encoder.form,
             label_fraction=fraction,
@@ -180,9 +180,9 @@ class Start[C: SupervisedConfig]:
             seed=config.seed,
             workers=config.trainer.workers,
             preload=config.trainer.cache,
+            ranks=hardware.ranks,
+            accelerator=hardware.accelerator,
         )
-        data.check_ranks(hardware.ranks)
-        return data
 
     def views(
         self, section: str, size: int | None, forced: Settings, usual: Settings | None = None

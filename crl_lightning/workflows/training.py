@@ -61,4 +61,5 @@ class Pretraining(Fitting[PretrainConfig, Method]):
             Training(method, setting, data.views, data.positives()),
             seed=config.seed,
             workers=config.trainer.workers,
+            progress=config.trainer.progress,
         )

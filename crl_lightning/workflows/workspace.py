@@ -3,8 +3,10 @@
 from crl_lightning.errors import UserError, require
 from crl_lightning.reporting import terminal, tracking
 from crl_lightning.reporting.workspace import build_workspace
+from crl_lightning.workflows.caller import keeping_global_state
 
 
+@keeping_global_state()
 def workspace(
     project: str | None = None, entity: str | None = None, name: str = "Contrastive pretraining"
 ) -> str:

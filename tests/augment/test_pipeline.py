@@ -42,6 +42,7 @@ def test_workers_and_epochs_never_repeat_a_view(tmp_path):
     assert not torch.equal(with_workers, views(workers=0, seed=1))
 
 
+@pytest.mark.slow
 def test_flip_and_grey_are_decided_independently():
     pipeline = UserPipeline(A.Compose([A.HorizontalFlip(p=0.5), A.ToGray(p=0.5)], seed=1))
     outcomes = np.array([pipeline(IMAGE, key) for key in range(800)])

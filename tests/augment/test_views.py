@@ -135,6 +135,7 @@ def test_keys_follow_splitmix64():
     assert stats.kstest(normal(torch.arange(100), 100).flatten(), "norm").pvalue > 0.001
 
 
+@pytest.mark.slow
 def test_compiled_views_equal_eager_ones():
     if not can_compile("cpu"):
         pytest.skip("torch.compile does not work here")

@@ -108,6 +108,7 @@ def test_the_callers_random_streams_and_handlers_are_given_back(photos, tmp_path
     assert (random.getstate(), signal.getsignal(signal.SIGINT)) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "seconds_a_save", "steps"),
     [

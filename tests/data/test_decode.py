@@ -164,6 +164,7 @@ print(len(open_catalog(sys.argv[1])))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="caps memory as Linux does")
 def test_huge_images_are_refused_under_a_memory_cap(tmp_path):
     write_classes(tmp_path, {".": 3})

@@ -13,10 +13,10 @@ from torchvision.transforms.v2 import functional as TF
 
 from crl_lightning.augment import StandardViews, ViewsConfig
 from crl_lightning.data import LatentClassDataModule, UnlabeledDataModule
+from crl_lightning.data.batch_size import default_batch_size
 from crl_lightning.data.catalog import open_catalog
 from crl_lightning.data.feeds import CropFeed, build_feed
 from crl_lightning.data.labeled import scoring_loader
-from crl_lightning.data.pretraining import default_batch_size
 from crl_lightning.errors import UserError
 from tests.stopping import wait_until
 from tests.support import write_classes, write_image
@@ -31,6 +31,7 @@ def epoch_of_views(data, epoch=0):
     return torch.stack([data.on_after_batch_transfer(batch, 0) for batch in batches])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [UnlabeledDataModule, LatentClassDataModule])
 def test_views_depend_on_the_seed_and_epoch_but_not_on_workers_or_caching(tmp_path, kind):
     write_classes(tmp_path, {"a": 10}, size=(70, 90))
@@ -84,6 +85,7 @@ def test_without_augmentation_a_view_is_the_central_square(tmp_path):
     torch.testing.assert_close(views, expected.expand_as(views), rtol=0, atol=1.01 / 255)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [(40, 50), (150, 130), (500, 700)])
 def test_crops_on_the_host_equal_those_on_the_device(tmp_path, size):
     write_classes(tmp_path, {".": 4}, size=size)
@@ -132,6 +134,7 @@ def private_bytes(process):
     return 1024 * sum(int(line.split()[1]) for line in lines if line.startswith("Private_Dirty"))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's accounts of memory")
 def test_a_workers_own_memory_stays_flat_over_a_million_rows(tmp_path):
     write_classes(tmp_path, {"0": 1000}, size=(2, 2))

@@ -63,6 +63,7 @@ def test_an_image_may_be_in_several_groups_and_a_copy_is_no_positive():
     assert set(zip(*rows.tolist(), strict=True)) == {(0, 1), (1, 0), (1, 2), (2, 1)}
 
 
+@pytest.mark.slow
 def test_a_million_groups_take_memory_in_proportion():
     count = 1_000_000
     groups = Groups(np.arange(2 * count), np.arange(2 * count) // 2, [])

@@ -44,6 +44,7 @@ def test_the_split_follows_content_and_seed_not_names(photos, tmp_path):
     assert content(load_corpus(photos, split_seed=1), Role.REPORTED) != reported
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("present", "reported", "monitored"),
     [(["val", "test"], "test", "val"), (["test"], "test", "train"), (["val"], "val", "train")],
@@ -156,6 +157,7 @@ image = st.tuples(st.integers(0, 39), st.integers(-1, 2), st.sampled_from([0] * 
 membership = st.tuples(st.integers(0, 29), st.integers(0, 14))
 
 
+@pytest.mark.slow
 @given(
     st.lists(image, min_size=30, max_size=30), st.lists(membership, max_size=20), st.integers(0, 9)
 )

@@ -48,6 +48,7 @@ def test_too_many_stop_training_and_are_listed(tmp_path):
         list(data.train_dataloader())
 
 
+@pytest.mark.slow
 def test_a_run_on_two_ranks_skips_names_and_counts_them(tmp_path, monkeypatch, capfd):
     monkeypatch.setattr(scan, "DECODED_FILES", 0)  # as in a large source, only headers are checked
     write_classes(tmp_path / "data" / "train", {"a": 12, "b": 12}, size=SIZE)

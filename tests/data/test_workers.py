@@ -31,6 +31,7 @@ print(multiprocessing.get_start_method(allow_none=True))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
 @pytest.mark.parametrize(("method", "forked"), [(None, True), ("spawn", False)])
 def test_a_script_with_no_guard_runs_once_and_keeps_its_start_method(tmp_path, method, forked):

@@ -23,10 +23,9 @@ from tests.support import (
     tiny_vit,
 )
 
-# BatchNorm, which CPUs cannot synchronise, is left out.
 OPTIONS = {
-    "simclr": {"output_dim": None},
-    "latent_class": {"output_dim": None},
+    "simclr": {},
+    "latent_class": {},
     "autoencoder": {"code_dim": 16, "noise": 0.1, "sparsity": 0.1, "ordered": True},
     "masked": {},
     "quick_thoughts": {"span": 3},
@@ -61,7 +60,7 @@ def build(sources, name, kind, joint, optimizer, **encoder):
 def train_all(sources):
     found, optimizer = {}, OptimizerConfig("sgd", lr=0.05, lr_scaling="none")
     for name, kind, joint in CASES:
-        module, data = build(sources, name, kind, joint, optimizer, norm=False)
+        module, data = build(sources, name, kind, joint, optimizer)
         start, logger = {k: v.clone() for k, v in module.encoder.state_dict().items()}, Recorder()
         watching = [callbacks.TrainingLog(1)]
         if joint or name in ("autoencoder", "masked"):
@@ -79,6 +78,7 @@ def trained(sources):
     return train_all(sources), on_ranks(lambda: train_all(sources), 2)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "kind", "joint"), CASES)
 def test_two_processes_train_and_log_what_one_does(trained, name, kind, joint):
     (expected_weights, expected_rows), (weights, rows) = (
@@ -99,6 +99,7 @@ class StopIn(pl.Callback):
             os.kill(os.getpid(), signal.SIGTERM)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "kind", "joint"), CASES)
 def test_a_stopped_training_ends_as_a_straight_one(sources, tmp_path, name, kind, joint):
     def fit(path, *stops):

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import torch
 from pytorch_lightning.callbacks import LambdaCallback, ModelCheckpoint
-from torch import nn
 from torch.utils.data import DataLoader
 
 from crl_lightning.augment import ViewsConfig
@@ -23,6 +22,9 @@ from crl_lightning.data.record import Role
 from crl_lightning.errors import UserError
 from crl_lightning.methods import LatentClass, LinearProbe, SimCLR
 from crl_lightning.networks import build_encoder
+from crl_lightning.networks.batchnorm import (
+    SynchronizedBatchNorm,
+)
 from crl_lightning.optim import OptimizerConfig
 from tests.support import Recorder, plain_trainer, same_weights, tiny_encoder, write_classes
 
@@ -43,6 +45,7 @@ def test_a_step_is_one_forward_of_all_its_views(photos, kind, options, views):
     assert (group["initial_lr"], group["momentum"], group["weight_decay"]) == (8 / 256, 0.9, 1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -103,16 +106,18 @@ def test_a_users_own_loader_works_with_a_fixed_rate():
 
 
 @pytest.mark.parametrize("device", ["cuda", "cpu"])
-def test_several_gpus_convert_every_batchnorm_and_cpus_say_that_they_do_not(device, caplog):
+def test_several_processes_synchronise_every_batchnorm_until_the_end_of_the_fit(device, caplog):
     method = SimCLR(build_encoder("resnet18", 32))
-    names = list(method.state_dict())
+    names, kinds = list(method.state_dict()), list(map(type, method.modules()))
     strategy = SimpleNamespace(root_device=torch.device(device))
     method.trainer = SimpleNamespace(world_size=2, is_global_zero=True, strategy=strategy)
     method.setup("fit")
     norms = [layer for layer in method.modules() if "BatchNorm" in type(layer).__name__]
-    assert [isinstance(layer, nn.SyncBatchNorm) for layer in norms] == [device == "cuda"] * 21
-    assert ("not synchronised" in caplog.text) == (device == "cpu")
+    assert list(map(type, norms)) == [SynchronizedBatchNorm] * 21
+    assert "not synchronised" not in caplog.text
     assert list(method.state_dict()) == names
+    method.teardown("fit")
+    assert list(map(type, method.modules())) == kinds
 
 
 def test_a_checkpoint_loads_weights_only_whatever_the_arguments_were(photos, tmp_path):

@@ -33,6 +33,7 @@ def pictures(*shape):
     return torch.rand(*shape, generator=torch.Generator().manual_seed(0))
 
 
+@pytest.mark.slow
 def test_the_linear_recipe_finds_pca_on_faint_grey_images(tmp_path):
     """Digits at an eighth of the contrast, on a bright pattern that dwarfs them."""
     background = np.random.default_rng(0).integers(150, 220, (8, 8))
@@ -55,6 +56,7 @@ def test_the_linear_recipe_finds_pca_on_faint_grey_images(tmp_path):
     assert crl.export(run, out=tmp_path / "e.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_fewer_units_are_active_as_the_penalty_rises():
     corpus, shares = load_corpus("sklearn:digits"), []
     batches = list(scoring_loader(corpus.data, corpus.pretrain_rows, 8, "cpu"))
@@ -158,6 +160,7 @@ def test_chunks_give_the_whole_batchs_gradient(build):
     torch.testing.assert_close(*gradients)
 
 
+@pytest.mark.slow
 def test_a_masked_run_has_bounds_but_no_positives_and_exports_a_plain_vit(photos, tmp_path):
     settings = {**QUICK, "method": "masked", "encoder_args.depth": 1, "max_steps": 2}
     run = crl.pretrain(data=photos, out=tmp_path / "a", **settings)

@@ -8,7 +8,11 @@ from torchvision.transforms.v2 import functional as TF
 from crl_lightning.errors import UserError
 from crl_lightning.methods import SimCLR
 from crl_lightning.networks import Encoder, build_encoder
-from crl_lightning.networks.encoder import batch_norms
+from crl_lightning.networks.batchnorm import (
+    SynchronizedBatchNorm,
+    batch_norms,
+    synchronize_batch_norms,
+)
 from crl_lightning.networks.small import PatchConv
 from crl_lightning.optim import OptimizerConfig, build_optimizer
 from crl_lightning.workflows.run import Run, describe_encoder
@@ -112,6 +116,7 @@ FAMILIES = {
 SIZES = {"inception_v3": 96, "maxvit_t": 224, "timm:eva02_tiny_patch14_224": 56}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_model_of_each_family_gives_features_and_trains_every_weight(name):
     size = SIZES.get(name, 64)
@@ -174,8 +179,8 @@ def test_synchronising_batchnorm_keeps_timms_activations_and_frozen_statistics()
     encoder.freeze_batchnorm()
     method = SimCLR(encoder).train()
     expected = method.encoder(images)
-    method._synchronize_batchnorm("cuda")
-    assert all(isinstance(layer, nn.SyncBatchNorm) for layer in batch_norms(method))
+    synchronize_batch_norms(method)
+    assert all(isinstance(layer, SynchronizedBatchNorm) for layer in batch_norms(method))
     assert torch.equal(method.encoder(images), expected)
     assert [layer.training for layer in batch_norms(method.head)] == [True]
 

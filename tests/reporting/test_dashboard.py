@@ -62,6 +62,7 @@ def logged(photos, articles, tmp_path_factory):
     }
 
 
+@pytest.mark.slow
 def test_the_published_workspace_shows_only_metrics_that_a_run_logs(logged, server):
     result = crl("workspace", "--project", "mine")
     assert result.returncode == 0, result.stderr
@@ -79,6 +80,7 @@ def test_the_published_workspace_shows_only_metrics_that_a_run_logs(logged, serv
     assert shown <= logged
 
 
+@pytest.mark.slow
 def test_a_refused_workspace_is_a_short_message(server):
     result = crl("workspace", "--project", "absent")
     assert (result.returncode, server) == (2, [])
@@ -86,12 +88,14 @@ def test_a_refused_workspace_is_a_short_message(server):
     assert "Traceback" not in result.stderr
 
 
+@pytest.mark.slow
 def test_publishing_without_an_account_says_how_to_log_in():
     result = crl("workspace", stdin=DEVNULL)
     assert result.returncode == 2
     assert "wandb login" in result.stderr
 
 
+@pytest.mark.slow
 def test_the_example_sweeps_command_runs_and_logs_its_metric(photos, tmp_path):
     from wandb.sdk.launch.sweeps.utils import create_sweep_command, create_sweep_command_args
 

@@ -68,6 +68,7 @@ def server():
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_no_outage_stops_the_job_or_loses_its_rows(server, tmp_path):
     account = {"WANDB_BASE_URL": server, "WANDB_API_KEY": "0123456789" * 4}
     account |= {"WANDB_INIT_TIMEOUT": "3", "WANDB_FINISH_TIMEOUT": "1", "WANDB_SERVICE": ""}
@@ -79,7 +80,7 @@ def test_no_outage_stops_the_job_or_loses_its_rows(server, tmp_path):
     modes = ["login offline", "2 True", "start offline", "2 True"]
     modes += ["later online", "2 False", "service online", "1 False"]
     assert result.stdout.splitlines() == modes
-    assert result.stderr.count("Upload them with: wandb sync") == 2
+    assert result.stderr.count("Upload them with: wandb sync --include-online") == 2
     for outage, mode in (("login", "offline-"), ("start", "offline-"), ("later", "")):
         (folder,) = (tmp_path / outage / "wandb").glob(f"{mode}run-*")
         assert [row["a"] for row in read_wandb(folder)] == [1, 2]

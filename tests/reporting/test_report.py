@@ -84,6 +84,7 @@ class Reported(SimCLR):
         return pl.callbacks.LambdaCallback(on_train_batch_end=report)
 
 
+@pytest.mark.slow
 def test_a_run_in_progress_has_a_report_and_can_be_compared(run, data, visit, tmp_path):
     live = tmp_path / "<b>first"
     with pytest.raises(RuntimeError, match="pre-empted"):
@@ -132,6 +133,7 @@ def test_the_confusion_matrix_and_the_worst_mistakes(visit, tmp_path, classes):
     assert page.get_by_alt_text("number of labels").count() == 1
 
 
+@pytest.mark.slow
 def test_the_report_of_a_file_names_its_rows_and_draws_the_ladder(visit, tmp_path):
     rng, labels = np.random.default_rng(0), np.array(HOSTILE * 20)
     paths = np.array([f"/nowhere/<i>{row}" for row in range(60)])
@@ -180,6 +182,7 @@ def test_report_replaces_only_a_report(run, tmp_path):
     assert crl.report(run).read_bytes() == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("asked", [False, True])
 def test_reconstructions_are_in_the_report_and_in_wandb_on_request(
     data, tmp_path, visit, brisk, asked
@@ -203,6 +206,7 @@ def test_an_unmet_threshold_leads_the_report(run, data, tmp_path, visit):
     assert page.locator(".regularization img").count() == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "asked"), [("masked", False), ("masked", True), ("quick_thoughts", False)]
 )

@@ -47,6 +47,7 @@ def test_only_numbers_and_known_words_are_public():
         assert public_settings({"encoder": name}) == {"encoder": public}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("status", "variables", "mode"),
     [(200, {}, "online"), (200, {"WANDB_MODE": "offline"}, "offline"), (401, {}, "offline")],

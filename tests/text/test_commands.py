@@ -49,6 +49,7 @@ def masked(articles, tmp_path_factory):
     return crl.pretrain(data=articles, out=out, **settings)
 
 
+@pytest.mark.slow
 def test_a_masked_run_learns_and_serves_every_command(masked, articles, tmp_path):
     summary = masked.summary
     assert summary["health/perplexity"] < summary["untrained/health/perplexity"] / 3
@@ -75,6 +76,7 @@ def test_a_masked_run_learns_and_serves_every_command(masked, articles, tmp_path
     np.testing.assert_allclose(arrays["embeddings"][1], expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_exports_load_where_this_package_is_absent(masked, articles, tmp_path):
     probed = crl.probe(masked, out=tmp_path / "a", label_curve=False, **FP32)
     settings = {"method": "latent_class", "encoder": "gru", "max_steps": 2, **SMALL}
@@ -121,6 +123,7 @@ def test_a_run_from_a_published_model_needs_it_no_more(masked, articles, tmp_pat
     assert same_weights(run.encoders().untrained.state_dict(), masked.encoder().state_dict())
 
 
+@pytest.mark.slow
 def test_a_run_reruns_on_two_processes_and_hands_its_encoding_to_its_own_data(articles, tmp_path):
     settings = {"method": "quick_thoughts", "max_steps": 3, "optimizer.name": "sgd", **SMALL}
     one = crl.pretrain(data=articles, encoding="cp1252", out=tmp_path / "a", **settings)
@@ -186,6 +189,7 @@ def test_a_missing_extra_gives_the_command(articles, tmp_path, monkeypatch):
         crl.pretrain(data=articles, method="quick_thoughts", out=tmp_path)
 
 
+@pytest.mark.slow
 def test_quick_thoughts_learns_the_topics_of_news(real_data, tmp_path):
     run = crl.pretrain(data=real_data("bbc_news"), method="quick_thoughts", out=tmp_path, **QUICK)
     assert run.summary["fewshot/5"] > 0.92 > run.summary["untrained/fewshot/5"] + 0.25

@@ -11,6 +11,7 @@ from crl_lightning.data import load_corpus
 from crl_lightning.losses import neighbor_loss, tiles
 from crl_lightning.methods import MaskedText
 from crl_lightning.networks import TextEncoder
+from crl_lightning.networks.text import transformer
 from crl_lightning.networks.text.transformer import Transformer
 from tests.support import text_encoder
 
@@ -98,3 +99,14 @@ def test_the_rates_are_berts_and_those_of_transformers_collator(corpus, tmp_path
             assert abs(events.float().mean() - rate) < 4 * (rate * (1 - rate) / len(events)) ** 0.5
     chosen = method.blank(ragged([1, 2, 22] * 500), torch.arange(1500)).chosen
     assert chosen.any(dim=1).all() and (chosen[2::3].float().mean(dim=0) - 0.15).abs().max() < 0.07
+
+
+@pytest.mark.parametrize("family", transformer._TAKE_SQUARE_MASKS)
+def test_a_square_mask_gives_the_librarys_own_states(family):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 50}
+    model = transformer.Transformer.from_config({"model_type": family, **sizes}, {}).eval()
+    ids = torch.tensor([[5, 6, 7, 8], [9, 10, -1, -1]])
+    assert model._inputs(ids)["attention_mask"].ndim == 4
+    for row, features in zip(ids, model(ids), strict=True):
+        expected = model.model.base_model(row[row >= 0][None])[0][0].mean(dim=0)
+        torch.testing.assert_close(features, expected)

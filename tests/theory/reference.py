@@ -6,6 +6,7 @@ from statistics import fmean
 
 import numpy as np
 import torch
+from scipy.optimize import brentq
 
 
 def sample(sizes, seed, width=3, noise=1.0):
@@ -15,6 +16,39 @@ def sample(sizes, seed, width=3, noise=1.0):
     centres = torch.randn(len(sizes), width, dtype=torch.float64)
     offsets = noise * torch.randn(len(labels), width, dtype=torch.float64)
     return centres[labels] + offsets, 10 * labels - 3
+
+
+def constants(rho, k, views=1):
+    """`Col`, `a` and `D`, by summing over every number of negatives that share a class."""
+
+    def expected(share, term):
+        chances = (math.comb(k, n) * share**n * (1 - share) ** (k - n) for n in range(k + 1))
+        return sum(chance * term(views * n) for n, chance in enumerate(chances))
+
+    rarest = min(rho)
+    a = expected(rarest, bool)
+    penalties = [
+        expected(p, math.log1p)
+        - (1 - a) * expected(min(1, p / (1 - rarest)), math.log1p)
+        - expected(rarest, lambda n: math.log(n or 1))
+        - a * math.log(p / rarest)
+        for p in rho
+    ]
+    return {"Col": sum(p * expected(p, math.log1p) for p in rho), "a": a, "D": max(0, *penalties)}
+
+
+def cross_entropy_bound(loss, rho, k):
+    """The bound that ignores 1 - exp(-CE) < 1, refined twenty times by putting it in for CE."""
+    col, a, d = constants(list(rho), k).values()
+    bound = (loss - col + d) / a
+    for _ in range(20):
+        bound = (loss - col + d * (1 - math.exp(-max(bound, 0)))) / a
+    return bound
+
+
+def crossing(function, start):
+    """Where a rising function passes zero, between `start` and 1."""
+    return brentq(function, start + 1e-13, 1 - 1e-13, xtol=1e-13)
 
 
 class BruteForce:
@@ -139,6 +173,30 @@ class BruteForce:
         }
         if k < len(self.rho):
             values["L_mu_kplus1_way"], values["avg_kplus1"] = self.task(k + 1)
+        return values
+
+    def over_all_classes(self, k):
+        def deviation(c):
+            rows = self.g[self.pool(None, c)]
+            covariance = np.atleast_2d(np.cov(rows.T, bias=self.mode != "loo"))
+            widest = max(0, *np.linalg.eigvalsh(covariance))
+            return math.sqrt(widest) * fmean(map(np.linalg.norm, rows))
+
+        def wrong(i, y):
+            logits = {c: self.mean_score(i, c) + math.log(p) for c, p in self.rho.items()}
+            return any(logits[c] >= logits[y] - 1e-12 for c in logits if c != y)
+
+        values = {
+            "tau": self.tau,
+            "ell0": self.ell(0),
+            "tau_k": sum(p * (1 - (1 - p) ** k) for p in self.rho.values()),
+            "L_un_1": self.latent(1)["L_un_k"],
+            "s": sum(p * p / self.tau * deviation(c) for c, p in self.rho.items()),
+            "err_top1": self.over_anchors(wrong),
+        }
+        if self.loss == "logistic":
+            values |= constants(list(self.rho.values()), k)
+            values["CE_bound"] = cross_entropy_bound(self.latent(k)["L_un_k"], self.rho.values(), k)
         return values
 
     def views(self, positives, k, both_views):

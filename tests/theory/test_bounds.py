@@ -63,6 +63,7 @@ def test_every_inequality_holds(sizes, mode, loss, k, temperature, seed):
         assert ("CE_bound_ash" in r) == (len(set(sizes)) == 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["loo", "plugin"])
 @pytest.mark.parametrize("loss", ["logistic", "hinge"])
 def test_sampling_is_unbiased_and_its_standard_error_is_honest(mode, loss):

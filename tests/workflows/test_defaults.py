@@ -79,6 +79,7 @@ def test_what_the_user_states_overrides_a_default_recipe(choose):
     assert (own.optimizer.name, own.epochs, own.batch_size) == ("lars", 200, None)
 
 
+@pytest.mark.slow
 def test_the_quick_recipe_trains_on_small_views_resumes_and_is_used_at_full_size(
     photos, tmp_path, monkeypatch
 ):

@@ -65,6 +65,7 @@ def test_flags_choose_the_model(tmp_path):
 NAMES = np.array(["größe 1", "NA", "007"])[(LABELS + 3) // 10]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "arrays",
     [
@@ -166,6 +167,7 @@ def test_other_files_and_wrong_flags_are_refused(tmp_path, run):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_a_file_is_certified_only_if_declared_unseen_and_by_its_groups(tmp_path):
     summary = diagnose_file(tmp_path)
     assert [name for name in summary if "certificate" in name] == ["certificate/withheld"]
@@ -193,6 +195,7 @@ def spoiled_rows(count=3000):
     return {"embeddings": embeddings, "labels": labels}, spoiled
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("grouped", [False, True])
 def test_rows_that_fail_together_are_not_left_out_of_a_certificate(tmp_path, grouped):
     arrays, spoiled = spoiled_rows()
@@ -213,6 +216,7 @@ def test_copies_of_a_row_are_one_unit(tmp_path):
 THIRDS = np.arange(75) % 3 == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arrays", "settings", "reason"),
     [
@@ -240,6 +244,7 @@ def test_too_few_labels_to_monitor_on_are_not_called_no_labels(tmp_path):
     assert "too few examples" in summary["verdict/text"]
 
 
+@pytest.mark.slow
 def test_a_diagnosis_repeats_the_run_on_one_process_and_on_two(run, tmp_path):
     probe = crl.probe(run, out=tmp_path / "probe", **QUICK | CPU)
     assert probe.summary["certificate/top1_error"] == run.summary["certificate/top1_error"]
@@ -252,6 +257,7 @@ def test_a_diagnosis_repeats_the_run_on_one_process_and_on_two(run, tmp_path):
     assert two == pytest.approx(one, rel=1e-3, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_runs_bounds_and_certificates_come_from_its_reported_split(run, photos, tmp_path):
     summary = crl.diagnose(run, out=tmp_path / "out", temperature=0.7, **CPU).summary
     features = np.load(crl.embed(run, data=photos, out=tmp_path / "e.npz"))
@@ -279,6 +285,7 @@ def test_a_runs_bounds_and_certificates_come_from_its_reported_split(run, photos
     assert summary["certificate/top1_error_observed"] == pytest.approx(1 - summary["probe/top1"])
 
 
+@pytest.mark.slow
 def test_certificates_are_withheld_for_data_that_was_trained_on(photos, tmp_path):
     flat = tmp_path / "flat"
     flat.mkdir()
@@ -295,6 +302,7 @@ def test_certificates_are_withheld_for_data_that_was_trained_on(photos, tmp_path
     )
 
 
+@pytest.mark.slow
 def test_an_outside_encoder_is_certified_only_if_declared_and_by_groups(tmp_path):
     write_classes(tmp_path / "clips", {"a": 40, "b": 40})
     rows = [(f"clips/{c}/{i:03}.png", c, f"{c}{i // 4}") for c in "ab" for i in range(40)]

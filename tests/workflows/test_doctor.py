@@ -1,13 +1,15 @@
 import shutil
 from functools import partial
 from types import SimpleNamespace
+from unittest import mock
 
+import pytest
 import torch
 
 import crl_lightning as crl
 from crl_lightning import distributed
 from crl_lightning.cli import main
-from crl_lightning.methods import SimCLR
+from crl_lightning.methods import SimCLR, trainable
 from crl_lightning.workflows import doctor, rehearsal
 from crl_lightning.workflows.hardware import Hardware
 from tests.support import on_ranks
@@ -17,12 +19,22 @@ def verdicts(findings):
     return {finding.name: finding.passed for finding in findings}
 
 
+@pytest.mark.slow
 def test_two_processes_pass_and_each_fault_is_found():
     def examine():
         hardware = Hardware("cpu", 2, 1, "bf16-mixed")
         healthy = verdicts(rehearsal.rehearse(hardware, None))
         exact = Hardware("cpu", 2, 1, "64-true")
-        unsynchronised = rehearsal._check("BatchNorm", exact, live=True).passed
+        with mock.patch.object(trainable, "synchronize_batch_norms", return_value={}):
+            unsynchronised = [rehearsal._check("", each).passed for each in (exact, hardware)]
+        reduce = torch.distributed.all_reduce
+
+        def too_large(ctx, gradient):  # a fault that a fixed limit of 0.3 would let through
+            reduce(gradient := gradient.clone())
+            return 1.3 * gradient.chunk(2)[distributed.rank()]
+
+        with mock.patch.object(distributed._Gather, "backward", staticmethod(too_large)):
+            unsynchronised.append(rehearsal._check("", hardware).passed)
 
         def detached(ctx, gradient):
             return gradient.chunk(2)[distributed.rank()]
@@ -34,12 +46,13 @@ def test_two_processes_pass_and_each_fault_is_found():
         return healthy, unsynchronised, verdicts(rehearsal.rehearse(hardware, None))
 
     healthy, unsynchronised, broken = on_ranks(examine, 2)[0]
-    skipped = {"synchronised BatchNorm": None, "compiled": None}
-    assert healthy == {"gradients": True, "collectives": True, "bf16-mixed": True, **skipped}
-    assert unsynchronised is False
-    assert broken == {"gradients": False, "collectives": False, "bf16-mixed": False, **skipped}
+    checks = "gradients", "collectives", "synchronised BatchNorm", "bf16-mixed"
+    assert healthy == dict.fromkeys(checks, True) | {"compiled": None}
+    assert unsynchronised == [False] * 3
+    assert broken == dict.fromkeys(checks, False) | {"compiled": None}
 
 
+@pytest.mark.slow
 def test_one_rank_can_rehearse_in_a_group_of_its_own():
     findings = doctor._findings(Hardware("cpu", 1, 1, "32-true", "gloo"), crl.DoctorConfig())
     assert [f.name for f in findings if f.passed][:3] == ["gradients", "collectives", "32-true"]

@@ -64,6 +64,7 @@ def with_encoder(probed, path, name, size, stem=None, args=None):
     return crl.Run(path)
 
 
+@pytest.mark.slow
 def test_weights_load_strictly_where_this_package_is_absent(probed, tmp_path):
     runs = {"small": probed[0]}
     for key, arguments in {

@@ -63,6 +63,7 @@ def test_the_scores_are_those_of_the_saved_networks(parent, tuned, tmp_path):
     assert (configs[0]["views"]["flip"], configs[0]["views"]["rotation"]) == (0, 20)
 
 
+@pytest.mark.slow
 def test_a_fine_tuned_run_serves_as_a_run(parent, tuned, tmp_path):
     probed = crl.probe(tuned, out=tmp_path / "a", label_curve=False, **FP32).summary
     assert probed["untrained/probe/top1"] == parent.summary["probe/top1"]
@@ -111,6 +112,7 @@ def stop_in(monkeypatch, call):
     monkeypatch.setattr(Classifier, "compute_loss", compute_loss)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "settings", "call"),
     [
@@ -150,6 +152,7 @@ def test_another_source_in_the_same_place_is_refused(parent, tuned, tmp_path):
         crl.finetune(source, out=tmp_path / "a", **SHORT)
 
 
+@pytest.mark.slow
 def test_two_processes_train_what_one_does(photos, tmp_path):
     settings = {"encoder": "tests.support.TinyNet", "encoder_args": {"norm": False}, **SHORT}
     settings |= {"data": photos, "image_size": 8, "optimizer.name": "sgd"}

@@ -25,6 +25,7 @@ def held_out(run):
     return set(run.split.hashes[run.split.roles == Role.REPORTED])
 
 
+@pytest.mark.slow
 def test_it_starts_from_the_weights_and_the_settings_of_the_run(first, tmp_path, capsys):
     copy = crl.pretrain(init_from=first, epochs=0, out=tmp_path / "a", **QUICK)
     assert same_weights(copy.checkpoint["state_dict"], first.checkpoint["state_dict"])
@@ -51,6 +52,7 @@ def test_other_kinds_of_settings_take_their_own_defaults(first, tmp_path, capsys
     assert "with a new head" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_more_data_keeps_the_split_and_resumes_without_the_first_run(
     first, photos, tmp_path, monkeypatch
 ):
@@ -73,6 +75,7 @@ def test_more_data_keeps_the_split_and_resumes_without_the_first_run(
     assert outcome(crl.pretrain(out=tmp_path / "b", **settings)) == outcome(straight)
 
 
+@pytest.mark.slow
 def test_used_labels_and_an_unknown_history_are_handed_down(first, tmp_path):
     own = crl.pretrain(init_from=first, out=tmp_path / "a", method="tests.stopping.Groups", **QUICK)
     probe = crl.probe(own, out=tmp_path / "b", **QUICK)

@@ -11,6 +11,8 @@ from crl_lightning import distributed
 from tests.stopping import group_is_gone, wait_until
 from tests.support import ROOT, on_ranks
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_mistake_on_one_rank_is_reported_once_without_a_traceback(capfd, monkeypatch):
     def job():

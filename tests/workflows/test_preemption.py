@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
@@ -14,6 +15,8 @@ import yaml
 import crl_lightning as crl
 from tests.stopping import STOPPABLE, group_is_gone, outcome, wait_until
 from tests.support import QUICK, ROOT, read_metrics, read_wandb, wandb_folders
+
+pytestmark = pytest.mark.slow
 
 
 def start(*command, signals=(), **variables):
@@ -125,3 +128,19 @@ def test_two_nodes_stop_together_wait_for_a_slow_one_and_not_for_a_dead_one(phot
     assert len(wandb_folders(tmp_path / "straight")) == 1
     assert status and other_status
     assert "crl: Rank 1 has stopped answering." in errors
+
+
+def test_the_ranks_save_when_a_signal_ends_torchrun_alone(job, tmp_path):
+    pause = tmp_path / "paused"
+    torchrun = "-m torch.distributed.run --nproc_per_node 2 --standalone --local_addr 127.0.0.1"
+    job = *job, "--checkpoint.every_seconds", 1000
+    process = start(*torchrun.split(), *job, PAUSE=f"6 {pause}", GLOO_SOCKET_IFNAME="lo")
+    wait_until(pause.exists, 240)
+    process.send_signal(signal.SIGUSR1)
+    assert process.wait(60) == -signal.SIGUSR1
+    time.sleep(3)  # for the ranks' next heartbeat
+    pause.unlink()
+    _, output, errors = finish(process)
+    assert "saved at step 6 of 14" in output, errors
+    assert saved_step(tmp_path) == 6
+    assert "Traceback" not in errors

@@ -53,6 +53,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.iterdir() if path.is_file()}
 
 
+@pytest.mark.slow
 def test_the_saved_config_reruns_from_anywhere_to_the_same_weights(photos, tmp_path, monkeypatch):
     A = _albumentations()
     monkeypatch.chdir(photos.parent)
@@ -172,6 +173,7 @@ def test_a_module_object_is_copied_and_is_only_rebuilt_if_it_comes_out_the_same(
     assert torch.equal(restored, weights(run)["encoder.backbone.convolution.weight"])
 
 
+@pytest.mark.slow
 def test_a_module_with_an_unused_layer_trains_on_two_processes(photos, tmp_path):
     module = TinyNet()
     module.classifier = torch.nn.Linear(32, 10)
@@ -181,6 +183,7 @@ def test_a_module_with_an_unused_layer_trains_on_two_processes(photos, tmp_path)
     assert not torch.equal(trained.convolution.weight, module.convolution.weight)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiler", ["present", "absent"])
 def test_asking_to_compile_works_with_and_without_a_compiler(photos, tmp_path, compiler):
     if compiler == "present" and not shutil.which("g++"):

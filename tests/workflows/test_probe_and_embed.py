@@ -18,6 +18,7 @@ def run(tmp_path_factory):
     return crl.pretrain(out=tmp_path_factory.mktemp("run"), max_steps=5, split_seed=7, **FP32)
 
 
+@pytest.mark.slow
 def test_a_probe_reuses_the_runs_split_and_serves_as_a_run_itself(run, tmp_path):
     probed = crl.probe(run, out=tmp_path / "a", **FP32)
     again = crl.probe(probed.checkpoint_path, out=tmp_path / "b", **FP32)
@@ -30,6 +31,7 @@ def test_a_probe_reuses_the_runs_split_and_serves_as_a_run_itself(run, tmp_path)
     assert again.pretraining["config"] == run.checkpoint["config"]
 
 
+@pytest.mark.slow
 def test_scikit_learn_gets_the_reported_accuracy_from_the_embeddings(run, tmp_path):
     arrays = np.load(crl.embed(run, data="sklearn:digits", out=tmp_path / "e.npz"))
     features, labels = arrays["embeddings"].astype(float), arrays["labels"]
@@ -46,6 +48,7 @@ def test_scikit_learn_gets_the_reported_accuracy_from_the_embeddings(run, tmp_pa
     assert "paths" not in arrays
 
 
+@pytest.mark.slow
 def test_embed_writes_every_readable_input_in_order_without_pickle(run, tmp_path):
     paths = [
         write_image(tmp_path / f"{name}.png", seed) for seed, name in enumerate(["z", "größe", "a"])
@@ -64,6 +67,7 @@ def test_embed_writes_every_readable_input_in_order_without_pickle(run, tmp_path
     np.testing.assert_allclose(arrays["embeddings"], run.encoder()(images).detach(), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_embed_replaces_embeddings_and_nothing_else(run, photos, tmp_path):
     np.savez(tmp_path / "old.npz", embeddings=[0])
     np.savez(tmp_path / "mine.npz", embeddings=[0], notes=[1])
@@ -82,6 +86,7 @@ def test_scores_on_images_that_pretraining_saw_say_so(photos, tmp_path, capsys):
     assert "may be optimistic" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_used_labels_is_inherited_by_a_probe_on_other_data(photos, tmp_path, capsys):
     run = crl.pretrain(data=photos, method="latent_class", out=tmp_path / "a", max_steps=1, **QUICK)
     other = write_classes(tmp_path / "other", {"x": 5, "y": 5}, seed=1)
@@ -89,6 +94,7 @@ def test_used_labels_is_inherited_by_a_probe_on_other_data(photos, tmp_path, cap
     assert capsys.readouterr().out.count("(used labels)") == 2
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_is_not_whole_or_not_ours_is_refused(run, tmp_path):
     path, whole = tmp_path / "last.ckpt", run.checkpoint_path.read_bytes()
     renamed = {

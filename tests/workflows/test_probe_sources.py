@@ -92,6 +92,7 @@ def test_a_module_is_probed_with_its_own_weights(photos, tmp_path):
     assert module.training
 
 
+@pytest.mark.slow
 def test_published_weights_tell_flowers_apart(published, real_data, tmp_path):
     name = f"timm:{published('resnet18.a1_in1k')}"
     run = crl.probe(encoder=name, data=real_data("flowers"), image_size=96, out=tmp_path, **QUICK)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from timm.layers import BatchNormAct2d, SyncBatchNormAct
+from timm.layers import BatchNormAct2d
 from torch import nn
 
 import crl_lightning as crl
@@ -16,6 +16,11 @@ from crl_lightning.data.catalog import open_catalog
 from crl_lightning.data.record import Role
 from crl_lightning.methods import Autoencoder, FineTune, RegularizationConfig, Regularized, SimCLR
 from crl_lightning.networks import Encoder
+from crl_lightning.networks.batchnorm import (
+    SynchronizedBatchNorm,
+    SynchronizedBatchNormAct,
+    synchronize_batch_norms,
+)
 from crl_lightning.optim import OptimizerConfig
 from tests.support import (
     QUICK,
@@ -71,9 +76,10 @@ def test_a_weight_of_zero_is_plain_fine_tuning_batchnorm_included(photos, others
 def test_a_shared_encoder_is_synchronised_once():
     layers = nn.Conv2d(3, 4, 8), BatchNormAct2d(4), nn.Flatten()
     module = Regularized(SimCLR(Encoder(nn.Sequential(*layers), 8)), 3)
-    module._synchronize_batchnorm("cuda")
-    assert type(module.encoder.backbone[1]) is SyncBatchNormAct
-    assert type(module.method.head[1]) is nn.SyncBatchNorm
+    synchronize_batch_norms(module)
+    synchronize_batch_norms(module.method)
+    assert type(module.encoder.backbone[1]) is SynchronizedBatchNormAct
+    assert type(module.method.head[1]) is SynchronizedBatchNorm
     assert module.method.encoder is module.encoder
 
 
@@ -112,6 +118,7 @@ def test_no_held_out_image_is_trained_on_and_the_run_reruns(photos, others, tmp_
         crl.pretrain(out=run.path, data=photos)
 
 
+@pytest.mark.slow
 def test_the_method_its_options_and_its_head_come_from_the_run(photos, tmp_path, capsys):
     method = {"name": "autoencoder", "code_dim": 8}
     run = crl.pretrain(data=photos, method=method, max_steps=2, out=tmp_path / "a", **TINY)
@@ -142,6 +149,7 @@ def test_pairs_from_the_classes_count_as_labels(photos, tmp_path):
         crl.finetune(out=tmp_path / "b", unlabeled=photos / "ant", **settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("threshold", "met"), [(0.36, True), (5, True), (0, False)])
 def test_the_weight_follows_the_threshold(tmp_path, threshold, met):
     settings = {**TINY, "data": "sklearn:digits", "unlabeled": "sklearn:digits", "max_steps": 200}

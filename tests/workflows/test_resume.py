@@ -57,6 +57,7 @@ def source_of(kind, photos, folder):
     return write_classes(folder / "large", {"a": 20, "b": 20}, size=(150, 130))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "extra", "later"),
     [
@@ -155,6 +156,7 @@ def flip_a_weight(path):
     path.write_bytes(content)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "damage", [flip_a_weight, lambda path: path.write_bytes(path.read_bytes()[:900]), None]
 )

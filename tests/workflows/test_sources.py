@@ -73,6 +73,7 @@ SEEN = []
 WATCHED = {**TINY, "method": f"{__name__}.Watching", "views.enabled": False, "batch_size": 3}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["manifest", "shards", "arrays", "dataset"])
 def test_every_command_takes_it_and_nothing_held_out_reaches_training(kind, tmp_path):
     data = write(kind, tmp_path)
@@ -104,6 +105,7 @@ def test_a_held_out_file_is_recognised_in_an_array_now_and_in_later_runs(tmp_pat
     assert summary["data/reported"] == summary["data/reported_seen"] == 6
 
 
+@pytest.mark.slow
 def test_a_dataset_serves_two_processes_and_must_be_given_again(tmp_path):
     run = crl.pretrain(data=write("dataset", tmp_path), out=tmp_path / "a", devices=2, **TINY)
     assert run.summary["data/reported"] == 6
@@ -169,6 +171,7 @@ def test_a_pretrained_vit_keeps_its_normalisation_and_opens_without_its_source(
     assert "means the trained weights" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("frozen", [None, False])
 def test_a_pretrained_resnet_trains_with_its_own_statistics(photos, tmp_path, published, frozen):
     name = f"timm:{published('resnet18.a1_in1k')}"

@@ -25,6 +25,7 @@ def stored(tmp_path):
     return crl.Run(shutil.copytree(ROOT / "tests" / "fixtures" / "first_run", tmp_path / "run"))
 
 
+@pytest.mark.slow
 def test_it_scores_as_it_did(stored, tmp_path):
     summary = crl.diagnose(stored, out=tmp_path / "diagnosis", **CPU).summary
     for name in ("knn/top1", "untrained/knn/top1", "bound/L_mu", "bound/err_binary"):
@@ -34,6 +35,7 @@ def test_it_scores_as_it_did(stored, tmp_path):
     assert f"{stored.summary['knn/top1']:.1%}" in crl.report(stored).read_text("utf-8")
 
 
+@pytest.mark.slow
 def test_it_resumes_and_gains_a_verdict(stored):
     before = stored.summary
     (stored.path / "summary.json").unlink()
@@ -53,6 +55,7 @@ def test_its_split_is_kept_by_a_run_in_todays_format(stored, tmp_path):
         crl.pretrain(stored.path / "config.yaml", out=stored.path, views={"preset": "grey"})
 
 
+@pytest.mark.slow
 def test_a_run_that_knew_copies_by_their_bytes_resumes_with_its_own_split(tmp_path, monkeypatch):
     data = write_classes(tmp_path / "data", {"a": 10, "b": 10})
     for path in list(data.rglob("*.png")):
@@ -67,6 +70,7 @@ def test_a_run_that_knew_copies_by_their_bytes_resumes_with_its_own_split(tmp_pa
     assert (crl.pretrain(out=tmp_path / "b", **settings).split.roles != roles).any()
 
 
+@pytest.mark.slow
 def test_an_unfinished_run_of_format_2_ends_as_a_straight_one(tmp_path):
     folder = shutil.copytree(ROOT / "tests" / "fixtures" / "stopped_run", tmp_path / "run")
     saved = torch.load(folder / "last.ckpt", weights_only=True)
@@ -78,6 +82,7 @@ def test_an_unfinished_run_of_format_2_ends_as_a_straight_one(tmp_path):
     assert [row["step"] for row in read_metrics(resumed)] == [0, 1, 10, 12, 12, 12]
 
 
+@pytest.mark.slow
 def test_it_can_start_a_new_run(stored, tmp_path):
     run = crl.pretrain(init_from=stored, epochs=0, out=tmp_path / "new", **QUICK)
     assert same_weights(run.checkpoint["state_dict"], stored.checkpoint["state_dict"])
@@ -105,6 +110,7 @@ def test_an_unfinished_fine_tuning_of_format_4_ends_as_a_straight_one(tmp_path):
     torch.testing.assert_close(*states, rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_run_of_format_5_keeps_its_numbers_on_todays_python_and_libraries(tmp_path):
     folder = shutil.copytree(ROOT / "tests" / "fixtures" / "stopped_on_3_11", tmp_path / "run")
     expected = json.loads((folder / "expected.json").read_text())

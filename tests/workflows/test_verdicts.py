@@ -25,6 +25,7 @@ def alerts(folder):
     return wandb_records(wandb_folders(folder)[0], "alert")
 
 
+@pytest.mark.slow
 def test_a_constant_encoder_has_collapsed_and_raises_one_alert(tmp_path):
     run = crl.pretrain(out=tmp_path, **DIGITS | {"encoder": Constant(), "wandb": {}})
     assert run.summary["verdict"] == "collapsed"
@@ -43,6 +44,7 @@ def test_a_loss_that_is_not_finite_leaves_a_verdict_an_alert_and_a_report(tmp_pa
     assert not (tmp_path / "summary.json").exists()
 
 
+@pytest.mark.slow
 def test_a_zero_rate_plateaus_and_may_end_the_run(tmp_path, capsys):
     settings = {"optimizer.lr": 0, "monitor.stop_on_plateau": True, "monitor.every_n_steps": 10}
     run = crl.pretrain(out=tmp_path, **DIGITS | settings)
@@ -54,12 +56,14 @@ def test_a_zero_rate_plateaus_and_may_end_the_run(tmp_path, capsys):
     assert "at step 44 of 120" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_no_augmentation_is_a_shortcut(tmp_path):
     settings = DIGITS | {"encoder": "small_cnn", "image_size": 16, "views.enabled": False}
     run = crl.pretrain(out=tmp_path, **settings)
     assert run.summary["verdict"] == "shortcut"
 
 
+@pytest.mark.slow
 def test_without_checks_the_final_verdict_is_the_same(tmp_path):
     watched, unwatched = (
         crl.pretrain(out=tmp_path / str(on), **DIGITS | {"max_steps": 30, "monitor.enabled": on})

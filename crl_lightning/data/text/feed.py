@@ -90,6 +90,9 @@ class TextFeed(Feed):
         ids = self.tokens.padded(starts.ravel(), ends.ravel())
         return ImageBatch(torch.from_numpy(ids), torch.from_numpy(flat), torch.from_numpy(keys), [])
 
+    def sent(self, batch: ImageBatch, device: torch.device) -> ImageBatch:
+        return batch  # the encoder reads the ids on the host
+
     def on_device(self, batch: ImageBatch) -> Tensor:
         return batch.images
 

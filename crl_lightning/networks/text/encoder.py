@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from crl_lightning.devices import to_device
 from crl_lightning.networks.encoder import Encoder, evaluating
 from crl_lightning.networks.text.form import PAD, TextForm
 
@@ -17,6 +18,7 @@ class TextEncoder(Encoder):
     """ids [N, L], filled on the right with `PAD` -> features [N, `width`].
 
     A row may be of any length. Its windows' features are averaged, each weighted by its tokens.
+    The ids decide the shapes of the passes, so keep them on the host: a GPU then never waits.
 
     Args:
         backbone: Maps windows of ids, with their marks, to one vector each.
@@ -50,15 +52,21 @@ class TextEncoder(Encoder):
         return windows[filled], filled.nonzero()
 
     def normalized(self, ids: Tensor) -> Tensor:
-        """Windows with the tokenizer's marks around their tokens."""
-        ids, (before, after) = ids.to(self.device, torch.long), self.form.marks
+        """Windows with the tokenizer's marks around their tokens, on the backbone's device."""
+        ids, (before, after) = ids.long(), self.form.marks
         ids = torch.cat([ids.new_tensor(before).expand(len(ids), -1), ids], dim=1)
         ends = (ids != PAD).sum(dim=1, keepdim=True) + torch.arange(len(after), device=ids.device)
         marks = ids.new_tensor(after).expand(len(ids), -1)
-        return F.pad(ids, (0, len(after)), value=PAD).scatter(1, ends, marks)
+        return to_device(
+            F.pad(ids, (0, len(after)), value=PAD).scatter(1, ends, marks), self.device
+        )
+
+    def select(self, ids: Tensor, rows: Tensor) -> Tensor:
+        return ids[rows]
 
     def _features(self, ids: Tensor) -> Tensor:
-        windows, owners = self.windows(ids.to(self.device))
+        ids = ids.cpu()
+        windows, owners = self.windows(ids)
         if not len(windows):
             return 0 * self._features(self.samples(1)).expand(len(ids), -1)  # with a gradient
         # In order of length, a pass wastes little on padding.
@@ -69,15 +77,17 @@ class TextEncoder(Encoder):
             last = first + max(1, _TOKENS_AT_ONCE // lengths[first])
             parts.append(self.backbone(self.normalized(windows[first:last, : lengths[first]])))
             first = last
+        totals = (ids != PAD).sum(dim=1, keepdim=True).clamp(min=1)
+        counts, rows, totals = (to_device(each, self.device) for each in (counts, rows, totals))
         weighted = torch.cat(parts).float() * counts[:, None]
         sums = weighted.new_zeros(len(ids), weighted.shape[1]).index_add(0, rows, weighted)
-        return sums / (ids != PAD).sum(dim=1, keepdim=True).clamp(min=1).to(sums.device)
+        return sums / totals
 
     def samples(self, count: int) -> Tensor:
         length, kinds = min(self.form.room, 12), self.form.tokenizer.get_vocab_size()
         ids = (torch.arange(count * length).view(count, length) * 37 + 101) % kinds
         ids[1::2, 1 + length // 2 :] = PAD
-        return ids.to(self.device)
+        return ids
 
     def largest_input(self) -> Tensor:
         return self.samples(1)[0, :1].expand(self.form.room)

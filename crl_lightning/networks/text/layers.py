@@ -11,13 +11,14 @@ class Bag(torch.nn.Module):
 
     def __init__(self, vocabulary: int, width: int) -> None:
         super().__init__()
-        self.embedding = torch.nn.EmbeddingBag(vocabulary, width)
+        self.embedding = torch.nn.EmbeddingBag(vocabulary, width, mode="sum")
         torch.nn.init.normal_(self.embedding.weight, std=0.1)  # or rare tokens stay loud noise
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        counts = (ids >= 0).sum(dim=1)
+        present = (ids >= 0).to(self.embedding.weight.dtype)
+        sums = self.embedding(ids.clamp(min=0), per_sample_weights=present)
         # At a tenth of this size, a classifier's head would take ten times the steps.
-        return 10 * self.embedding(ids[ids >= 0], counts.cumsum(dim=0) - counts)
+        return 10 * (sums / present.sum(dim=1, keepdim=True).clamp(min=1))
 
 
 class Recurrent(torch.nn.Module):

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from crl_lightning.devices import to_device
 from crl_lightning.errors import UserError, brief, require
 from crl_lightning.imports import import_extra
 from crl_lightning.networks.attention import should_fuse
@@ -16,6 +17,7 @@ from crl_lightning.networks.text.form import PAD, TextForm
 _PRIVATE = ("_name_or_path", "auto_map", "attn_implementation", "_attn_implementation")
 # A configuration can name an attention kernel, which would be fetched from the hub and run.
 _NO_REMOTE_CODE: dict[str, Any] = {"trust_remote_code": False, "attn_implementation": None}
+_TAKE_SQUARE_MASKS = ("bert", "distilbert", "roberta", "xlm-roberta", "camembert", "electra")
 
 
 class Transformer(nn.Module):
@@ -51,6 +53,10 @@ class Transformer(nn.Module):
             self.model.set_attn_implementation("sdpa" if self._fused else "eager")
         present = ids != PAD
         filled = ids.where(present, self.model.config.pad_token_id or 0)
+        if self._fused and self.model.config.model_type in _TAKE_SQUARE_MASKS:
+            # Given the usual mask, the library waits for the GPU to learn if there is any padding.
+            square = present[:, None, None].expand(-1, -1, ids.shape[1], -1)
+            return {"input_ids": filled, "attention_mask": square}
         return {"input_ids": filled, "attention_mask": present.long()}
 
     def forward(self, ids: Tensor) -> Tensor:
@@ -59,10 +65,11 @@ class Transformer(nn.Module):
 
     def logits(self, ids: Tensor, chosen: Tensor) -> Tensor:
         """Those of the vocabulary at the `chosen` [N, L] positions alone: [M, vocabulary]."""
+        places = to_device(chosen.flatten().nonzero()[:, 0], ids.device)
 
         # Each architecture has its own head, but all apply it to the base model's states.
         def keep_chosen(_: nn.Module, __: Any, output: Any) -> None:
-            output.last_hidden_state = output.last_hidden_state[chosen][None]
+            output.last_hidden_state = output.last_hidden_state.flatten(0, 1)[places][None]
 
         with self.model.base_model.register_forward_hook(keep_chosen):
             return self.model(**self._inputs(ids)).logits[0]

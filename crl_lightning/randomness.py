@@ -1,0 +1,48 @@
+"""The global random number generators of torch, NumPy and Python."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+_CPU = torch.device("cpu")
+
+
+class RandomState:
+    """The generators' states as they are now, with that of `device`."""
+
+    def __init__(self, device: torch.device = _CPU) -> None:
+        self._host = torch.get_rng_state(), np.random.get_state(), random.getstate()
+        self._device = device
+        if device.type != "cpu":
+            self._on_device = torch.get_device_module(device).get_rng_state(device)
+
+    def restore(self) -> None:
+        """Put the generators back in those states."""
+        torch.set_rng_state(self._host[0])
+        np.random.set_state(self._host[1])
+        random.setstate(self._host[2])
+        if self._device.type != "cpu":
+            torch.get_device_module(self._device).set_rng_state(self._on_device, self._device)
+
+
+@contextmanager
+def keeping_random_state(device: torch.device = _CPU) -> Iterator[None]:
+    """Restore the generators on leaving, after an error too, which Lightning's helper does not."""
+    state = RandomState(device)
+    try:
+        yield
+    finally:
+        state.restore()
+
+
+def seed_torch(seed: int, device: torch.device = _CPU) -> None:
+    """Seed the generator of one device, where `torch.manual_seed` would seed every GPU's."""
+    if device.type == "cpu":
+        torch.default_generator.manual_seed(seed)
+    elif device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)
+    else:
+        torch.get_device_module(device).manual_seed(seed)
