@@ -14,9 +14,9 @@ from common import crl, print_table, summary
 import crl_lightning
 from crl_lightning.data import load_corpus
 from crl_lightning.data.record import Role
+from crl_lightning.evaluation.extraction import Device
 from crl_lightning.evaluation.means import ClassMeans
 from crl_lightning.evaluation.suite import FEW_SHOT_DRAWS, Reported
-from crl_lightning.evaluation.watch import Device
 from crl_lightning.reporting.glossary import show
 from crl_lightning.workflows.hardware import Hardware
 

@@ -54,7 +54,8 @@ def logged_rate(warmup: int, *flags: Any) -> float:
     """A pretraining's rate after `warmup` steps, with input, views, logging, checks and saving."""
     with tempfile.TemporaryDirectory() as out:
         output = crl(*flags, "--out", out, "--devices", 1).output
-        print(*(line for line in output.splitlines() if line.startswith("Took")), file=sys.stderr)
+        if "fakegpu" not in sys.modules:  # an emulator's times mean nothing
+            print(*(line for line in output.splitlines() if line[:4] == "Took"), file=sys.stderr)
         return rate_of_run(Path(out), warmup)
 
 

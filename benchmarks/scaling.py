@@ -18,7 +18,7 @@ def exchanged(encoder: str, size: int) -> tuple[int, int]:
     """The bytes of the gradient, and the number of BatchNorm layers."""
     from crl_lightning.methods import SimCLR
     from crl_lightning.networks import build_encoder
-    from crl_lightning.networks.encoder import batch_norms
+    from crl_lightning.networks.batchnorm import batch_norms
 
     method = SimCLR(build_encoder(encoder, size))
     return sum(weight.nbytes for weight in method.parameters()), len(batch_norms(method))

@@ -29,6 +29,9 @@ JOBS = {
     "photos": Job("resnet18", 224, 32, 3, 50),
     "gpu_resnet18": Job("resnet18", 32, 512, 30, 500, 5, compiled=True),
     "gpu_resnet50": Job("resnet50", 224, 256, 10, 100, 5, compiled=True),
+    # Only to see that the two above run.
+    "emulated_resnet18": Job("resnet18", 32, 8, 1, 3, 1, compiled=True),
+    "emulated_resnet50": Job("resnet50", 64, 4, 1, 3, 1, compiled=True),
 }
 PEERS = {
     "lightly plain": {},
@@ -65,6 +68,7 @@ def bare_model(job: Job, device: str) -> float:
     views = views.to(memory_format=torch.channels_last)
 
     def loss() -> torch.Tensor:
+        torch.compiler.cudagraph_mark_step_begin()
         return nt_xent(model(views).view(2, job.batch, -1), 0.2)
 
     return bare_rate(model, loss, job.batch, device, job.warmup, job.seconds)
