@@ -47,6 +47,7 @@ class Catalog:
     groups: Groups
     decoded: bool = True
     ignored: Counter[str] = field(default_factory=Counter)
+    groups_are_folders: bool = False
 
     def __len__(self) -> int:
         return len(self.hashes)
@@ -80,12 +81,18 @@ def source_name(source: Source | Catalog) -> str:
 
 
 def open_catalog(
-    source: Source | Catalog, thorough: bool = False, encoding: str | None = None
+    source: Source | Catalog,
+    thorough: bool = False,
+    encoding: str | None = None,
+    literal: bool = False,
 ) -> Catalog:
-    """Read a source. With `thorough`, every image is decoded, and any number may be unreadable."""
+    """Read a source. With `thorough`, every image is decoded, and any number may be unreadable.
+
+    See `list_source` for `literal`.
+    """
     if isinstance(source, Catalog):
         return source
-    name, listing = name_of(source), list_source(source, encoding)
+    name, listing = name_of(source), list_source(source, encoding, literal)
     _check_files(name, listing)
     inputs: Inputs
     if isinstance(listing.items, TextItems):
@@ -109,6 +116,7 @@ def open_catalog(
         ),
         decoded,
         listing.ignored,
+        listing.groups_are_folders,
     )
 
 

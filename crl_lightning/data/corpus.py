@@ -12,7 +12,7 @@ from crl_lightning.data.record import Role, SplitRecord
 from crl_lightning.data.sources import Source, is_path
 from crl_lightning.data.sources.listing import UNLABELED, Groups
 from crl_lightning.data.spare import set_aside
-from crl_lightning.data.splits import split
+from crl_lightning.data.splits import keep_divided_folders, split
 from crl_lightning.data.text.documents import Documents
 from crl_lightning.errors import UserError, require
 
@@ -120,10 +120,17 @@ def load_corpus(
         f"One of {catalog.name} and {scored.name} is text, and the other images. Give one kind.",
     )
     if use_groups and not is_text:  # whose groups are its documents
-        groups = catalog.groups if catalog.groups.names else catalog.classes_as_groups()
+        declared = catalog.groups.names and not catalog.groups_are_folders
+        groups = catalog.groups if declared else catalog.classes_as_groups()
+    inherited = inherited or SplitRecord.empty()
+    if scored is catalog:
+        scored, inherited = catalog, inherited = keep_divided_folders(catalog, inherited)
+    else:
+        catalog, inherited = keep_divided_folders(catalog, inherited)
+        scored, inherited = keep_divided_folders(scored, inherited)
 
     def build(labels: np.ndarray) -> Corpus:
-        roles = split(catalog, scored, labels, groups, inherited or SplitRecord.empty(), split_seed)
+        roles = split(catalog, scored, labels, groups, inherited, split_seed)
         allowed = roles.data_roles <= (Role.TRAIN if roles.record.used_labels else Role.MONITOR)
         rows = np.flatnonzero(allowed)
         if groups is not None:

@@ -5,6 +5,7 @@ recognised in both catalogues, and in an earlier run's record. Files with the sa
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from crl_lightning.augment.randomness import uniform
 from crl_lightning.data.catalog import Catalog
 from crl_lightning.data.record import Role, SplitRecord
 from crl_lightning.data.scan import content_hash
-from crl_lightning.data.sources.listing import UNLABELED, Declared, Groups
+from crl_lightning.data.sources.listing import UNLABELED, Declared, Groups, Names
 from crl_lightning.data.units import copies, draw_units, groups_that_are_classes, link
 
 HELD_OUT_SHARE = 0.2
@@ -110,6 +111,27 @@ def split(
     return Split(roles[unit_of[in_data]], labeled_roles, record)
 
 
+def keep_divided_folders(catalog: Catalog, inherited: SplitRecord) -> tuple[Catalog, SplitRecord]:
+    """Respect an earlier run that put one folder's images on both sides of a split.
+
+    Such a folder is no group, or all of it would be held out. If any of its images was trained on,
+    all count as trained on, so that they earn no certificate.
+    """
+    if not catalog.groups_are_folders or not len(inherited.hashes):
+        return catalog, inherited
+    rows, ids, names = catalog.groups
+    known = np.isin(catalog.hashes[rows], inherited.hashes)
+    entries, folders = np.searchsorted(inherited.hashes, catalog.hashes[rows[known]]), ids[known]
+    sides = np.zeros((len(names), len(Role)), bool)
+    sides[folders, inherited.roles[entries]] = True
+    divided = sides.sum(axis=1) > 1
+    trained = inherited.trained.copy()
+    trained[entries[divided[folders] & np.isin(folders, folders[trained[entries]])]] = True
+    whole = np.flatnonzero(~divided[ids])
+    groups = Groups(rows[whole], *Names(ids, list(names)).select(whole))
+    return replace(catalog, groups=groups), replace(inherited, trained=trained)
+
+
 def _name_hashes(names: Sequence[str]) -> np.ndarray:
     return np.array(
         [content_hash(name.encode(errors="surrogateescape")) for name in names], np.int64
@@ -130,6 +152,8 @@ def _graph(
     """The nodes and the memberships that bind them. A group that is a class binds nothing."""
     data_groups = data.groups if training_groups is None else training_groups
     sources = [_memberships(data, data_groups), inherited.hashes[inherited.memberships]]
+    if data.groups_are_folders and data.groups is not data_groups:
+        sources.append(_memberships(data, data.groups))
     if labeled.groups is not data_groups:
         sources.append(_memberships(labeled, labeled.groups))
     class_hashes = _name_hashes(labeled.classes)

@@ -11,7 +11,7 @@ from crl_lightning.evaluation.accuracy import Answers, with_interval
 from crl_lightning.evaluation.suite import Reported
 from crl_lightning.files import atomic_write
 from crl_lightning.reporting.gallery import Gallery
-from crl_lightning.reporting.spreadsheet import as_text, csv_bytes
+from crl_lightning.spreadsheet import as_text, csv_bytes
 
 PER_CLASS, CONFUSION = "per_class.csv", "confusion.csv"
 SHOWN_CLASSES, SHOWN_IMAGES = 20, 20

@@ -29,6 +29,7 @@ from crl_lightning.reporting.findings import Findings
 from crl_lightning.workflows.caller import keeping_global_state
 from crl_lightning.workflows.cluster import global_rank
 from crl_lightning.workflows.config import DiagnoseConfig
+from crl_lightning.workflows.describing import describe_data
 from crl_lightning.workflows.folder import choose_folder, hold
 from crl_lightning.workflows.hardware import Hardware
 from crl_lightning.workflows.launch import command, launch
@@ -41,7 +42,7 @@ from crl_lightning.workflows.output import (
     write_summary,
 )
 from crl_lightning.workflows.run import Run
-from crl_lightning.workflows.scoring import Assessment, Training, describe_labels
+from crl_lightning.workflows.scoring import Assessment, Training
 from crl_lightning.workflows.settings import (
     command_settings,
     detach_datasets,
@@ -151,7 +152,7 @@ def _diagnose_run(
         progress=config.trainer.progress,
     )
     with hold(config) as folder:
-        announce({"run": config.run, "labels": describe_labels(corpus), "hardware": hardware})
+        announce({"run": config.run, **describe_data(corpus), "hardware": hardware})
         launch(partial(_assess, assessment, config, folder), hardware)
         conclude(folder)
 

@@ -30,10 +30,10 @@ from crl_lightning.reporting.speed import Setup, speed_advice
 from crl_lightning.signals import Stopped
 from crl_lightning.workflows.cluster import global_rank
 from crl_lightning.workflows.config import PretrainConfig, SupervisedConfig
+from crl_lightning.workflows.describing import describe_data
 from crl_lightning.workflows.hardware import Hardware, can_compile
 from crl_lightning.workflows.output import Output, announce, write_config
 from crl_lightning.workflows.run import CHECKPOINT, outside_part
-from crl_lightning.workflows.scoring import describe_labels
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ class Fitting[C: PretrainConfig | SupervisedConfig, M: Trainable]:
         rate = f"{config.optimizer.name} at {config.optimizer.peak_rate(data.batch_size):.3g}"
         return {
             "data": f"{about['amount']} in {config.data}",
-            "labels": describe_labels(data.corpus),
+            **describe_data(data.corpus),
             "model": f"{what}, {name or spec['name']}{stem}, {about['form']}{frozen}",
             "views": config.views.describe(),
             "training": f"{length} ({epochs:g} epochs), {rate}"

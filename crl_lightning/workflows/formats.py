@@ -6,7 +6,7 @@ from typing import Any
 from crl_lightning.files import plain
 from crl_lightning.workflows.config import ProbeConfig
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 _ADDED: dict[str, dict[str, Any]] = {
     "views": {"preset": "natural", "quarter_turns": False},
     "monitor": {"stop_on_plateau": False},
@@ -20,6 +20,7 @@ def upgrade(checkpoint: dict[str, Any]) -> dict[str, Any]:
     if checkpoint["format_version"] <= 3 and checkpoint["command"] == "probe":
         state = checkpoint["state_dict"]
         checkpoint["classifier"] = {name: state[f"head.{name}"] for name in ("weight", "bias")}
+    checkpoint.setdefault("literal_layouts", checkpoint["format_version"] <= 5)
     return checkpoint | {"format_version": FORMAT_VERSION}
 
 

@@ -24,9 +24,9 @@ from crl_lightning.reporting.inspection import (
 )
 from crl_lightning.workflows.caller import keeping_global_state
 from crl_lightning.workflows.config import PretrainConfig
+from crl_lightning.workflows.describing import describe_labels
 from crl_lightning.workflows.hardware import Hardware
 from crl_lightning.workflows.preparation import Request
-from crl_lightning.workflows.scoring import describe_labels
 
 PAGE = "inspect.html"
 _IMAGES, _VIEWS, _SHOWN_SIZE = 8, 6, (256, 256)

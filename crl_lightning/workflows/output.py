@@ -173,6 +173,7 @@ def claim(
     settings = plain(config)
     stored |= {
         "format_version": FORMAT_VERSION,
+        "literal_layouts": earlier is not None and earlier.reads_literally,
         "command": command,
         "config": settings,
         "classes": corpus.labeled.classes if corpus.has_labels else [],

@@ -16,7 +16,7 @@ from crl_lightning.errors import UserError
 from crl_lightning.evaluation.features import Features
 from crl_lightning.files import atomic_write
 from crl_lightning.reporting import terminal
-from crl_lightning.reporting.spreadsheet import as_text, csv_bytes
+from crl_lightning.spreadsheet import as_text, csv_bytes
 from crl_lightning.workflows.caller import keeping_global_state
 from crl_lightning.workflows.config import PredictConfig
 from crl_lightning.workflows.inference import (

@@ -146,13 +146,10 @@ class Request:
     def corpus(self) -> Corpus:
         """Read and split the data."""
         ancestry = self.ancestry
-        if self.earlier and self.earlier.knew_copies_by_bytes:
-            self.use(
-                [
-                    open_catalog(each, encoding=self.config.encoding).by_bytes()
-                    for each in self.sources
-                ]
-            )
+        if earlier := self.earlier:
+            encoding, literal = self.config.encoding, earlier.reads_literally
+            catalogs = [open_catalog(each, False, encoding, literal) for each in self.sources]
+            self.use([c.by_bytes() for c in catalogs] if earlier.knew_copies_by_bytes else catalogs)
         return load_corpus(
             self.data,
             self.labeled,

@@ -22,6 +22,7 @@ from crl_lightning.methods import LinearProbe
 from crl_lightning.workflows.caller import keeping_global_state
 from crl_lightning.workflows.cluster import global_rank
 from crl_lightning.workflows.config import ProbeConfig
+from crl_lightning.workflows.describing import describe_data
 from crl_lightning.workflows.fitting import Fitting
 from crl_lightning.workflows.folder import choose_folder, hold
 from crl_lightning.workflows.hardware import Hardware
@@ -35,7 +36,7 @@ from crl_lightning.workflows.output import (
     write_config,
 )
 from crl_lightning.workflows.run import CHECKPOINT, Run
-from crl_lightning.workflows.scoring import Assessment, describe_labels
+from crl_lightning.workflows.scoring import Assessment
 from crl_lightning.workflows.starting import Start
 
 _EPOCHS = 90
@@ -96,7 +97,7 @@ def probe(
                 launch(job, hardware)
             elif not output.finished:
                 what = {"run": chosen.run} if chosen.run else {"encoder": chosen.encoder}
-                labels = {"size": describe_form(trained.form), "labels": describe_labels(corpus)}
+                labels = {"size": describe_form(trained.form), **describe_data(corpus)}
                 announce({**what, **labels, "hardware": hardware})
                 launch(partial(_solve, assessment, output), hardware)
             return conclude(output.folder, output.finished)
@@ -146,7 +147,7 @@ def _probe_file(config: ProbeConfig, hardware: Hardware) -> Run:
     embeddings = Embeddings.split(file, config.split_seed, as_declared=True)
     corpus, (rows, width) = embeddings.corpus, file.values.shape
     with hold(config) as folder:
-        announce({"embeddings": f"{rows:,} x {width:,}", "labels": describe_labels(corpus)})
+        announce({"embeddings": f"{rows:,} x {width:,}", **describe_data(corpus)})
         stored = {"config": plain(config), "command": "probe", "run_id": secrets.token_hex(4)}
         output = Output(folder, stored, scoring_facts(corpus))
         if global_rank() == 0:

@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any, NamedTuple, cast
 
 from crl_lightning.data import Corpus, RegularizedDataModule, load_corpus
-from crl_lightning.data.catalog import open_catalog
 from crl_lightning.data.corpus import is_same_source
 from crl_lightning.errors import require
 from crl_lightning.methods import Method
@@ -39,7 +38,7 @@ class Regularizer(NamedTuple):
         source = cast(str, config.unlabeled) if start.unlabeled is None else start.unlabeled
         catalog = labeled.labeled
         if not is_same_source(source, catalog):
-            catalog = open_catalog(source, encoding=config.encoding)
+            catalog = start.catalog_of(source)
         config.unlabeled = catalog.name
         corpus = load_corpus(
             catalog,

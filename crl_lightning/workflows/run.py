@@ -163,6 +163,11 @@ class Run:
         vars(self).pop("checkpoint", None)
 
     @property
+    def reads_literally(self) -> bool:
+        """Whether it began by the rules of format 5 for folders and tables, and must go on so."""
+        return bool(self.checkpoint["literal_layouts"])
+
+    @property
     def knew_copies_by_bytes(self) -> bool:
         """Whether it compared no pixels, as in format 1, and must go on so."""
         split = self.checkpoint["split"]

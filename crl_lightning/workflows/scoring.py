@@ -253,17 +253,3 @@ def _class_means(method: Representation, train: Features) -> Sample:
 def unreadable(corpus: Corpus) -> int:
     """How many images any rank has skipped. Every rank must call this."""
     return len(set().union(*gather_objects(corpus.unreadable())))
-
-
-def describe_labels(corpus: Corpus) -> str:
-    """The labelled split in a line."""
-    if not corpus.has_labels:
-        return "none"
-    train, monitor, reported = (
-        len(corpus.rows(*roles))
-        for roles in ([Role.TRAIN], [Role.MONITOR, Role.VALIDATION], [Role.REPORTED])
-    )
-    return (
-        f"{len(corpus.labeled.classes):,} classes; {train:,} to fit, {monitor:,} to monitor, "
-        f"{reported:,} to report{'; used labels' if corpus.split.used_labels else ''}"
-    )

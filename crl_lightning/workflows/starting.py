@@ -95,6 +95,11 @@ class Start[C: SupervisedConfig]:
         """The run that has the encoder."""
         return cast(Run, self.source or self.earlier)
 
+    def catalog_of(self, source: Source | Catalog) -> Catalog:
+        """Read a source, by the rules that this run began with."""
+        literal = self.earlier is not None and self.earlier.reads_literally
+        return open_catalog(source, encoding=self.config.encoding, literal=literal)
+
     def open(self, hardware: Hardware, reinitialize: bool = False) -> Corpus:
         """Find the encoder, and read and split the data."""
         config, given = self.config, self.given
@@ -118,8 +123,8 @@ class Start[C: SupervisedConfig]:
         elif wanted:
             library_model(str(config.encoder))
         require(config.data is not None, "There are no labelled images. Give --data.")
-        self.data = catalog = open_catalog(
-            cast(str, config.data) if self.data is None else self.data, encoding=config.encoding
+        self.data = catalog = self.catalog_of(
+            cast(str, config.data) if self.data is None else self.data
         )
         config.data, foreign = catalog.name, config.encoder and wanted
         inherited = None if foreign else SplitRecord.from_state_dict(self.ancestry["split"])

@@ -48,7 +48,7 @@ def test_it_resumes_and_gains_a_verdict(stored):
 def test_its_split_is_kept_by_a_run_in_todays_format(stored, tmp_path):
     assert torch.load(stored.checkpoint_path, weights_only=True)["format_version"] == 1
     probed = crl.probe(stored, out=tmp_path / "probe", **QUICK | CPU)
-    assert torch.load(probed.checkpoint_path, weights_only=True)["format_version"] == 5
+    assert torch.load(probed.checkpoint_path, weights_only=True)["format_version"] == 6
     np.testing.assert_array_equal(probed.split.hashes, stored.split.hashes)
     np.testing.assert_array_equal(probed.split.roles, stored.split.roles)
     with pytest.raises(crl.UserError, match=r"views\.preset is natural, not grey"):

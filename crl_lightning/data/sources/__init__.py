@@ -49,8 +49,12 @@ def name_of(source: Source) -> str:
     return os.path.abspath(os.path.expanduser(name))
 
 
-def list_source(source: Source, encoding: str | None = None) -> Listing:
-    """What a source holds. `encoding` is that of its texts and tables."""
+def list_source(source: Source, encoding: str | None = None, literal: bool = False) -> Listing:
+    """What a source holds. `encoding` is that of its texts and tables.
+
+    A run of checkpoint format 5 or earlier resumes on a `literal` reading, as it began: with only
+    the plain names of splits and columns, and no label tables, masks or groups in folders.
+    """
     try:
         "a".encode(encoding or "utf-8")
     except LookupError as error:
@@ -75,20 +79,23 @@ def list_source(source: Source, encoding: str | None = None) -> Listing:
         rivals = max(count_suffixes(f for f in files if not is_document(f)).values(), default=0)
         # Annotations come one to an image, and notes come alone.
         if not shards and documents > max(_TEXTS_AN_IMAGE * images, bool(rivals), rivals - 1):
-            return list_text_folder(path, files, encoding)
-        return list_shards(name, path, shards) if shards else list_folder(path, files)
+            return list_text_folder(path, files, encoding, literal)
+        if shards:
+            return list_shards(name, path, shards, literal)
+        return list_folder(path, files, encoding, literal)
     if is_shard(name):
         matches = [name] if path.exists() else _expand(name)
         root = os.path.commonpath([os.path.dirname(match) for match in matches])
-        return list_shards(name, Path(root), [os.path.relpath(match, root) for match in matches])
+        shards = [os.path.relpath(match, root) for match in matches]
+        return list_shards(name, Path(root), shards, literal)
     require(path.exists(), f"{path} does not exist. Give {_KINDS}.")
     if path.suffix.lower() in ARRAY_SUFFIXES:
         return list_arrays(path)
     if path.suffix.lower() in LINES_SUFFIXES:
-        return list_text_rows(path, encoding)
+        return list_text_rows(path, encoding, literal)
     require(path.suffix.lower() in TABLE_SUFFIXES, f"{path} is not {_KINDS}. Give one of those.")
     reader = list_text_rows if key_column(path, encoding) == "text" else read_manifest
-    return reader(path, encoding)
+    return reader(path, encoding, literal)
 
 
 def _expand(pattern: str) -> list[str]:

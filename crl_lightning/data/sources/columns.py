@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from crl_lightning.data.sources.listing import SPLIT_NAMES, UNLABELED, Declared, Names, canonical
+from crl_lightning.data.sources.listing import UNLABELED, Declared, Names, canonical
+from crl_lightning.data.sources.splitnames import split_of_cell
 from crl_lightning.errors import require
 
 
@@ -59,6 +60,7 @@ class Columns:
     def splits(self) -> np.ndarray:
         """`Declared` values."""
         ids, names = self.names("split")
-        unknown = [name for name in names if name.lower() not in SPLIT_NAMES]
+        splits = {name: split_of_cell(name) for name in names}
+        unknown = [name for name, split in splits.items() if split is None]
         require(not unknown, f"{self.path}: split holds {unknown[:5]}; use train, val or test.")
-        return np.array([*(SPLIT_NAMES[name.lower()] for name in names), Declared.TRAIN])[ids]
+        return np.array([*splits.values(), Declared.TRAIN])[ids]

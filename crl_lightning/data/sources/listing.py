@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 UNLABELED = -1
+# What programs and spreadsheets write for no label. NA is North America too often to be one.
+MISSING_LABELS = {"-1", "-1.0", "NaN", "nan", "n/a", "N/A", "#N/A", "<NA>"}
 
 
 class Declared(IntEnum):
@@ -144,13 +146,17 @@ class Groups(NamedTuple):
 
 @dataclass
 class Listing:
-    """A label and a `Declared` split for each item. `ignored` counts other files by suffix."""
+    """A label and a `Declared` split for each item. `ignored` counts other files by their kind.
+
+    Groups that are only folders below a class decide the splits, but never the training pairs.
+    """
 
     items: Items
     labels: Names
     splits: np.ndarray
     groups: Groups = field(default_factory=lambda: Groups.of(Names.none(0)))
     ignored: Counter[str] = field(default_factory=Counter)
+    groups_are_folders: bool = False
 
 
 class Texts:
@@ -181,6 +187,14 @@ def name_from(value: Any) -> str:
         value = str(int(value))
     text = value.decode() if isinstance(value, bytes) else value
     return canonical(text.strip()) if isinstance(text, str) and text.strip() != "-1" else ""
+
+
+def label_from(value: Any) -> str:
+    """Return the class that a table's cell names, or "" for none. A fraction is a `ValueError`."""
+    if isinstance(value, float) and math.isfinite(value) and not value.is_integer():
+        raise ValueError(f"the label {value} is a fraction, and not the name of a class")
+    name = name_from(value)
+    return "" if name in MISSING_LABELS else name
 
 
 def group_from(value: Any) -> str:

@@ -6,21 +6,23 @@ from pathlib import Path
 import numpy as np
 
 from crl_lightning.data.sources.files import Files
-from crl_lightning.data.sources.listing import Groups, Listing, Names, canonical
+from crl_lightning.data.sources.listing import Groups, Listing, Names, canonical, label_from
 from crl_lightning.data.sources.tables import records, split_named
 from crl_lightning.errors import UserError
+from crl_lightning.spreadsheet import from_text
 
 
-def read_manifest(file: Path, encoding: str | None = None) -> Listing:
+def read_manifest(file: Path, encoding: str | None = None, literal: bool = False) -> Listing:
     """One image for each distinct path. Rows that repeat a path put it in further groups."""
     rows: dict[str, int] = {}
     labels: list[str] = []
     splits, members, groups = [], [], []
-    for line, (path, label, group, split_name) in records(file, encoding):
+    for line, (path, label, group, split_name) in records(file, encoding, literal):
         split = split_named(split_name, file, line)
         if not path:
             raise UserError(f"{file}, line {line} has no path. Fill it in or delete the row.")
-        path, label = os.path.normpath(path.replace("\\", "/")), canonical(label)
+        path = os.path.normpath(path.replace("\\", "/"))
+        label = canonical(label) if literal else label_from(from_text(label))
         row = rows.setdefault(path, len(rows))
         if row == len(labels):
             labels.append(label)

@@ -1,5 +1,6 @@
 """Tar files in the WebDataset layout, or of class folders. Members are read where they lie."""
 
+import itertools
 import json
 import lzma
 import os
@@ -9,6 +10,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple, cast
 
@@ -17,8 +19,10 @@ import numpy as np
 from crl_lightning.data import cache
 from crl_lightning.data.parallel import parallel_map, processes
 from crl_lightning.data.sources.files import Files
-from crl_lightning.data.sources.folder import count_suffixes, interpret, is_hidden, is_image
+from crl_lightning.data.sources.folder import count_suffixes, is_hidden, is_image
+from crl_lightning.data.sources.layouts import interpret
 from crl_lightning.data.sources.listing import (
+    MISSING_LABELS,
     SPLIT_NAMES,
     Groups,
     Listing,
@@ -34,6 +38,8 @@ SHARD_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2")
 _REMEMBERED_BYTES = 2**25
 _MAX_NOTE_BYTES = 2**26
 _ANNOTATION = re.compile(r"\.(mask|seg|depth|label|annot|normal|alpha|gt)\w*\.", re.IGNORECASE)
+_PART_NAMES = {"part", "shard", "chunk", "batch"}
+_NOTES = (".json", ".cls")
 _DAMAGE = (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, OSError)
 
 
@@ -71,21 +77,25 @@ def is_shard(name: str) -> bool:
     return name.lower().endswith(SHARD_SUFFIXES)
 
 
-def list_shards(source: str, root: Path, names: Sequence[str]) -> Listing:
+def list_shards(source: str, root: Path, names: Sequence[str], literal: bool) -> Listing:
     """The images of the tar files at `names` under `root`, in their stored order."""
     shards = [root / name for name in names]
-    contents = _remembered(source, shards)
+    contents = _remembered(source, shards, literal)
     found = [(shard, _Member(*row)) for shard, (rows, _) in enumerate(contents) for row in rows]
     by_name = [_split_in_name(shard) for shard in shards]
     if len(set(by_name)) == 1:  # like the name of a folder that is given alone, it divides nothing
         by_name = [0] * len(shards)
-    inner = _unwrapped([member.name for _, member in found], [by_name[shard] for shard, _ in found])
+    inner = [member.name for _, member in found]
+    if not literal:
+        inner = _without_parts(inner, [shard for shard, _ in found])
+    inner = _unwrapped(inner, [by_name[shard] for shard, _ in found])
     places = [
         f"{os.path.dirname(names[s])}/{name}" for (s, _), name in zip(found, inner, strict=True)
     ]
-    labels, splits = interpret(places)
+    labels, splits, folders = interpret(places, literal)
     if any(member.label for _, member in found):
-        labels = [member.label for _, member in found]
+        labels = ["" if m.label in MISSING_LABELS and not literal else m.label for _, m in found]
+        folders = []
     for row, (shard, member) in enumerate(found):
         if member.split:
             splits[row] = max(splits[row], SPLIT_NAMES[member.split])
@@ -96,14 +106,37 @@ def list_shards(source: str, root: Path, names: Sequence[str]) -> Listing:
         ):
             splits[row] = max(splits[row], by_name[shard])
     groups = [m.group or (m.sample and f"{names[shard]}/{m.sample}") for shard, m in found]
+    by_folder = any(folders) and not any(groups)
     spans = np.array([(shard, member.start, member.size) for shard, member in found], np.int64)
     return Listing(
         _Shards(root, [f"{names[shard]}/{member.name}" for shard, member in found], shards, spans),
         Names.of(labels, numeric=True),
         splits,
-        Groups.of(Names.of(groups)),
+        Groups.of(Names.of(folders if by_folder else groups)),
         count_suffixes(name for _, others in contents for name in others),
+        by_folder,
     )
+
+
+def _without_parts(names: list[str], shards: list[int]) -> list[str]:
+    """Return the names without the folders, such as `part0/`, that each wrap one shard's files."""
+    tops, seconds = defaultdict[int, set[str]](set), defaultdict[str, set[int]](set)
+    for name, shard in zip(names, shards, strict=True):
+        folders = name.split("/")[:-1]
+        tops[shard].add("".join(folders[:1]))
+        seconds["".join(folders[1:2])].add(shard)
+    every = set().union(*tops.values())
+    if "" in every or any(len(some) > 1 for some in tops.values()):
+        return names
+    series = {re.sub(r"[\W\d_]+", "", top.lower()) for top in every}
+    # `n01/` and `n02/` may be classes, unless the same classes are inside each.
+    alike = "" not in seconds and len(seconds) > 1 and any(len(s) > 1 for s in seconds.values())
+    if len(series) == 1 and len(every) > 1 and (series <= _PART_NAMES or alike):
+        return [name.partition("/")[2] for name in names]
+    if len(every) == 1 and "" not in seconds and len(seconds) > 1:  # perhaps inside one wrapper
+        inner = _without_parts([name.partition("/")[2] for name in names], shards)
+        return [f"{next(iter(every))}/{name}" for name in inner]
+    return names
 
 
 def _unwrapped(names: list[str], splits: list[int]) -> list[str]:
@@ -125,15 +158,16 @@ def _split_in_name(shard: Path) -> int:
     return splits.pop() if len(splits) == 1 else 0
 
 
-def _remembered(source: str, shards: list[Path]) -> list[Any]:
+def _remembered(source: str, shards: list[Path], literal: bool) -> list[Any]:
     """Each shard's contents. Reading every header is slow, so a large set's are kept."""
     stamps = [Stamp.of(shard, shard.stat()) for shard in shards]
     large = sum(stamp.size for stamp in stamps) >= _REMEMBERED_BYTES
-    version = repr(stamps).encode()
+    version = repr([stamps, literal]).encode()
     with cache.optional_entry(source, "members 2", version) if large else nullcontext() as path:
         if path and path.exists():
             return json.loads(path.read_bytes())
-        texts = parallel_map(_contents, shards, "Reading shards", processes(whole_node=bool(path)))
+        read = partial(_contents, literal=literal)
+        texts = parallel_map(read, shards, "Reading shards", processes(whole_node=bool(path)))
         text = f"[{','.join(texts)}]"
         if path:
             with suppress(OSError):
@@ -160,9 +194,9 @@ def _uncompressed(shard: Path) -> Path:
         raise _damaged(shard, error) from error
 
 
-def _contents(shard: Path) -> str:
+def _contents(shard: Path, literal: bool) -> str:
     """The shard's images and the names of its other files, as JSON."""
-    samples: dict[str, dict[str, tarfile.TarInfo]] = defaultdict(dict)
+    entries: list[tuple[str, str, tarfile.TarInfo]] = []
     stored: dict[str, tarfile.TarInfo] = {}
     members, others = [], []
     try:
@@ -176,14 +210,18 @@ def _contents(shard: Path) -> str:
                 if entry.isdir() or not parts or any(map(is_hidden, parts)):
                     continue
                 key = "/".join([*parts[:-1], parts[-1].partition(".")[0]])
-                samples[key]["/".join(parts)] = entry
+                name = "/".join(parts)
+                if not literal and (suffix := name.removeprefix(key).lower()) in _NOTES:
+                    name = key + suffix
+                entries.append((key, name, entry))
+            samples = _samples(entries, literal)
             file.seek(archive.offset)
             if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):  # tarfile ends silently
                 raise EOFError("it is cut short or damaged")
             masked = len(samples) > 1 and all(
-                {f"{key}.jpg", f"{key}.png"} <= files.keys() for key, files in samples.items()
+                {f"{key}.jpg", f"{key}.png"} <= files.keys() for key, files in samples
             )
-            for key, files in samples.items():
+            for key, files in samples:
                 images = _sample(shard, file, key, files, masked)
                 members += images
                 used = {f"{key}.cls", f"{key}.json", *(image.name for image in images)}
@@ -191,6 +229,24 @@ def _contents(shard: Path) -> str:
     except _DAMAGE as error:
         raise _damaged(shard, error) from error
     return json.dumps([members, others])
+
+
+def _samples(
+    entries: list[tuple[str, str, tarfile.TarInfo]], literal: bool
+) -> list[tuple[str, dict[str, tarfile.TarInfo]]]:
+    """Group the files by their key. Where a key comes back with the same files, it is a new sample.
+
+    Its other files need not be adjacent, since `tar` packs a folder in no order.
+    """
+    samples, latest = [], dict[str, dict[str, tarfile.TarInfo]]()
+    for key, adjacent in itertools.groupby(entries, key=lambda entry: entry[0]):
+        files = {name: entry for _, name, entry in adjacent}
+        if key in latest and (literal or latest[key].keys().isdisjoint(files)):
+            latest[key] |= files
+        else:
+            latest[key] = files
+            samples.append((key, files))
+    return samples
 
 
 def _sample(

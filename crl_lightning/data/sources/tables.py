@@ -1,6 +1,7 @@
 """The rows of a CSV or TSV file, as people save one."""
 
 import csv
+import functools
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,7 +9,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any, TextIO
 
-from crl_lightning.data.sources.listing import SPLIT_NAMES, Declared
+from crl_lightning.data.sources.splitnames import split_of_cell
 from crl_lightning.errors import UserError, require
 
 TABLE_SUFFIXES = (".csv", ".tsv")
@@ -16,7 +17,10 @@ LONGEST_CELL = 2**24
 _KEYS, _OTHERS = ("path", "text"), ("label", "group", "split")
 _DELIMITERS = ",;\t|"
 _HEADER_SEARCH_LINES = 20
-_SPLITS = {name: int(split) for name, split in {"": Declared.TRAIN, **SPLIT_NAMES}.items()}
+SPLIT_ALIASES = ("set", "subset")
+
+
+_remembered_split = functools.lru_cache(split_of_cell)
 
 
 def key_column(file: Path, encoding: str | None) -> str:
@@ -27,9 +31,9 @@ def key_column(file: Path, encoding: str | None) -> str:
 
 def split_named(name: str, file: Path, line: int) -> int:
     """A `Declared` value."""
-    if (split := _SPLITS.get(name.lower())) is None:
+    if (split := _remembered_split(name)) is None:
         raise UserError(f"{file}, line {line}: the split is {name!r}; use train, val or test.")
-    return split
+    return int(split)
 
 
 @contextmanager
@@ -55,11 +59,32 @@ def opened(file: Path, encoding: str | None) -> Iterator[TextIO]:
         csv.field_size_limit(limit)
 
 
-def records(file: Path, encoding: str | None) -> Iterator[tuple[int, Iterator[str]]]:
+def records(file: Path, encoding: str | None, literal: bool) -> Iterator[tuple[int, Iterator[str]]]:
     """Each non-blank row's line number, and its path or text, label, group and split."""
     with opened(file, encoding) as text:
+        header = _find_header(text, file)[2]
+    label = "label" if literal or "label" in header else "class"
+    # `set` may as well name a photo shoot, so it counts only if it holds a split.
+    aliases = [] if literal or "split" in header else [n for n in SPLIT_ALIASES if n in header]
+    holding = (
+        name
+        for name in aliases
+        if any(names_a_split(cell) for _, (_, cell) in _cells(file, encoding, ("", name)))
+    )
+    return _cells(file, encoding, (_key(header), label, "group", next(holding, "split")))
+
+
+def names_a_split(value: str) -> bool:
+    """Return whether a cell is filled in, with the name of a split."""
+    return bool(value) and _remembered_split(value) is not None
+
+
+def _cells(
+    file: Path, encoding: str | None, names: Sequence[str]
+) -> Iterator[tuple[int, Iterator[str]]]:
+    with opened(file, encoding) as text:
         skipped, delimiter, header = _find_header(text, file)
-        width, blanks, names = len(header), [""] * len(header), (_key(header), *_OTHERS)
+        width, blanks = len(header), [""] * (len(header) + 1)
         pick = itemgetter(*(header.index(name) if name in header else -1 for name in names))
         reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=True)
         line = skipped

@@ -10,7 +10,8 @@ import numpy as np
 
 from crl_lightning.data import cache
 from crl_lightning.data.sources.files import Files
-from crl_lightning.data.sources.folder import count_suffixes, interpret
+from crl_lightning.data.sources.folder import count_suffixes
+from crl_lightning.data.sources.layouts import interpret
 from crl_lightning.data.sources.listing import (
     Groups,
     Items,
@@ -19,9 +20,17 @@ from crl_lightning.data.sources.listing import (
     Stamp,
     canonical,
     group_from,
+    label_from,
     name_from,
 )
-from crl_lightning.data.sources.tables import LONGEST_CELL, opened, records, split_named
+from crl_lightning.data.sources.tables import (
+    LONGEST_CELL,
+    SPLIT_ALIASES,
+    names_a_split,
+    opened,
+    records,
+    split_named,
+)
 from crl_lightning.errors import UserError, require
 from crl_lightning.files import atomic_write
 
@@ -76,15 +85,18 @@ def is_document(path: str) -> bool:
     return path.lower().endswith(".txt") and not _NOTICE.fullmatch(os.path.basename(path))
 
 
-def list_text_folder(root: Path, files: Sequence[str], encoding: str | None) -> Listing:
+def list_text_folder(
+    root: Path, files: Sequence[str], encoding: str | None, literal: bool
+) -> Listing:
     """The documents among `files`, with folders as labels and splits."""
     paths = list(filter(is_document, files))
-    labels, splits = interpret(paths)
+    labels, splits, groups = interpret(paths, literal)
     others = count_suffixes(file for file in files if not is_document(file))
-    return Listing(_TextFiles(root, paths, encoding), Names.of(labels), splits, ignored=others)
+    items, grouped = _TextFiles(root, paths, encoding), Groups.of(Names.of(groups))
+    return Listing(items, Names.of(labels), splits, grouped, others, True)
 
 
-def list_text_rows(file: Path, encoding: str | None) -> Listing:
+def list_text_rows(file: Path, encoding: str | None, literal: bool) -> Listing:
     """A document for each row of a table, or each line of JSON."""
     read = _json_lines if file.suffix.lower() in LINES_SUFFIXES else records
     version = f"{Stamp.of(file, file.stat())} {encoding}".encode()
@@ -93,10 +105,10 @@ def list_text_rows(file: Path, encoding: str | None) -> Listing:
         cache.check_room(file.stat().st_size)
         file.open("rb").close()  # or the cache would be blamed if it cannot be read
         with cache.writing(), atomic_write(path) as copy:
-            for line, (text, label, group, split) in read(file, encoding):
+            for line, (text, label, group, split) in read(file, encoding, literal):
                 starts.append(starts[-1] + copy.write(text.encode(errors="surrogatepass")))
                 lines.append(line)
-                labels.append(canonical(label))
+                labels.append(canonical(label) if literal else label_from(label))
                 groups.append(canonical(group))
                 splits.append(split_named(split, file, line))
         require(starts[-1], f"{file} holds no text. Fill in its text field.")
@@ -105,7 +117,7 @@ def list_text_rows(file: Path, encoding: str | None) -> Listing:
     return Listing(items, Names.of(labels), np.array(splits), Groups.of(Names.of(groups)))
 
 
-def _json_lines(file: Path, encoding: str | None) -> Records:
+def _json_lines(file: Path, encoding: str | None, literal: bool) -> Records:
     with opened(file, encoding) as lines:
         for number, line in enumerate(lines, 1):
             if not line.strip():
@@ -126,5 +138,13 @@ def _json_lines(file: Path, encoding: str | None) -> Records:
                 len(text or "") <= LONGEST_CELL,
                 f"{file}, line {number} has over {LONGEST_CELL:,} characters. Cut it into parts.",
             )
+            require(
+                literal or not isinstance(label, float) or label != label or label.is_integer(),
+                f"{file}, line {number}: the label {label} is not a class. Use a whole number or "
+                "a name.",
+            )
             split = str(fields.get("split") or "").strip()
+            if not literal and "split" not in fields:
+                cells = (str(fields.get(name) or "").strip() for name in SPLIT_ALIASES)
+                split = next(filter(names_a_split, cells), "")
             yield number, (text or "", name_from(label), group_from(fields.get("group")), split)

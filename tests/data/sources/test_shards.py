@@ -146,3 +146,31 @@ def test_a_changed_shard_is_read_again_and_a_full_disk_is_a_clear_error(
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     with pytest.raises(UserError, match="CRL_CACHE_DIR"):
         open_catalog(write_tar(tmp_path / "a.tgz", {"a.png": A}, "w:gz"))
+
+
+def test_keys_that_start_again_give_webdatasets_samples(tmp_path):
+    with webdataset.TarWriter(str(tmp_path / "0.tar")) as writer:
+        for index, image in enumerate(IMAGES):
+            writer.write({"__key__": str(index % 4), "png": encoded(image), "CLS": b"%d" % index})
+    theirs = webdataset.WebDataset(str(tmp_path / "0.tar"), shardshuffle=False)
+    catalog = open_catalog(tmp_path)
+    assert label_names(catalog) == [sample["cls"].decode() for sample in theirs]
+    np.testing.assert_array_equal(all_pixels(catalog), IMAGES)
+    assert len(open_catalog(tmp_path, literal=True)) == 4
+
+
+@pytest.mark.parametrize(
+    ("layout", "classes"),
+    [
+        ("shard{shard}/{kind}/1.png", ["cat", "dog"]),
+        ("all/{shard}/{kind}/1.png", ["cat", "dog"]),
+        ("part-{shard}/{kind}.png", []),
+        ("n0{shard}/{kind}.png", ["n00", "n01"]),
+        ("n0{shard}/images/{kind}.png", ["n00", "n01"]),
+    ],
+)
+def test_a_folder_around_each_shards_files_is_no_class(tmp_path, layout, classes):
+    for shard in range(2):
+        names = [layout.format(shard=shard, kind=kind) for kind in ("cat", "dog")]
+        write_tar(tmp_path / f"{shard}.tar", dict(zip(names, (A, B), strict=True)))
+    assert open_catalog(tmp_path).classes == classes

@@ -13,6 +13,11 @@ def as_text(cell: str) -> str:
     return "'" + cell if _FORMULA.match(cell) else cell
 
 
+def from_text(cell: str) -> str:
+    """Undo `as_text`."""
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell[1:]) else cell
+
+
 def csv_bytes(rows: Iterable[Iterable[object]]) -> bytes:
     """The rows in UTF-8. A file's name keeps its own bytes."""
     text = io.StringIO()

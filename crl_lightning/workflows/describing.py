@@ -1,0 +1,49 @@
+"""The lines that show how a command read its data, so that no guess goes unseen."""
+
+from collections import Counter
+
+import numpy as np
+
+from crl_lightning.data import Corpus
+from crl_lightning.data.record import Role
+from crl_lightning.data.sources.listing import UNLABELED, Declared
+
+_MOST_LISTED = 20
+
+
+def describe_data(corpus: Corpus) -> dict[str, str]:
+    """Return the lines on the labels, the classes, the declared splits and the ignored files."""
+    labeled, facts = corpus.labeled, {"labels": describe_labels(corpus)}
+    if corpus.has_labels:
+        counts = np.bincount(labeled.labels[labeled.labels != UNLABELED]).tolist()
+        classes = zip(labeled.classes, counts, strict=True)
+        facts["classes"] = _listed([f"{name} ({count:,})" for name, count in classes])
+    catalogs = [labeled] if corpus.data is labeled else [corpus.data, labeled]
+    splits = np.bincount(np.concatenate([each.splits for each in catalogs])).tolist()
+    if len(splits) > 1:
+        declared = [f"{Declared(i).name.lower()} ({n:,})" for i, n in enumerate(splits) if n]
+        facts["splits"] = _listed(declared)
+    if labeled.groups_are_folders and labeled.groups.names:
+        facts["groups"] = f"{len(labeled.groups.names):,} folders, which no split divides"
+    if ignored := sum((each.ignored for each in catalogs), Counter[str]()).most_common():
+        facts["ignored"] = _listed([f"{count:,} {kind or 'other'}" for kind, count in ignored])
+    return facts
+
+
+def _listed(texts: list[str]) -> str:
+    more = len(texts) - _MOST_LISTED
+    return ", ".join(texts[:_MOST_LISTED]) + f" and {more:,} more" * (more > 0)
+
+
+def describe_labels(corpus: Corpus) -> str:
+    """The labelled split in a line."""
+    if not corpus.has_labels:
+        return "none"
+    train, monitor, reported = (
+        len(corpus.rows(*roles))
+        for roles in ([Role.TRAIN], [Role.MONITOR, Role.VALIDATION], [Role.REPORTED])
+    )
+    return (
+        f"{len(corpus.labeled.classes):,} classes; {train:,} to fit, {monitor:,} to monitor, "
+        f"{reported:,} to report{'; used labels' if corpus.split.used_labels else ''}"
+    )
