@@ -1,11 +1,13 @@
 """The node's folder of things that can be made again: scans, unpacked files, decoded images."""
 
+import atexit
 import hashlib
 import logging
 import os
 import shutil
 import tempfile
 import time
+import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -93,10 +95,26 @@ def optional_entry(source: str, kind: str, version: bytes = b"") -> Iterator[Pat
         yield path
 
 
-def check_room(needed: int) -> None:
-    """Refuse to write so many bytes if that would nearly fill the disk."""
+def until_exit(source: str, size: int) -> Path:
+    """Return the path for a copy of `size` bytes of users' data, which goes when Python exits."""
+    with entry(source, f"copy {uuid.uuid4()}") as path:
+        atexit.register(_delete_own, path.parent, os.getpid())
+        check_room(size)
+        return path
+
+
+def _delete_own(home: Path, owner: int) -> None:
+    if os.getpid() == owner:  # and not a forked child, whose parent still reads it
+        shutil.rmtree(home, ignore_errors=True)
+
+
+def check_room(needed: int, reserve: bool = True) -> None:
+    """Refuse to write so many bytes if that would nearly fill the disk.
+
+    A small file needs no fixed `reserve`, only its share of the free space.
+    """
     free = shutil.disk_usage(folder()).free
-    if needed > free - max(_RESERVE_BYTES, _RESERVE_SHARE * free):
+    if needed > free - max(_RESERVE_BYTES * reserve, _RESERVE_SHARE * free):
         raise _refusal(
             f"The cache needs {needed / 1e9:,.2f} GB more and a margin, "
             f"and {folder()} has {free / 1e9:,.2f} GB free"

@@ -89,7 +89,7 @@ def test_odd_documents_are_handled_and_counted(tmp_path, form, caplog):
         ("a.jsonl", b'{"text": "a"}\n{"body": "b"}', "line 2 is not a JSON object with a text"),
         ("a.jsonl", b'[{"text": "a"}]', "line 1 is not a JSON object"),
         ("a.jsonl", b'{"text": ["a"]}', "text must be a string"),
-        ("a.jsonl", b'{"text": "a", "split": "dev"}', "use train, val or test"),
+        ("a.jsonl", b'{"text": "a", "split": "fold2"}', "use train, val or test"),
         ("a.csv", b"text\ncaf\xe9\n", "give its --encoding"),
         ("a.csv", b"text,label\nyes, it is,a\n", "Put quotes around"),
         ("a.csv", b"text,label\n,a\n", "holds no text"),

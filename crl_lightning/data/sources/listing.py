@@ -3,6 +3,7 @@
 import hashlib
 import math
 import os
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -15,6 +16,7 @@ import numpy as np
 UNLABELED = -1
 # What programs and spreadsheets write for no label. NA is North America too often to be one.
 MISSING_LABELS = {"-1", "-1.0", "NaN", "nan", "n/a", "N/A", "#N/A", "<NA>"}
+_WHOLE_NUMBER = re.compile(r"-?(0|[1-9]\d*)\.0+")
 
 
 class Declared(IntEnum):
@@ -194,6 +196,8 @@ def label_from(value: Any) -> str:
     if isinstance(value, float) and math.isfinite(value) and not value.is_integer():
         raise ValueError(f"the label {value} is a fraction, and not the name of a class")
     name = name_from(value)
+    if _WHOLE_NUMBER.fullmatch(name):  # pandas writes 3.0 for 3 in a column that has gaps
+        name = name.partition(".")[0]
     return "" if name in MISSING_LABELS else name
 
 

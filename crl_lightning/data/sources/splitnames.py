@@ -1,6 +1,7 @@
 """The names that people give to the training, validation and test sets."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 
 from crl_lightning.data.sources.listing import SPLIT_NAMES, Declared
@@ -31,6 +32,7 @@ def split_in(name: str) -> Declared | None:
 
 def split_of_cell(value: str) -> Declared | None:
     """Return the split that a table's cell names. Blank and unlabelled rows are for training."""
+    value = unicodedata.normalize("NFKC", value)  # as typed on an East Asian keyboard
     if not value or value.lower() in UNLABELED_NAMES:
         return Declared.TRAIN
     return None if subject_of(value) else split_in(value)

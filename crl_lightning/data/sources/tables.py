@@ -18,6 +18,8 @@ _KEYS, _OTHERS = ("path", "text"), ("label", "group", "split")
 _DELIMITERS = ",;\t|"
 _HEADER_SEARCH_LINES = 20
 SPLIT_ALIASES = ("set", "subset")
+_FOOTERS = {"total", "totals", "grand total", "sum", "```"}
+Rows = Iterator[tuple[int, tuple[str, ...]]]
 
 
 _remembered_split = functools.lru_cache(split_of_cell)
@@ -59,7 +61,7 @@ def opened(file: Path, encoding: str | None) -> Iterator[TextIO]:
         csv.field_size_limit(limit)
 
 
-def records(file: Path, encoding: str | None, literal: bool) -> Iterator[tuple[int, Iterator[str]]]:
+def records(file: Path, encoding: str | None, literal: bool) -> Rows:
     """Each non-blank row's line number, and its path or text, label, group and split."""
     with opened(file, encoding) as text:
         header = _find_header(text, file)[2]
@@ -71,7 +73,18 @@ def records(file: Path, encoding: str | None, literal: bool) -> Iterator[tuple[i
         for name in aliases
         if any(names_a_split(cell) for _, (_, cell) in _cells(file, encoding, ("", name)))
     )
-    return _cells(file, encoding, (_key(header), label, "group", next(holding, "split")))
+    rows = _cells(file, encoding, (_key(header), label, "group", next(holding, "split")))
+    return rows if literal else _without_footer(rows)
+
+
+def _without_footer(rows: Rows) -> Rows:
+    """Leave out a spreadsheet's total and the end of a Markdown block, if they come last."""
+    waiting = []
+    for row in rows:
+        waiting.append(row)
+        if row[1][0].lower().rstrip(":") not in _FOOTERS:
+            yield from waiting
+            waiting.clear()
 
 
 def names_a_split(value: str) -> bool:
@@ -79,9 +92,7 @@ def names_a_split(value: str) -> bool:
     return bool(value) and _remembered_split(value) is not None
 
 
-def _cells(
-    file: Path, encoding: str | None, names: Sequence[str]
-) -> Iterator[tuple[int, Iterator[str]]]:
+def _cells(file: Path, encoding: str | None, names: Sequence[str]) -> Rows:
     with opened(file, encoding) as text:
         skipped, delimiter, header = _find_header(text, file)
         width, blanks = len(header), [""] * (len(header) + 1)
@@ -101,7 +112,7 @@ def _cells(
                     f"Put quotes around values that contain {delimiter!r}."
                 )
             if "".join(cells).strip():
-                yield line, map(str.strip, pick(cells + blanks))
+                yield line, tuple(map(str.strip, pick(cells + blanks)))
 
 
 def _rows(reader: Any, skipped: int) -> Iterator[list[str]]:

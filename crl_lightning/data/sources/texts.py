@@ -1,9 +1,11 @@
 """Sources of text: folders of .txt files, and tables or JSON Lines with a `text` field."""
 
+import io
 import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +19,6 @@ from crl_lightning.data.sources.listing import (
     Items,
     Listing,
     Names,
-    Stamp,
     canonical,
     group_from,
     label_from,
@@ -32,9 +33,9 @@ from crl_lightning.data.sources.tables import (
     split_named,
 )
 from crl_lightning.errors import UserError, require
-from crl_lightning.files import atomic_write
 
 LINES_SUFFIXES = (".jsonl", ".ndjson")
+_IN_MEMORY_BYTES = 2**25
 _NOTICE = re.compile(r"(readme|licen[cs]e|copying)\.txt", re.IGNORECASE)
 Records = Iterator[tuple[int, Iterable[str]]]
 
@@ -65,16 +66,19 @@ class _TextFiles(Files, TextItems):
 
 
 class _Rows(TextItems):
-    """A table's texts, copied into the cache one after another."""
+    """A table's texts, one after another, in memory or in a temporary file of the cache."""
 
-    def __init__(self, content: cache.Mapped, starts: np.ndarray, lines: np.ndarray) -> None:
+    def __init__(
+        self, content: bytes | cache.Mapped, starts: np.ndarray, lines: np.ndarray
+    ) -> None:
         self._content, self._starts, self._lines = content, starts, lines
 
     def __len__(self) -> int:
         return len(self._lines)
 
     def text(self, index: int) -> str:
-        return self._content.array[slice(*self._starts[index : index + 2])].tobytes().decode()
+        content = self._content if isinstance(self._content, bytes) else self._content.array
+        return bytes(content[slice(*self._starts[index : index + 2])]).decode()
 
     def name(self, index: int) -> str:
         return f"line {self._lines[index]}"
@@ -99,20 +103,23 @@ def list_text_folder(
 def list_text_rows(file: Path, encoding: str | None, literal: bool) -> Listing:
     """A document for each row of a table, or each line of JSON."""
     read = _json_lines if file.suffix.lower() in LINES_SUFFIXES else records
-    version = f"{Stamp.of(file, file.stat())} {encoding}".encode()
     starts, lines, labels, groups, splits = [0], [], [], [], []
-    with cache.entry(str(file), "texts", version) as path:
-        cache.check_room(file.stat().st_size)
-        file.open("rb").close()  # or the cache would be blamed if it cannot be read
-        with cache.writing(), atomic_write(path) as copy:
-            for line, (text, label, group, split) in read(file, encoding, literal):
-                starts.append(starts[-1] + copy.write(text.encode(errors="surrogatepass")))
-                lines.append(line)
-                labels.append(canonical(label) if literal else label_from(label))
-                groups.append(canonical(group))
-                splits.append(split_named(split, file, line))
-        require(starts[-1], f"{file} holds no text. Fill in its text field.")
-        content = cache.Mapped(path, 0, np.dtype(np.uint8), (starts[-1],))
+    size = file.stat().st_size
+    file.open("rb").close()  # or the cache would be blamed if it cannot be read
+    path = cache.until_exit(str(file), size) if size > _IN_MEMORY_BYTES else None
+    with (
+        cache.writing() if path else nullcontext(),
+        path.open("wb") if path else io.BytesIO() as copy,
+    ):
+        for line, (text, label, group, split) in read(file, encoding, literal):
+            starts.append(starts[-1] + copy.write(text.encode(errors="surrogatepass")))
+            lines.append(line)
+            labels.append(canonical(label) if literal else label_from(label))
+            groups.append(canonical(group))
+            splits.append(split_named(split, file, line))
+        kept = copy.getvalue() if isinstance(copy, io.BytesIO) else b""
+    require(starts[-1], f"{file} holds no text. Fill in its text field.")
+    content = cache.Mapped(path, 0, np.dtype(np.uint8), (starts[-1],)) if path else kept
     items = _Rows(content, np.array(starts), np.array(lines))
     return Listing(items, Names.of(labels), np.array(splits), Groups.of(Names.of(groups)))
 

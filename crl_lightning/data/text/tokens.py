@@ -21,6 +21,7 @@ from crl_lightning.networks.text.form import PAD
 LONGEST_SENTENCE = 96  # tokens; one that is longer counts as several, and loses none
 CHECKED_TOKENS = 4096  # the most of a document that a check during training reads
 _CHARACTERS_AT_ONCE, _PADDED_TOKENS = 2**20, 2**19
+_SMALL_BYTES = 2**25
 _FOOTER = 4  # numbers: of tokens, of sentences' bounds, of documents' bounds, of long sentences
 
 
@@ -100,7 +101,7 @@ def _write(path: Path, texts: Iterable[str], form: TextForm) -> None:
     starts, firsts, long = array.array("q", [0]), array.array("q", [0]), 0
     with atomic_write(path) as file:
         for documents in _batches(texts):
-            cache.check_room(4 * _CHARACTERS_AT_ONCE)
+            cache.check_room(4 * _CHARACTERS_AT_ONCE, reserve=file.tell() > _SMALL_BYTES)
             encoded = iter(form.encode([each for document in documents for each in document]))
             for document in documents:
                 for ids in filter(None, itertools.islice(encoded, len(document))):

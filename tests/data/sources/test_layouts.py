@@ -174,3 +174,13 @@ def test_a_fraction_is_refused_as_a_label(tmp_path):
     write(tmp_path, {"t.jsonl": '{"text": "a", "label": 1.0}\n{"text": "b", "label": 0.5}\n'})
     with pytest.raises(UserError, match=r"line 2: the label 0\.5 is not a class"):
         list_source(tmp_path / "t.jsonl")
+
+
+@pytest.mark.parametrize("key", ["path", "text"])
+def test_a_table_reads_the_same_as_a_spreadsheet_or_a_chat_leaves_it(tmp_path, key):
+    clean = f"{key},label,split\nTotal,1,train\nb.jpg,0,test\n"
+    forms = [f"```csv\n{clean}```\n", f"{clean}Total:,1,\n\n", clean.replace(",1,", ",1.0,")]
+    forms += [clean.replace("test", "\uff54\uff45\uff53\uff54")]
+    for number, form in enumerate([clean, *forms]):
+        rows = read(write(tmp_path, {f"{number}.csv": form}) / f"{number}.csv")
+        assert [row[1:] for row in rows] == [("1", TRAIN), ("0", TEST)]
