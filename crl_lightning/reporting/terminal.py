@@ -29,7 +29,7 @@ def _console() -> Console:
 
 def say(text: str) -> None:
     """Print one unwrapped line."""
-    _console().print(text.encode(errors="replace").decode(), soft_wrap=True)
+    _console().print(text, soft_wrap=True)
 
 
 def print_facts(facts: Mapping[str, Any]) -> None:
