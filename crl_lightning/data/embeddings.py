@@ -13,12 +13,13 @@ from crl_lightning.data.images import Images
 from crl_lightning.data.scan import content_hash
 from crl_lightning.data.sources import npz
 from crl_lightning.data.sources.columns import Columns
-from crl_lightning.data.sources.listing import Groups, Items
+from crl_lightning.data.sources.listing import UNLABELED, Groups, Items
 from crl_lightning.data.spill import allocate, memory_limit
 from crl_lightning.data.unreadable import Ledger
 from crl_lightning.errors import require
 
 MAX_WIDTH, MAX_MAGNITUDE = 8192, 1e30
+UNUSED = "unused"  # the split of a row that may be neither fitted nor scored
 _NAMES = ("embeddings", "labels", "classes", "positives", "groups", "split", "paths", "used_labels")
 
 
@@ -46,8 +47,11 @@ def read_embeddings(path: Path, normalize: bool = False) -> EmbeddingFile:
         )
 
     columns = Columns(path, arrays, count, "embeddings")
+    if (unused := columns["split"] == UNUSED).any():
+        arrays["split"] = np.where(unused, "", columns["split"])
     labels, name = columns.labels(), str(path)
     hashes = _hashes(values.numpy(), labels.ids)
+    labels = labels._replace(ids=np.where(unused, UNLABELED, labels.ids))
     images = Images(Items(), np.arange(count), np.zeros((count, 2), np.int32), Ledger(name, count))
     groups = Groups.of(columns.names("groups"))
     catalog = Catalog(name, images, hashes, hashes, hashes, *labels, columns.splits(), groups)

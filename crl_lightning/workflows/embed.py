@@ -15,6 +15,7 @@ from torch import nn
 
 from crl_lightning.data import load_corpus
 from crl_lightning.data.catalog import Catalog, open_catalog
+from crl_lightning.data.embeddings import UNUSED
 from crl_lightning.data.record import Role
 from crl_lightning.errors import UserError
 from crl_lightning.evaluation.features import Features
@@ -34,6 +35,8 @@ from crl_lightning.workflows.run import Run
 from crl_lightning.workflows.settings import command_settings, detach_datasets, source_run
 
 _ARRAYS = {"embeddings", "paths", "rows", "labels", "classes", "split", "groups", "used_labels"}
+# The archive's comment. Unlike an array, it does not pass into a file that a user saves from ours.
+_MARK = b"Written by crl embed"
 
 
 @keeping_global_state()
@@ -56,7 +59,7 @@ def embed(
     chosen = command_settings(EmbedConfig, run, config, settings)
     source = source_run(chosen)
     with in_full_precision(chosen) as hardware:
-        out = output_file(chosen.out, ".npz", _holds_embeddings, "embeddings")
+        out = output_file(chosen.out, ".npz", _is_earlier_output, "the output of crl embed")
         trained = source.encoder(encoder)
         catalog = open_catalog(
             datasets.get("data", cast(str, chosen.data)), encoding=chosen.encoding
@@ -66,11 +69,11 @@ def embed(
     return out
 
 
-def _holds_embeddings(path: Path) -> bool:
+def _is_earlier_output(path: Path) -> bool:
     if not zipfile.is_zipfile(path):
         return False
     with np.load(path) as arrays:
-        return {"embeddings"} <= set(arrays) <= _ARRAYS
+        return arrays.zip.comment == _MARK and set(arrays) <= _ARRAYS
 
 
 def _splits(catalog: Catalog, source: Run) -> dict[str, np.ndarray]:
@@ -80,7 +83,10 @@ def _splits(catalog: Catalog, source: Run) -> dict[str, np.ndarray]:
     except UserError:  # there is nothing to score
         return {}
     held = [corpus.roles == role for role in (Role.REPORTED, Role.VALIDATION)]
-    arrays = {"split": np.select(held, ["test", "val"], "train")}
+    # A row with no label is unused too, but only a tie to a held-out row makes it unsafe.
+    unit_roles = corpus.split.roles[np.searchsorted(corpus.split.hashes, catalog.hashes)]
+    tied = unit_roles >= Role.VALIDATION
+    arrays = {"split": np.select([*held, tied], ["test", "val", UNUSED], "train")}
     if catalog.groups.names:
         arrays["groups"] = corpus.units(np.arange(len(catalog)))
     if corpus.split.used_labels:
@@ -104,6 +110,7 @@ def _writing(
         yield sink
         rows = np.flatnonzero(read)
         with atomic_write(out) as file, zipfile.ZipFile(file, "w") as archive:
+            archive.comment = _MARK
             with archive.open("embeddings.npy", "w", force_zip64=True) as member:
                 header = {"descr": "<f4", "fortran_order": False, "shape": (len(rows), width)}
                 np.lib.format.write_array_header_1_0(member, header)

@@ -6,6 +6,7 @@ from sklearn import linear_model, pipeline, preprocessing
 
 import crl_lightning as crl
 from crl_lightning.data.catalog import open_catalog
+from crl_lightning.data.embeddings import read_embeddings
 from crl_lightning.data.record import Role
 from tests.support import QUICK, same_weights, write_classes, write_csv, write_image
 
@@ -69,12 +70,37 @@ def test_embed_writes_every_readable_input_in_order_without_pickle(run, tmp_path
 
 @pytest.mark.slow
 def test_embed_replaces_embeddings_and_nothing_else(run, photos, tmp_path):
-    np.savez(tmp_path / "old.npz", embeddings=[0])
-    np.savez(tmp_path / "mine.npz", embeddings=[0], notes=[1])
-    assert len(np.load(crl.embed(run, data=photos, out=tmp_path / "old.npz"))["embeddings"]) == 90
-    with pytest.raises(crl.UserError, match="something other than embeddings"):
-        crl.embed(run, data=photos, out=tmp_path / "mine.npz")
-    assert np.load(tmp_path / "mine.npz")["notes"] == [1]
+    ours, mine = tmp_path / "ours.npz", tmp_path / "mine.npz"
+    for data, count in ((photos / "ant", 30), (photos, 90)):
+        assert len(np.load(crl.embed(run, data=data, out=ours))["embeddings"]) == count
+    for arrays in ({"embeddings": [[0]], "labels": [1]}, np.load(ours)):
+        np.savez(mine, **arrays)
+        before = mine.read_bytes()
+        with pytest.raises(crl.UserError, match="something other than the output of crl embed"):
+            crl.embed(run, data=photos, out=mine)
+        assert mine.read_bytes() == before
+
+
+@pytest.mark.slow
+def test_embed_keeps_copies_and_group_mates_of_held_out_images_out_of_train(run, tmp_path, brisk):
+    splits = ["train"] * 12 + ["val"] * 2 + ["test"] * 2
+    rows = [
+        (write_image(tmp_path / f"{n}.png", n), "ab"[n % 2], split, f"group {n}")
+        for n, split in enumerate(splits)
+    ]
+    rows += [
+        (write_image(tmp_path / "copy of test.png", 15), "b", "train", ""),
+        (write_image(tmp_path / "mate of val.png", 20), "a", "train", "group 12"),
+        (write_image(tmp_path / "unlabelled copy of test.png", 14), "", "", ""),
+        (write_image(tmp_path / "unlabelled.png", 21), "", "", ""),
+    ]
+    manifest = write_csv(tmp_path / "m.csv", ["path", "label", "split", "group"], rows)
+    file = crl.embed(run, data=manifest, out=tmp_path / "e.npz")
+    assert np.load(file)["split"].tolist() == [*splits, *["unused"] * 3, "train"]
+    probed = crl.probe(embeddings=file, out=tmp_path / "a", **QUICK)
+    assert probed.summary["data/reported"] == 2
+    catalog = read_embeddings(file).catalog
+    assert catalog.labels.tolist() == [0, 1] * 8 + [-1] * 4
 
 
 def test_scores_on_images_that_pretraining_saw_say_so(photos, tmp_path, capsys):
