@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import Any, cast
 
+import numpy as np
 from torch import nn
 
 from crl_lightning.augment import ViewsConfig
@@ -13,7 +14,7 @@ from crl_lightning.augment.pipeline import UserPipeline
 from crl_lightning.data import Corpus, SupervisedDataModule, load_corpus
 from crl_lightning.data.batch_size import default_batch_size
 from crl_lightning.data.catalog import Catalog, open_catalog
-from crl_lightning.data.record import SplitRecord
+from crl_lightning.data.record import Role, SplitRecord
 from crl_lightning.data.sources import Source
 from crl_lightning.data.supervised import COLORS_KEPT, with_labels
 from crl_lightning.errors import require
@@ -133,7 +134,11 @@ class Start[C: SupervisedConfig]:
             size = catalog.inputs.usual_size(
                 str(config.encoder), hardware.accelerator, config.image_size
             )
-            self.source = run_of_encoder(config, self.backbone, size, corpus.training_texts)
+            rows = corpus.pretrain_rows
+            if inheritance.trains(plain(config)):  # a solved probe does refit on monitoring rows
+                rows = np.intersect1d(rows, corpus.rows(Role.TRAIN))
+            texts = replace(corpus, pretrain_rows=rows).training_texts
+            self.source = run_of_encoder(config, self.backbone, size, texts)
         if reinitialize and self.source:
             self.source = reinitialized(self.source, config)
         return corpus

@@ -14,7 +14,9 @@ from huggingface_hub import snapshot_download
 
 import crl_lightning as crl
 from crl_lightning.cli import main
+from crl_lightning.data import load_corpus
 from crl_lightning.data.forms import scoring_transform
+from crl_lightning.data.record import Role
 from crl_lightning.methods import MaskedText
 from crl_lightning.networks import build_encoder
 from tests.support import QUICK, briskly, same_weights, write_csv
@@ -134,6 +136,17 @@ def test_a_run_reruns_on_two_processes_and_hands_its_encoding_to_its_own_data(ar
     for name, data, encoding in (("c", None, "cp1252"), ("d", articles, None)):
         later = crl.pretrain(init_from=one, data=data, epochs=0, out=tmp_path / name, **QUICK)
         assert (later.encoding, later.encoder().form) == (encoding, one.encoder().form)
+
+
+def test_fine_tuning_fits_its_tokenizer_on_no_monitoring_document(tmp_path):
+    words = [f"{a}{b}{c}" * 2 for a in "bdfg" for b in "aeiou" for c in "kl"]
+    rows = [(f"{word} " * 5, n % 2) for n, word in enumerate(words)]
+    table = write_csv(tmp_path / "set.csv", ["text", "label"], rows)
+    run = crl.finetune(encoder="bag", data=table, out=tmp_path / "a", max_steps=1, **SMALL)
+    corpus = load_corpus(table)
+    learned = np.flatnonzero([len(ids) == 1 for ids in run.encoder().form.encode(words)])
+    assert len(corpus.rows(Role.MONITOR)) > 0
+    assert set(learned) == set(corpus.rows(Role.TRAIN)) - set(corpus.spare_rows)
 
 
 def test_distilbert_by_name_gives_its_own_features_and_guesses():
