@@ -16,6 +16,8 @@ from crl_lightning.networks.backbones import LinearMap
 from crl_lightning.networks.decoders import ConvolutionalDecoder, linear_decoder
 from crl_lightning.optim import OptimizerConfig
 
+_DECODER_WIDTH = 64
+
 
 class Autoencoder(Reconstructor):
     """The loss is the squared error over the images' variance, so the mean image scores 1.
@@ -42,7 +44,7 @@ class Autoencoder(Reconstructor):
         optimizer: OptimizerConfig | None = None,
         code_dim: int | None = 128,
         decoder: Literal["convolutional", "linear"] = "convolutional",
-        decoder_width: int = 64,
+        decoder_width: int = _DECODER_WIDTH,
         sparsity: float = 0.0,
         noise: float = 0.0,
         ordered: bool = False,
@@ -65,6 +67,9 @@ class Autoencoder(Reconstructor):
         self.bottleneck = nn.Identity() if code_dim is None else nn.Linear(encoder.width, width)
         if decoder == "linear":
             self.decoder = linear_decoder(width, size)
+            if decoder_width != _DECODER_WIDTH:
+                reason = "goes with --method.decoder convolutional"
+                self.ignored_settings["method.decoder_width"] = reason
         else:
             self.decoder = ConvolutionalDecoder(width, size, decoder_width)
         self.register_buffer("center", torch.full((3, size, size), 0.5))

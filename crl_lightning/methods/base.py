@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from crl_lightning.augment import ViewsConfig
@@ -18,7 +18,7 @@ from crl_lightning.errors import require
 from crl_lightning.evaluation.representation import Contrast
 from crl_lightning.losses import LossName
 from crl_lightning.methods.trainable import Trainable
-from crl_lightning.networks import Encoder, TextEncoder
+from crl_lightning.networks import Encoder, TextEncoder, projection_head
 from crl_lightning.optim import OptimizerConfig
 
 _USUAL_ENCODER = {"cpu": "small_cnn", "cuda": "resnet18", "mps": "resnet18"}
@@ -92,6 +92,12 @@ class Method(Trainable):
     @classmethod
     def initialize(cls, encoder: Encoder) -> None:
         """Change the first weights of an encoder that `crl pretrain` has built with random ones."""
+
+    def new_projection_head(self, hidden_dim: int | None, output_dim: int | None) -> nn.Module:
+        """Return a head for the encoder's features, or the identity if there is no `output_dim`."""
+        if hidden_dim is not None and output_dim is None:
+            self.ignored_settings["method.hidden_dim"] = "goes with --method.output_dim"
+        return projection_head(self.encoder.width, hidden_dim, output_dim)
 
     def adapt(self, views: Tensor) -> None:
         """Called before each fit with a sample of views [N, 3, S, S], the same on every rank."""

@@ -11,7 +11,7 @@ from crl_lightning.evaluation.representation import Contrast
 from crl_lightning.losses import LossName, latent_class_loss
 from crl_lightning.losses.precision import loss_space
 from crl_lightning.methods.base import Method, TextDefaults
-from crl_lightning.networks import Encoder, projection_head
+from crl_lightning.networks import Encoder
 from crl_lightning.optim import OptimizerConfig
 
 
@@ -60,10 +60,12 @@ class LatentClass(Method):
             negatives is None or negatives >= 1,
             f"method.negatives is {negatives}; use 1 or more, or null for in-batch negatives.",
         )
-        self.head = projection_head(encoder.width, hidden_dim, output_dim)
+        self.head = self.new_projection_head(hidden_dim, output_dim)
         self.loss, self.negatives, self.block_size = loss, negatives, block_size
         self.rho, self.normalize, self.gather = rho, normalize, gather
         self.norm_limit = 1.0 if normalize else None
+        if negatives and not gather:
+            self.ignored_settings["method.gather"] = "does not go with --method.negatives"
 
     def datamodule(self, corpus: Corpus, **options: Any) -> PretrainDataModule:
         return super().datamodule(corpus, **self._sampling(), **options)

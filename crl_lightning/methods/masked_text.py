@@ -31,6 +31,7 @@ class MaskedText(Method):
     encoder: TextEncoder
     takes_images, text_defaults = False, TextDefaults("transformer", epochs=10)
     views_per_image, norm_limit = 1, 1.0
+    has_networks_to_compile = False
 
     def __init__(
         self, encoder: Encoder, optimizer: OptimizerConfig | None = None, mask_ratio: float = 0.15

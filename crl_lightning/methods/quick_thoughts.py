@@ -11,7 +11,7 @@ from crl_lightning.evaluation.representation import Contrast
 from crl_lightning.losses import neighbor_loss
 from crl_lightning.losses.precision import loss_space
 from crl_lightning.methods.base import Method, TextDefaults
-from crl_lightning.networks import Encoder, projection_head
+from crl_lightning.networks import Encoder
 from crl_lightning.networks.text.form import PAD
 from crl_lightning.optim import OptimizerConfig
 
@@ -46,7 +46,7 @@ class QuickThoughts(Method):
         super().__init__(encoder, optimizer, temperature)
         self.save_hyperparameters(ignore="encoder", logger=False)
         require(span >= 2, f"method.span is {span}; use 2 or more.")
-        self.head = projection_head(encoder.width, hidden_dim, output_dim)
+        self.head = self.new_projection_head(hidden_dim, output_dim)
         self.span, self.gather = span, gather
 
     def datamodule(self, corpus: Corpus, **options: Any) -> PretrainDataModule:

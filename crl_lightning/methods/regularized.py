@@ -74,6 +74,10 @@ class Regularized(FineTune):
         if not isinstance(regularization, RegularizationConfig):
             regularization = RegularizationConfig(**regularization or {})
         self.method, self.regularization = method.train(), regularization
+        self.has_networks_to_compile = method.has_networks_to_compile
+        self.ignored_settings |= method.ignored_settings
+        if regularization.threshold is None and regularization.rate != RegularizationConfig.rate:
+            self.ignored_settings["regularization.rate"] = "goes with --regularization.threshold"
         self.register_buffer("weight", torch.tensor(float(regularization.weight)))
         self.register_buffer("recent", torch.zeros(2))
         self.register_buffer("gap", torch.tensor(0.0))

@@ -6,7 +6,7 @@ from crl_lightning.evaluation.representation import Contrast
 from crl_lightning.losses import nt_xent
 from crl_lightning.losses.precision import loss_space
 from crl_lightning.methods.base import Method
-from crl_lightning.networks import Encoder, projection_head
+from crl_lightning.networks import Encoder
 from crl_lightning.optim import OptimizerConfig
 
 
@@ -37,7 +37,7 @@ class SimCLR(Method):
     ) -> None:
         super().__init__(encoder, optimizer, temperature, sync_batchnorm)
         self.save_hyperparameters(ignore="encoder", logger=False)
-        self.head = projection_head(encoder.width, hidden_dim, output_dim)
+        self.head = self.new_projection_head(hidden_dim, output_dim)
         self.gather = gather
 
     @property

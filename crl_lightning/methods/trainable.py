@@ -30,6 +30,7 @@ class Trainable(pl.LightningModule):
 
     warmup_steps: int = 0
     rounds_as_several = False  # whether even one process takes the BatchNorm that several do
+    has_networks_to_compile = True
 
     def __init__(
         self,
@@ -47,6 +48,12 @@ class Trainable(pl.LightningModule):
         )
         self.sync_batchnorm = sync_batchnorm
         self._plain_norms: dict[nn.Module, type] = {}
+        # The settings that were changed to no effect, each with the reason.
+        self.ignored_settings: dict[str, str] = {}
+        config = self.optimizer_config
+        for name in ("trust", "clip_trust"):
+            if config.name != "lars" and getattr(config, name) != getattr(OptimizerConfig, name):
+                self.ignored_settings[f"optimizer.{name}"] = "goes with --optimizer.name lars"
 
     def setup(self, stage: str) -> None:
         if (

@@ -27,6 +27,7 @@ from crl_lightning.workflows.config import FinetuneConfig
 from crl_lightning.workflows.fitting import Fitting
 from crl_lightning.workflows.folder import choose_folder
 from crl_lightning.workflows.hardware import Hardware
+from crl_lightning.workflows.ignored import refuse_ignored_flags
 from crl_lightning.workflows.launch import command, launch
 from crl_lightning.workflows.output import announce, claim, conclude
 from crl_lightning.workflows.regularization import Regularizer, describe
@@ -104,6 +105,8 @@ def _finetune(
         config.regularization.batch_size = joint.unlabeled.batch_size
         module = Regularized(extra.method, classes, config.optimizer, config.regularization, *rates)
         facts = describe(config, joint, extra.new_head)
+    if start.earlier is None:
+        refuse_ignored_flags(module, config.trainer, start.flags)
     start.source = None  # which frees its checkpoint
     with claim("finetune", config, data.corpus, start.earlier, **stored) as output:
         if not output.finished:

@@ -32,6 +32,7 @@ from crl_lightning.workflows.cluster import global_rank
 from crl_lightning.workflows.config import PretrainConfig, SupervisedConfig
 from crl_lightning.workflows.describing import describe_data
 from crl_lightning.workflows.hardware import Hardware, can_compile
+from crl_lightning.workflows.ignored import ignored_settings
 from crl_lightning.workflows.output import Output, announce, write_config
 from crl_lightning.workflows.run import CHECKPOINT, outside_part
 
@@ -57,7 +58,12 @@ class Fitting[C: PretrainConfig | SupervisedConfig, M: Trainable]:
         views = self.steps * data.views_per_step
         data.keep(self.steps - (self.output.resume_step or 0), self.hardware.devices)
         asked = config.trainer.compile
-        self.compiled = (
+        # On a CPU, compiling does not speed up the built-in encoders.
+        self._compiles_networks = self.module.has_networks_to_compile and (
+            self.hardware.accelerator == "cuda" or bool(asked)
+        )
+        self._can_compile = self._compiles_networks or data.feed.views is not None
+        self.compiled = self._can_compile and (
             self.hardware.repays_compiling(views, data.feed.volume) if asked is None else asked
         )
 
@@ -76,6 +82,8 @@ class Fitting[C: PretrainConfig | SupervisedConfig, M: Trainable]:
         length = f"{self.steps:,} steps of {data.batch_size}"
         epochs = round(self.steps / data.steps_per_epoch, 1)
         rate = f"{config.optimizer.name} at {config.optimizer.peak_rate(data.batch_size):.3g}"
+        ignored = ignored_settings(self.module, config.trainer)
+        reasons = "; ".join(f"{setting}, which {reason}" for setting, reason in ignored.items())
         return {
             "data": f"{about['amount']} in {config.data}",
             **describe_data(data.corpus),
@@ -83,6 +91,7 @@ class Fitting[C: PretrainConfig | SupervisedConfig, M: Trainable]:
             "views": config.views.describe(),
             "training": f"{length} ({epochs:g} epochs), {rate}"
             + (f", resuming from step {start:,}" if start else ""),
+            **({"ignored": reasons} if ignored else {}),
         }
 
     def fit(
@@ -104,9 +113,7 @@ class Fitting[C: PretrainConfig | SupervisedConfig, M: Trainable]:
         if any(weight.requires_grad for weight in self.module.encoder.parameters()):
             callbacks += [GradientCache(config.trainer.chunk_size, self._note_chunks)]
         if self.compiled:
-            # On a CPU, compiling does not speed up the built-in encoders.
-            networks = self.hardware.accelerator == "cuda" or bool(config.trainer.compile)
-            callbacks += [Compile(networks)]
+            callbacks += [Compile(self._compiles_networks)]
         callbacks += [*watching, checkpoint, SaveOnSignal(checkpoint)]
         callbacks += [Progress(monitor)] * config.trainer.progress
         try:
@@ -121,8 +128,9 @@ class Fitting[C: PretrainConfig | SupervisedConfig, M: Trainable]:
     def _settle_compiling(self) -> None:
         """Try the compiler, and print the hardware. Only a rank may ask, as that takes its GPU."""
         hardware, data = self.hardware, self.data
+        asked = self.compiled and self.config.trainer.compile
         self.compiled = self.compiled and all(gather_objects(can_compile(hardware.accelerator)))
-        if self.config.trainer.compile and not self.compiled and global_rank() == 0:
+        if asked and not self.compiled and global_rank() == 0:
             log.warning(
                 "torch.compile does not work here (is there a C++ compiler?); going on without."
             )
@@ -136,7 +144,7 @@ class Fitting[C: PretrainConfig | SupervisedConfig, M: Trainable]:
         pretraining = isinstance(self.config, PretrainConfig)
         setup = Setup(
             on_gpu=self.hardware.accelerator != "cpu",
-            compiled=self.compiled,
+            compiled=self.compiled or not self._can_compile,  # or it would be advised
             chunked=self._chunked,
             decodes=self.data.feed.decodes,
             checks="--monitor.every_n_steps" if pretraining else "--check_every_n_steps",

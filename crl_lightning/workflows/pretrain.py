@@ -12,6 +12,7 @@ from crl_lightning.workflows.caller import keeping_global_state
 from crl_lightning.workflows.config import PretrainConfig
 from crl_lightning.workflows.defaults import complete_optimizer
 from crl_lightning.workflows.folder import choose_folder, locked
+from crl_lightning.workflows.ignored import refuse_ignored_flags
 from crl_lightning.workflows.launch import command, launch
 from crl_lightning.workflows.output import announce, claim, conclude
 from crl_lightning.workflows.preparation import Request
@@ -45,6 +46,8 @@ def pretrain(config: PretrainConfig | str | os.PathLike[str] | None = None, **se
             encoder.freeze_batchnorm()
         chosen.optimizer = complete_optimizer(chosen, encoder)
         method = build_method(chosen, encoder)
+        if request.earlier is None:
+            refuse_ignored_flags(method, chosen.trainer, settings)
         origin = request.parent and _inherit(method, request.parent)
         data = method.datamodule(
             corpus,

@@ -26,6 +26,7 @@ from crl_lightning.workflows.describing import describe_data
 from crl_lightning.workflows.fitting import Fitting
 from crl_lightning.workflows.folder import choose_folder, hold
 from crl_lightning.workflows.hardware import Hardware
+from crl_lightning.workflows.ignored import refuse_ignored_flags
 from crl_lightning.workflows.launch import command, launch
 from crl_lightning.workflows.output import (
     Output,
@@ -87,11 +88,13 @@ def probe(
         if chosen.protocol == "sgd":
             data = start.datamodule(corpus, trained, hardware, _EPOCHS)
             chosen.optimizer = chosen.optimizer.completed()
+            module = LinearProbe(trained, len(data.classes), optimizer=chosen.optimizer)
+            if start.earlier is None:
+                refuse_ignored_flags(module, chosen.trainer, start.flags)
         start.source = None  # which frees its checkpoint
         del base
         with claim("probe", chosen, corpus, start.earlier, **stored) as output:
             if not output.finished and chosen.protocol == "sgd":
-                module = LinearProbe(trained, len(data.classes), optimizer=chosen.optimizer)
                 job = _BySGD(chosen, hardware, module, data, output, assessment)
                 announce(job.facts("linear probe", chosen.encoder))
                 launch(job, hardware)

@@ -53,6 +53,7 @@ class Start[C: SupervisedConfig]:
 
     config: C
     given: Settings
+    flags: Settings  # the part of `given` that came from no file
     data: Source | Catalog | None
     backbone: nn.Module | None
     earlier: Run | None
@@ -89,7 +90,8 @@ class Start[C: SupervisedConfig]:
         if backbone is not None and not settings.get("run"):
             settings = settings | {"encoder": OBJECT + class_path(type(backbone))}
         data, unlabeled = datasets.get("data"), datasets.get("unlabeled")
-        return cls(_parse(schema, settings), given, data, backbone, earlier, None, unlabeled)
+        chosen = _parse(schema, settings)
+        return cls(chosen, given, overrides, data, backbone, earlier, None, unlabeled)
 
     @property
     def base(self) -> Run:
