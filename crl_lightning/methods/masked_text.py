@@ -48,6 +48,10 @@ class MaskedText(Method):
         self.mask_ratio, self.mask = mask_ratio, tokenizer.token_to_id(special["mask_token"])
         self.vocabulary = tokenizer.get_vocab_size()
 
+    def start_facts(self) -> dict[str, str]:
+        head = "new, as the weights have none for masked tokens; it trains at a new network's rate"
+        return super().start_facts() | ({"head": head} if self.encoder.new_weights() else {})
+
     def project(self, features: Tensor) -> Tensor:
         return loss_space(features, normalize=True)
 

@@ -99,6 +99,9 @@ class Regularized(FineTune):
     def _applied_weight(self) -> Tensor:
         return self.weight.clamp(min=_LEAST_IN_FP16 if self.scales_loss else _LEAST_WEIGHT)
 
+    def start_facts(self) -> dict[str, str]:
+        return self.method.start_facts()
+
     def compile_networks(self) -> None:
         self.method.compile_networks()
 

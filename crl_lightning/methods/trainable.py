@@ -1,6 +1,7 @@
 """What every module that trains shares: an encoder, an optimiser and synchronised BatchNorm."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import pytorch_lightning as pl
@@ -91,6 +92,18 @@ class Trainable(pl.LightningModule):
         """The parameters that get only a share of the rate."""
         return {}
 
+    def _new_weight_scales(self) -> dict[nn.Parameter, float]:
+        """Give the encoder's new weights at least the default rate of a new network."""
+        config = self.optimizer_config
+        usual, own = (
+            each.peak_rate(REFERENCE_BATCH_SIZE) for each in (replace(config, lr=None), config)
+        )
+        return dict.fromkeys(self.encoder.new_weights(), usual / own if 0 < own < usual else 1.0)
+
+    def start_facts(self) -> dict[str, str]:
+        """Return what a user should know of it, to print at the start of training."""
+        return self.encoder.facts()
+
     def compile_networks(self) -> None:
         """Compile, in place, what a training step runs."""
         self.encoder.compile()
@@ -129,7 +142,10 @@ class Trainable(pl.LightningModule):
         )
         batch_size *= self.trainer.accumulate_grad_batches
         dtype = torch.bfloat16 if "bf16" in self.trainer.precision else torch.float32
-        scales, hidden = self.rate_scales(), hidden_weights(self.encoder)
+        scales, hidden = (
+            self.rate_scales() | self._new_weight_scales(),
+            hidden_weights(self.encoder),
+        )
         optimizer = build_optimizer(self, config, batch_size, scales, hidden, dtype)
         scheduler = warmup_cosine(optimizer, int(steps), float(config.warmup))
         self.warmup_steps = warmup_length(int(steps), float(config.warmup))

@@ -112,6 +112,14 @@ class Encoder(nn.Module):
         """The name and the arguments that build it again, given those that built it."""
         return name, args
 
+    def facts(self) -> dict[str, str]:
+        """Return what was inferred about it, to print at the start of a command."""
+        return {}
+
+    def new_weights(self) -> list[nn.Parameter]:
+        """Return the weights that began as random ones among pretrained ones."""
+        return []
+
     def prepared(self, inputs: Tensor) -> Tensor:
         """A batch as it is stored -> what `forward` takes."""
         return to_float(to_device(inputs, self.device))

@@ -101,7 +101,7 @@ def build_optimizer(
 ) -> Optimizer:
     """An optimiser for `module`, with 1-D parameters exempt from decay and from LARS's scaling.
 
-    The parameters in `scales` get that share of the rate. The first group has the whole rate.
+    The parameters in `scales` get that multiple of the rate. The first group has the rate itself.
     Muon orthogonalises the steps of the `hidden` weights, in `dtype`.
     """
     trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
@@ -111,7 +111,7 @@ def build_optimizer(
     decay = float(cast(float, config.completed().weight_decay))
     rate, momentum, scales = config.peak_rate(batch_size), float(config.momentum), scales or {}
     groups: list[dict[str, Any]] = []
-    for scale in sorted({1.0, *scales.values()}, reverse=True):
+    for scale in (1.0, *sorted(set(scales.values()) - {1.0}, reverse=True)):
         own = [parameter for parameter in trainable if scales.get(parameter, 1.0) == scale]
         weights, others = [p for p in own if p not in exempt], [p for p in own if p in exempt]
         groups += [

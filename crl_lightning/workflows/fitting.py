@@ -88,6 +88,7 @@ class Fitting[C: PretrainConfig | SupervisedConfig, M: Trainable]:
             "data": f"{about['amount']} in {config.data}",
             **describe_data(data.corpus),
             "model": f"{what}, {name or spec['name']}{stem}, {about['form']}{frozen}",
+            **self.module.start_facts(),
             "views": config.views.describe(),
             "training": f"{length} ({epochs:g} epochs), {rate}"
             + (f", resuming from step {start:,}" if start else ""),

@@ -101,7 +101,7 @@ def probe(
             elif not output.finished:
                 what = {"run": chosen.run} if chosen.run else {"encoder": chosen.encoder}
                 labels = {"size": describe_form(trained.form), **describe_data(corpus)}
-                announce({**what, **labels, "hardware": hardware})
+                announce({**what, **trained.facts(), **labels, "hardware": hardware})
                 launch(partial(_solve, assessment, output), hardware)
             return conclude(output.folder, output.finished)
 

@@ -19,6 +19,7 @@ from crl_lightning.files import plain
 from crl_lightning.imports import OBJECT
 from crl_lightning.networks import Encoder, Stem, build_encoder
 from crl_lightning.networks.backbones import is_class_path, is_pretrained, library_model
+from crl_lightning.networks.text.models import NEW_HEAD
 from crl_lightning.reporting.record import SUMMARY
 from crl_lightning.workflows.caller import keeping_global_state
 from crl_lightning.workflows.formats import FORMAT_VERSION, upgrade
@@ -296,6 +297,8 @@ class Run:
         self.start(backbone)  # which checks that the class is still the same
         spec, cure = self.checkpoint["encoder"], "Keep its image_size, stem and encoder_args."
         stem, args = stem or spec["stem"], {**spec["args"], **args}
+        if NEW_HEAD in args and self.method[0]["name"] == "masked" and self.stage.step:
+            del args[NEW_HEAD]  # this run has trained it
         built = self._built(backbone, size or spec["image_size"], stem, args)
         encoder = self._loaded(built, self._trained_weights(), cure)
         return encoder, describe_encoder(encoder, spec["name"], stem, args)

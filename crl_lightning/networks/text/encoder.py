@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from crl_lightning.devices import to_device
 from crl_lightning.networks.encoder import Encoder, evaluating
 from crl_lightning.networks.text.form import PAD, TextForm
+from crl_lightning.networks.text.transformer import Transformer
 
 _TOKENS_AT_ONCE = 8192
 
@@ -40,6 +41,15 @@ class TextEncoder(Encoder):
 
     def describe(self, name: str, args: Mapping[str, Any]) -> tuple[str, Mapping[str, Any]]:
         return self.description or (name, args)
+
+    def facts(self) -> dict[str, str]:
+        backbone = self.backbone
+        return {"pooling": backbone.pooling.name} if isinstance(backbone, Transformer) else {}
+
+    def new_weights(self) -> list[nn.Parameter]:
+        if not isinstance(backbone := self.backbone, Transformer):
+            return []
+        return [backbone.model.get_parameter(name) for name in backbone.new_head]
 
     def prepared(self, inputs: Tensor) -> Tensor:
         return inputs

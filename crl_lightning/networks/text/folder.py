@@ -32,7 +32,8 @@ def as_folder(
             state = {key: value.contiguous() for key, value in head.state_dict().items()}
             safetensors.torch.save_file(state, Path(name, CLASSIFIER))
         loaded, tokenizer, _ = fetch(name)
-        files = {path.name: path.read_bytes() for path in Path(name).iterdir()}
+        paths = (path for path in Path(name).rglob("*") if path.is_file())
+        files = {str(path.relative_to(name)): path.read_bytes() for path in paths}
     again = type(encoder.form)(tokenizer, encoder.form.window)
     require(
         (again.encode([_PROBE]), again.marks)
@@ -45,12 +46,13 @@ def as_folder(
         return [features] if head is None else [features, head(features)]
 
     steps = (
-        "tokenise a window at a time; average last_hidden_state over the attention mask; average "
+        "tokenise a window at a time; pool last_hidden_state over the attention mask; average "
         "the windows by their tokens"
     )
+    pooling = encoder.backbone.pooling.name
     facts = {
         "outputs": ["features", "logits"][: 1 + bool(head)],
-        "preprocessing": {"steps": steps, "window": encoder.form.window},
+        "preprocessing": {"steps": steps, "window": encoder.form.window, "pooling": pooling},
         "classifier": head and CLASSIFIER,
     }
     return files, facts, outputs

@@ -10,6 +10,7 @@ from crl_lightning.errors import require
 from crl_lightning.networks.text import layers
 from crl_lightning.networks.text.encoder import TextEncoder
 from crl_lightning.networks.text.form import SPECIAL, TextForm, train_tokenizer
+from crl_lightning.networks.text.pooling import MEAN, Pooling
 from crl_lightning.networks.text.transformer import Transformer, fetch
 
 PREFIX = "hf:"
@@ -20,7 +21,8 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "gru": {"vocabulary": 16384, "width": 128, "window": 64},
     "transformer": {"vocabulary": 8192, "width": 128, "window": 128, "depth": 2, "dropout": 0.0},
 }
-_KEPT = ("tokenizer", "config", "special", "longest")  # arguments that only a run gives
+NEW_HEAD = "new_head"
+_KEPT = ("tokenizer", "config", "special", "longest", NEW_HEAD)  # arguments that only a run gives
 _LAYERS = {"bag": layers.Bag, "gru": layers.Recurrent}
 _PACE = {"bag": 4.0, "gru": 8.0, "transformer": 4.0, _STORED: 0.5}
 _PRETRAINED_WINDOW, _HEAD_WIDTH = 128, 64
@@ -35,12 +37,16 @@ def is_text_model(name: str) -> bool:
 def build_text_encoder(name: str, args: Mapping[str, Any], texts: Texts | None) -> TextEncoder:
     """A new one trains its tokenizer on `texts`. One that a run describes has it in `args`."""
     if name.startswith(PREFIX):
-        window = _checked(name, {"window": None}, args)["window"]
+        window = _checked(name, dict.fromkeys(["window", "pooling"]), args)["window"]
         backbone, tokenizer, longest = fetch(name.removeprefix(PREFIX))
+        if "pooling" in args:
+            backbone.pooling = Pooling(args["pooling"])
         stored: dict[str, Any] = {
             "tokenizer": tokenizer,
             "config": backbone.config,
             "special": backbone.special,
+            "pooling": backbone.pooling.name,
+            NEW_HEAD: backbone.new_head,
         }
         stored |= {"longest": longest, "window": window or min(_PRETRAINED_WINDOW, longest)}
         return _described(_STORED, backbone, stored)
@@ -48,8 +54,12 @@ def build_text_encoder(name: str, args: Mapping[str, Any], texts: Texts | None) 
         require(
             "config" in args, f"Name a model, as in {PREFIX}distilbert/distilbert-base-uncased."
         )
-        _checked("This model", dict.fromkeys(["window", *_KEPT]), args)
-        return _described(name, Transformer.from_config(args["config"], args["special"]), args)
+        _checked("This model", dict.fromkeys(["window", "pooling", *_KEPT]), args)
+        backbone = Transformer.from_config(args["config"], args["special"])
+        # Runs of 0.5.0 and earlier store neither.
+        backbone.pooling = Pooling(args.get("pooling", MEAN))
+        backbone.new_head = args.get(NEW_HEAD, ())
+        return _described(name, backbone, args)
     options = _checked(name, _OPTIONS[name] | {"tokenizer": None}, args)
     if options["tokenizer"] is None:
         require(texts is not None, f"{name} needs texts on which to train its tokenizer.")
@@ -90,7 +100,7 @@ def _checked(name: str, usual: dict[str, Any], args: Mapping[str, Any]) -> dict[
         is_ours = key != "tokenizer" or str(value).startswith("{")
         require(key in usual and is_ours, f"{name} has no encoder_args.{key}. Use {known}.")
         require(
-            key in (*_KEPT, "dropout") or (isinstance(value, int) and value > 0),
+            key in (*_KEPT, "dropout", "pooling") or (isinstance(value, int) and value > 0),
             f"encoder_args.{key} is {value}; use a whole number, 1 or more.",
         )
     return usual | dict(args)

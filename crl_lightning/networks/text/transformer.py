@@ -1,10 +1,10 @@
 """A masked language model of `transformers`, as an encoder."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -13,6 +13,8 @@ from crl_lightning.errors import UserError, brief, require
 from crl_lightning.imports import import_extra
 from crl_lightning.networks.attention import should_fuse
 from crl_lightning.networks.text.form import PAD, TextForm
+from crl_lightning.networks.text.pooling import POOLING_FILE, Pooling
+from crl_lightning.networks.weights import describe_names
 
 _PRIVATE = ("_name_or_path", "auto_map", "attn_implementation", "_attn_implementation")
 # A configuration can name an attention kernel, which would be fetched from the hub and run.
@@ -21,10 +23,13 @@ _TAKE_SQUARE_MASKS = ("bert", "distilbert", "roberta", "xlm-roberta", "camembert
 
 
 class Transformer(nn.Module):
-    """ids [N, L] -> the mean of the last hidden states. It keeps its head for the vocabulary.
+    """ids [N, L] -> the last hidden states, pooled. It keeps its head for the vocabulary.
 
     `special` maps roles such as `mask_token` to the tokenizer's own.
     """
+
+    pooling = Pooling()
+    new_head: Sequence[str] = ()  # the head's weights that the published model lacked
 
     def __init__(self, model: Any, special: Mapping[str, str]) -> None:
         super().__init__()
@@ -60,8 +65,7 @@ class Transformer(nn.Module):
         return {"input_ids": filled, "attention_mask": present.long()}
 
     def forward(self, ids: Tensor) -> Tensor:
-        states, present = self.model.base_model(**self._inputs(ids))[0], (ids != PAD)[..., None]
-        return (states.float() * present).sum(dim=1) / present.sum(dim=1)
+        return self.pooling(self.model.base_model(**self._inputs(ids))[0].float(), ids != PAD)
 
     def logits(self, ids: Tensor, chosen: Tensor) -> Tensor:
         """Those of the vocabulary at the `chosen` [N, L] positions alone: [M, vocabulary]."""
@@ -85,10 +89,19 @@ class Transformer(nn.Module):
         with _no_bars():
             self.model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
+        self.pooling.save(folder, self.model.config.hidden_size)
 
 
-def fetch(place: str) -> tuple[Transformer, str, int]:
-    """A model of the hub or in a folder, its tokenizer's JSON, and the most tokens it takes."""
+class Published(NamedTuple):
+    """A model with its own pooling, its tokenizer's JSON, and the most tokens that it takes."""
+
+    backbone: Transformer
+    tokenizer: str
+    longest: int
+
+
+def fetch(place: str) -> Published:
+    """Load a model from the hub or from a folder."""
     library = import_extra("transformers")
     place = str(Path(place).expanduser()) if place.startswith("~") else place
     try:
@@ -99,9 +112,10 @@ def fetch(place: str) -> tuple[Transformer, str, int]:
         )
         tokenizer = library.AutoTokenizer.from_pretrained(place, trust_remote_code=False)
         with _no_bars():
-            model = library.AutoModelForMaskedLM.from_pretrained(
-                place, dtype="float32", **_NO_REMOTE_CODE
+            model, loading = library.AutoModelForMaskedLM.from_pretrained(
+                place, dtype="float32", output_loading_info=True, **_NO_REMOTE_CODE
             )
+        pooling = _declared_pooling(place)
         content = tokenizer.backend_tokenizer.to_str()
     except UserError:
         raise
@@ -112,7 +126,32 @@ def fetch(place: str) -> tuple[Transformer, str, int]:
         raise UserError(f"Cannot load {place}: {brief(error)}\n{cure}") from error
     special = {k: v for k, v in tokenizer.special_tokens_map.items() if isinstance(v, str)}
     longest = min(tokenizer.model_max_length, getattr(config, "max_position_embeddings", 512))
-    return Transformer(model, special), content, longest
+    backbone = Transformer(model, special)
+    backbone.pooling, backbone.new_head = pooling, _new_head(place, model, loading["missing_keys"])
+    return Published(backbone, content, longest)
+
+
+def _declared_pooling(place: str) -> Pooling:
+    # With these switches, transformers looks for its own optional files, offline too.
+    file = import_extra("transformers").utils.cached_file(
+        place,
+        POOLING_FILE.as_posix(),
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=False,
+    )
+    return Pooling.from_config(json.loads(Path(file).read_bytes())) if file else Pooling()
+
+
+def _new_head(place: str, model: Any, missing: Collection[str]) -> list[str]:
+    """Return the names of the weights that loading left random, which only the head's may be."""
+    invented = {name: weight for name, weight in model.named_parameters() if name in missing}
+    of_encoder = set(model.base_model.parameters())
+    lacking = [name for name, weight in invented.items() if weight in of_encoder]
+    require(
+        not lacking,
+        f"The weights of {place} lack {describe_names(lacking)}. Give a whole copy of the model.",
+    )
+    return list(invented)
 
 
 @contextmanager
