@@ -217,6 +217,9 @@ class SupervisedConfig(FromRunConfig):
         check_every_n_steps: Steps between scorings of the monitoring split while training.
         seed: Decides the labels that are drawn, the order, the views and any random weights.
         split_seed: Decides the held-out images, where neither the data nor the run does.
+        mean: What that encoder subtracts from each channel, as in [0.485,0.456,0.406]; by default
+            what a file beside the weights declares, or else the architecture's.
+        std: What it then divides each channel by.
     """
 
     encoder: str | None = None
@@ -234,9 +237,13 @@ class SupervisedConfig(FromRunConfig):
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     certificate: CertificateConfig = field(default_factory=CertificateConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
+    mean: list[float] | None = field(default=None, kw_only=True)
+    std: list[float] | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        require((self.mean is None) == (self.std is None), "Give both --mean and --std.")
+        require(self.mean is None or self.encoder, "--mean and --std go with --encoder.")
         _at_least(self, epochs=1, max_steps=1, check_every_n_steps=1)
         _check_size_and_seeds(self)
 

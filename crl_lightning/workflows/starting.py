@@ -140,7 +140,7 @@ class Start[C: SupervisedConfig]:
             if inheritance.trains(plain(config)):  # a solved probe does refit on monitoring rows
                 rows = np.intersect1d(rows, corpus.rows(Role.TRAIN))
             texts = replace(corpus, pretrain_rows=rows).training_texts
-            self.source = run_of_encoder(config, self.backbone, size, texts)
+            self.source = run_of_encoder(config, self.backbone, size, texts, self.earlier)
         if reinitialize and self.source:
             self.source = reinitialized(self.source, config)
         return corpus

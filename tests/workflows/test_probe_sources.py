@@ -1,6 +1,7 @@
 """`crl probe` on encoders and files that no run of ours made."""
 
 import csv
+import json
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from sklearn.datasets import load_digits
 
 import crl_lightning as crl
 from crl_lightning.data import spill
+from crl_lightning.networks import build_encoder
 from tests.support import HOSTILE, QUICK, TinyNet, same_weights, write_classes
 
 pytestmark = pytest.mark.usefixtures("brisk")
@@ -83,6 +85,66 @@ def test_a_file_of_weights_becomes_a_run_that_every_command_takes(photos, tmp_pa
     torch.save(TinyNet().state_dict(), tmp_path / "w.pt")
     with pytest.raises(crl.UserError, match="have since changed"):
         crl.probe(config=run.path / "config.yaml")
+
+
+OWN = {"mean": [0.1, 0.2, 0.3], "std": [0.4, 0.6, 0.8]}
+HALVES = {"mean": [0.5] * 3, "std": [0.5] * 3}
+TIMMS = {"architecture": "test_vit", "pretrained_cfg": OWN}
+
+
+@pytest.fixture
+def vit(photos, tmp_path):
+    """The settings for a file of a ViT's weights, whose architecture normalises by halves."""
+    args = {"patch_size": 4, "embed_dim": 16, "depth": 1}
+    torch.save(
+        build_encoder("timm:test_vit", 8, args=args).backbone.state_dict(), tmp_path / "w.pt"
+    )
+    shape = {"encoder": "timm:test_vit", "image_size": 8, "encoder_args": args}
+    return {"data": photos, "weights": tmp_path / "w.pt", "out": tmp_path / "a", **shape, **QUICK}
+
+
+def normalization(run):
+    return {name: run.encoder().preprocessing()[name] for name in OWN}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "flags", "expected"),
+    [
+        ("config.json", TIMMS, {}, OWN),
+        ("config.json", TIMMS | {"architecture": "resnet18"}, {}, HALVES),
+        ("w.pt.json", {"preprocessing": OWN}, {}, OWN),
+        ("preprocessor_config.json", {f"image_{k}": v for k, v in OWN.items()}, {}, OWN),
+        ("config.json", TIMMS, {"mean": [0], "std": [1]}, {"mean": [0.0] * 3, "std": [1.0] * 3}),
+    ],
+)
+def test_weights_are_normalised_as_declared(vit, tmp_path, capsys, name, content, flags, expected):
+    (tmp_path / name).write_text(json.dumps(content))
+    assert normalization(crl.probe(label_curve=False, **vit, **flags)) == expected
+    assert f"mean {expected['mean']} and std {expected['std']}" in capsys.readouterr().out
+
+
+def test_a_fine_tuning_resumes_with_the_normalisation_that_it_began_with(vit, tmp_path):
+    run = crl.finetune(max_steps=1, **vit)
+    (run.path / "summary.json").unlink()
+    (tmp_path / "config.json").write_text(json.dumps(TIMMS))
+    assert normalization(crl.finetune(max_steps=1, **vit)) == HALVES
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({}, "Cannot read the normalisation from"),
+        ({"mean": [0.5]}, "Give both --mean and --std"),
+        ({"mean": [0.5], "std": [0]}, r"The std that you gave is \[0"),
+        ({"mean": [124, 116, 104], "std": [58, 57, 57]}, "for pixels from 0 to 1"),
+        ({"mean": [0.5, 0.5], "std": [1]}, "1 or 3 numbers"),
+        ({"encoder": None, "run": "other", **OWN}, "go with --encoder"),
+    ],
+)
+def test_a_normalisation_that_cannot_be_used_is_refused(vit, tmp_path, flags, message):
+    (tmp_path / "config.json").write_text("{")
+    with pytest.raises(crl.UserError, match=message):
+        crl.probe(**vit | flags)
 
 
 def test_a_module_is_probed_with_its_own_weights(photos, tmp_path):
