@@ -1,6 +1,6 @@
 """What a command prints at its start and its end."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rich import box
@@ -25,6 +25,12 @@ _TITLES = {"explained": "Variance explained by reconstructions", "active": "acti
 def _console() -> Console:
     # Users' file and class names must not be read as markup.
     return Console(markup=False, emoji=False, highlight=False)
+
+
+def _cells(cells: Iterable[str]) -> list[str]:
+    """Spell out the sign of a margin in an ASCII table, where it would be escaped."""
+    sign = "+/-" if _console().options.ascii_only else "±"
+    return [cell.replace("±", sign) for cell in cells]
 
 
 def say(text: str) -> None:
@@ -92,7 +98,7 @@ def _print_bounds(summary: Mapping[str, Any]) -> None:
     for task, names in tasks.items():
         for prefix, note in (("bound/", ""), ("bound/best/", best)):
             if prefix + names[1] in summary:
-                cells = [_bound(summary, prefix + name) for name in names]
+                cells = _cells(_bound(summary, prefix + name) for name in names)
                 table.add_row(task, f"{summary[f'{prefix}temperature']:g}{note}", *cells)
     _console().print(table)
 
@@ -106,7 +112,7 @@ def _print_scores(summary: Mapping[str, Any]) -> None:
     for heading in board.headings:
         table.add_column(heading, justify="right", no_wrap=True)
     for row in board.rows:
-        table.add_row(*row)
+        table.add_row(*_cells(row))
     _console().print(table)
     if counts := label_counts(summary):
         points = (f"{count:,}: {summary[f'labels/{count}']:.1%}" for count in counts)

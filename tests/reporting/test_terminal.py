@@ -4,8 +4,10 @@ import sys
 import pytest
 from rich.table import Table
 
+import crl_lightning as crl
 from crl_lightning.console import Console
 from crl_lightning.reporting import terminal
+from tests.support import QUICK
 
 
 @pytest.mark.parametrize(
@@ -24,3 +26,9 @@ def test_lines_and_tables_escape_what_the_stream_cannot_encode(monkeypatch, enco
     line, table = written.getvalue().decode(encoding).split("\n", 1)
     assert line == expected
     assert expected in table
+
+
+def test_an_ascii_table_spells_out_its_margins(photos, tmp_path, monkeypatch, brisk):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), "ascii"))
+    crl.pretrain(data=photos, out=tmp_path, max_steps=1, **QUICK)
+    assert b" +/- " in written.getvalue() and rb"\xb1" not in written.getvalue()
