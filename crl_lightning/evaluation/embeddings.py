@@ -73,6 +73,7 @@ class Embeddings(NamedTuple):
         some = distinct_rows(catalog, np.arange(len(catalog)), HEALTH_IMAGES)
         shape, features = feature_shape(file.values), self.features(some)
         check = Check(0, {}, shape, catalog, features, has_labels=bool(catalog.classes))
+        check.distinct = len(np.unique(catalog.hashes[some]))
         check.add_health(shape.scores | {"uniformity": uniformity(features.values)})
         if file.positives is not None:
             rows = torch.from_numpy(some[:EXAMPLES])

@@ -26,6 +26,7 @@ STILL = 1e-4  # the weights' movement, relative to their size
 _IDENTICAL = 1e-6
 _SHORTEST_SPAN = 50  # steps; over fewer, BatchNorm's statistics lag and no trend shows
 _THINNING = 1.1
+_FEWEST_DISTINCT, _ONE_DIRECTION = 10, 1.5  # examples; an effective rank
 
 
 class Verdict(NamedTuple):
@@ -205,7 +206,9 @@ class _Case:
         if verdict := self._failed_reconstruction() or self._failed_filling():
             return verdict
         if not self.labeled:
-            verdict = _unmonitored(self.check, "give --labeled a few hundred labelled examples")
+            settled = not self.warming_up and self.step >= _SHORTEST_SPAN
+            next_step = "give --labeled a few hundred labelled examples"
+            verdict = _unmonitored(self.check, next_step, settled)
         elif self.gain is None:
             verdict = self._say(TOO_EARLY, "there was no check at step 0", "wait for the last one")
         else:
@@ -347,11 +350,21 @@ def _describe_health(check: Check) -> str:
     return text
 
 
-def _unmonitored(check: Check, next_step: str) -> Verdict:
+def _unmonitored(check: Check, next_step: str, settled: bool = True) -> Verdict:
     health = _describe_health(check)
     if check.has_labels:
         evidence = f"{health}, but the classes have too few examples or groups to monitor on"
         return Verdict(check.step, TOO_EARLY, evidence, "add some to each")
+    if check.distinct < _FEWEST_DISTINCT:  # their number limits the rank, whatever the encoder
+        evidence = f"the data has {check.distinct} distinct example(s), too few to show a collapse"
+        return Verdict(check.step, TOO_EARLY, evidence, "add examples that are not copies")
+    ranks = (check.scores.get(f"health/{name}", 1) for name in ("rankme", "centered_rank"))
+    if max(ranks) < _ONE_DIRECTION:
+        evidence = "the features vary along only one direction"
+        if not settled:
+            return Verdict(check.step, TOO_EARLY, evidence, "train for longer")
+        next_step = "check the data and the encoder, or lower the learning rate"
+        return Verdict(check.step, COLLAPSED, evidence, next_step, bad=True)
     return Verdict(check.step, NO_LABELS, health, next_step)
 
 

@@ -67,6 +67,7 @@ class Check:
     filled: list[Filled] = field(default_factory=list)
     reconstructions: Pictures | None = None
     has_labels: bool = False  # though perhaps too few to monitor on
+    distinct: int = HEALTH_IMAGES  # the examples, copies aside, that health was measured on
 
     def add_health(self, scores: dict[str, float]) -> None:
         """Add scores under `health/`."""
@@ -150,6 +151,7 @@ class Watch:
         shape = feature_shape(plain.values)
         check = Check(step, {}, shape, self.corpus.data, plain, weights=_sample_weights(encoder))
         check.has_labels = self.corpus.has_labels
+        check.distinct = len(np.unique(self.corpus.data.hashes[plain.rows.numpy()]))
         check.add_health(shape.scores)
         if method is not None:
             spread = dimension_spread(embed_all(method, plain))

@@ -48,6 +48,9 @@ def curve(*accuracies, **options):
         ([check(0), check(100, explained=0)], NO_LABELS, False),
         ([check(0), check(600, explained=0)], "plateaued", True),
         ([check(0, explained=-1), check(100, rankme=8, explained=0.5)], NO_LABELS, False),
+        ([check(100, rankme=1.2, centered_rank=1)], "collapsed", True),
+        ([check(10, rankme=1.2, centered_rank=1)], "too early to tell", False),
+        ([check(100, rankme=1.2, centered_rank=30)], NO_LABELS, False),
         # Healthy runs can dip at first.
         (curve(0.3, 0.25), "too early to tell", False),
         (curve(0.3, 0.22, 0.23, 0.24, 0.25, 0.26, 0.27), "too early to tell", False),

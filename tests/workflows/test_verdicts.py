@@ -6,7 +6,7 @@ import pytest
 
 import crl_lightning as crl
 from tests.stopping import TIMED
-from tests.support import QUICK, TinyNet, read_metrics, wandb_folders, wandb_records
+from tests.support import QUICK, TinyNet, read_metrics, wandb_folders, wandb_records, write_image
 
 DIGITS = {**QUICK, "max_steps": 120, "batch_size": 64, "monitor.every_n_steps": 60}
 DIGITS |= {"encoder": "tests.support.TinyNet", "image_size": 8}
@@ -72,3 +72,12 @@ def test_without_checks_the_final_verdict_is_the_same(tmp_path):
     assert not [name for name in unwatched.summary if name.startswith("monitor/")]
     for name in (name for name in unwatched.summary if not name.startswith(TIMED)):
         assert unwatched.summary[name] == watched.summary[name], name
+
+
+def test_copies_of_two_images_cannot_rule_out_a_collapse(tmp_path, brisk):
+    for number in range(60):
+        write_image(tmp_path / "data" / f"{number}.png", number % 2)
+    run = crl.pretrain(data=tmp_path / "data", out=tmp_path / "a", max_steps=2, **QUICK)
+    file = crl.embed(run, data=tmp_path / "data", out=tmp_path / "e.npz")
+    for summary in (run.summary, crl.diagnose(embeddings=file, out=tmp_path / "b").summary):
+        assert summary["verdict/text"].startswith("Too early to tell: the data has 2 distinct")
