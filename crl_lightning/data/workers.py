@@ -3,12 +3,15 @@
 import multiprocessing
 import pickle
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from multiprocessing.context import SpawnContext, SpawnProcess
 from types import ModuleType
 from typing import Any
 
 import cloudpickle
 
+from crl_lightning.errors import brief
 from crl_lightning.signals import follow_parent
 
 # A spawned worker first spends seconds on importing torch.
@@ -67,6 +70,20 @@ def worker_options(workers: int) -> dict[str, Any]:
         "multiprocessing_context": context if workers else None,
         "worker_init_fn": _start_worker,
     }
+
+
+@contextmanager
+def reporting_lost_workers() -> Iterator[None]:
+    """Explain a worker's death, which torch raises from a signal handler, so at any line."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not str(error).startswith("DataLoader worker (pid"):
+            raise
+        raise ChildProcessError(
+            f"{brief(error)}.\nThe usual cause is a lack of memory. Lower --trainer.workers, and "
+            "run the same command again."
+        ) from error
 
 
 def _start_worker(worker: int) -> None:

@@ -17,7 +17,7 @@ from crl_lightning.data import load_corpus
 from crl_lightning.data.catalog import Catalog, open_catalog
 from crl_lightning.data.embeddings import UNUSED
 from crl_lightning.data.record import Role
-from crl_lightning.errors import UserError
+from crl_lightning.errors import UserError, needing_room
 from crl_lightning.evaluation.features import Features
 from crl_lightning.files import atomic_write
 from crl_lightning.reporting import terminal
@@ -101,7 +101,7 @@ def _writing(
     """The features wait on the disk, as an array's header needs their number."""
     out.parent.mkdir(parents=True, exist_ok=True)
     read = np.zeros(len(catalog), bool)
-    with tempfile.TemporaryFile(dir=out.parent) as spool:
+    with needing_room(out), tempfile.TemporaryFile(dir=out.parent) as spool:
 
         def sink(features: Features) -> None:
             spool.write(features.values.numpy().astype("<f4").tobytes())

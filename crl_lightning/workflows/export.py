@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 import crl_lightning
 from crl_lightning.data.forms import scoring_transform
-from crl_lightning.errors import UserError, brief, require
+from crl_lightning.errors import UserError, brief, needing_room, require
 from crl_lightning.files import atomic_write, write_text
 from crl_lightning.imports import OBJECT
 from crl_lightning.networks import Encoder
@@ -85,6 +85,7 @@ def export(
     beside = _description_path(path, kind == "transformers")
     trained, classifier = source.encoder(encoder), source.classifier if head else None
     layer = classifier and classifier.head
+    _refuse_divergence(source, trained, layer)
     if kind == "onnx":
         content = to_onnx(trained, layer)
         outputs = ["features", "logits"][: 1 + bool(layer)]
@@ -105,7 +106,8 @@ def export(
         "largest_difference": error,
     }
     files = made.content if isinstance(made.content, dict) else {"": made.content}
-    with ExitStack() as stack:  # no file takes its place until all are written
+    # No file takes its place until all are written.
+    with needing_room(path), ExitStack() as stack:
         for name, content in files.items():
             (path / name).parent.mkdir(parents=True, exist_ok=True)
             file = stack.enter_context(atomic_write(path / name))
@@ -120,6 +122,17 @@ def export(
     if made.facts.get("constructor"):
         terminal.say("\n".join(["The weights load strictly into:\n", *made.facts["constructor"]]))
     return path
+
+
+@torch.no_grad()
+def _refuse_divergence(source: Run, trained: Encoder, head: nn.Linear | None) -> None:
+    """Finite weights can be so large that the outputs overflow, in any format."""
+    features = trained(trained.samples(4))
+    require(
+        (features if head is None else head(features)).isfinite().all(),
+        f"{source.path} has diverged: its outputs are not finite. Export an earlier checkpoint, "
+        "or train again with a lower --optimizer.lr.",
+    )
 
 
 def _description_path(path: Path, is_folder: bool) -> Path:

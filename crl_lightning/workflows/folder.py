@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 _NOTE = ".run.json"
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+_READ_ONLY = (errno.EROFS, errno.EACCES)
 
 
 def choose_folder(out: str | None, name: str) -> str:
@@ -42,8 +43,12 @@ def choose_folder(out: str | None, name: str) -> str:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Keep other jobs out of `folder`. The system frees the lock however this process ends."""
+def locked(folder: Path) -> Iterator[bool]:
+    """Keep other jobs out of `folder`. The system frees the lock however this process ends.
+
+    Yields whether the folder can be written to, which that of a finished run need not be.
+    """
+    writable = True
     with ExitStack() as stack:
         if global_rank() == 0:
             folder.mkdir(parents=True, exist_ok=True)
@@ -56,10 +61,20 @@ def locked(folder: Path) -> Iterator[None]:
                     f"Another job is writing to {folder}. Choose another --out."
                 ) from None
             except OSError as error:
-                if error.errno not in _NO_LOCKS:
+                if error.errno in _NO_LOCKS:
+                    log.warning(
+                        "%s cannot be locked, so take care that one job writes to it.", folder
+                    )
+                elif error.errno in _READ_ONLY:
+                    require(
+                        (folder / SUMMARY).exists(),
+                        f"Cannot write to {folder}: {error.strerror}. Choose another --out, or "
+                        "copy the run there to resume it.",
+                    )
+                    writable = False
+                else:
                     raise
-                log.warning("%s cannot be locked, so take care that one job writes to it.", folder)
-        yield
+        yield writable
 
 
 @contextmanager
@@ -70,10 +85,11 @@ def hold(config: Any, resuming: bool = False) -> Iterator[Path]:
     """
     folder, settings = Path(config.out), plain(config)
     _refuse_other_run(folder, settings, resuming)
-    with locked(folder):
+    with locked(folder) as writable:
         if global_rank() == 0:
             _refuse_other_run(folder, settings, resuming)
-            delete_partial_files(folder)
+            if writable:
+                delete_partial_files(folder)
         yield folder
 
 

@@ -4,6 +4,7 @@ Lightning's launcher would run the caller's whole script again for each rank. He
 supervises, so the Python API works from a script, a notebook or a test.
 """
 
+import json
 import multiprocessing
 import os
 import pickle
@@ -23,7 +24,7 @@ from pytorch_lightning.plugins.environments import LightningEnvironment, TorchEl
 
 from crl_lightning import signals
 from crl_lightning.data.parallel import cores_per_rank
-from crl_lightning.data.workers import start_method
+from crl_lightning.data.workers import reporting_lost_workers, start_method
 from crl_lightning.errors import UserError, brief
 from crl_lightning.files import write_text
 from crl_lightning.workflows.cluster import launcher_environment
@@ -38,7 +39,8 @@ from crl_lightning.workflows.team import Team
 
 _GRACE_SECONDS = 10  # for the other ranks to close their logs after one has failed
 _CLOSING_SECONDS = 60  # the same after all have saved, when W&B may still be uploading
-_ENDS = ["mistake", "saved", "stopped", "done"]  # the notes that ranks leave; the first one tells
+# The notes that ranks leave. The first of these kinds tells how the job ended.
+_ENDS = ["mistake", "failure", "saved", "stopped", "done"]
 # While it imports, a rank has no use for Ctrl-C's traceback, nor for a second of collecting.
 _RANK = f"""
 import signal
@@ -66,6 +68,7 @@ def command(devices: int | None, trainer: TrainerConfig) -> Iterator[Hardware]:
                 _teams.append(Team())
                 stack.callback(_teams.pop)
                 stack.enter_context(_teams[-1].together())
+            stack.enter_context(reporting_lost_workers())
             yield hardware
     except signals.Stopped as stop:
         if stop.number == signal.SIGINT:
@@ -143,7 +146,8 @@ def _supervise(ranks: list[subprocess.Popen[bytes]], folder: Path) -> None:
             deadline = min(deadline, time.monotonic() + patience)
             if len(notes) + len(dead) == len(ranks) or time.monotonic() > deadline:
                 assert first is not None
-                raise signals.Stopped(stop) if stop else UserError(first.read_text("utf-8"))
+                kind = ChildProcessError if ending == "failure" else UserError
+                raise signals.Stopped(stop) if stop else kind(json.loads(first.read_bytes()))
         elif dead:
             status = statuses[dead[0]] or 0
             if number := passed_on or (-status in signals.SIGNALS and -status):
@@ -165,14 +169,15 @@ def _be_a_rank() -> None:
         os.read(0, 1)  # returns when the supervisor's end of the pipe closes, however it died
         os._exit(1)
 
-    def end(how: str, detail: object = "") -> None:
-        write_text(folder / f"{how}.{os.environ['RANK']}", str(detail))
+    def end(how: str, detail: str | int = "") -> None:
+        # JSON also carries the file names that are not valid text.
+        write_text(folder / f"{how}.{os.environ['RANK']}", json.dumps(detail))
 
     watcher = threading.Thread(target=exit_with_supervisor, daemon=True)
     watcher.start()
     with signals.stopping(deferred=True):
         try:
-            with signals.stopping():
+            with signals.stopping(), reporting_lost_workers():
                 with (folder / "job").open("rb") as file:
                     job, hardware = pickle.load(file)
                 hardware.connect(TorchElasticEnvironment())
@@ -180,7 +185,9 @@ def _be_a_rank() -> None:
             end("done")
             return
         except UserError as error:
-            end("mistake", error)
+            end("mistake", str(error))
+        except ChildProcessError as error:
+            end("failure", str(error))
         except signals.Stopped as stop:
             end("stopped" if stop.step is None else "saved", stop.number)
         watcher.join()  # leaving now would fail the others' collectives, with tracebacks

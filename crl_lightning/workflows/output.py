@@ -1,6 +1,5 @@
 """Starting or resuming a run in its folder, and writing its results there."""
 
-import errno
 import hashlib
 import json
 import secrets
@@ -18,7 +17,7 @@ from pytorch_lightning.loggers import Logger
 from crl_lightning.callbacks.common import log_verdict
 from crl_lightning.data import Corpus
 from crl_lightning.data.record import Role
-from crl_lightning.errors import Diverged, UserError, require
+from crl_lightning.errors import Diverged, UserError, needing_room, require
 from crl_lightning.evaluation.saved import delete_saved_scoring
 from crl_lightning.evaluation.verdict import Verdict
 from crl_lightning.files import plain, write_text
@@ -35,7 +34,6 @@ from crl_lightning.workflows.recovery import is_finished, newest_whole, prepare_
 from crl_lightning.workflows.run import CHECKPOINT, Run
 
 _UNFLUSHED_ROWS = 300  # W&B writes its own log in blocks of 32 KiB, and a kill loses the last
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @dataclass
@@ -66,7 +64,7 @@ class Output:
             tags=["used labels"] if self.facts["used_labels"] else [],
             on_finish=self._note_wandb,
         )
-        with _needing_room(self.folder), wandb as logger:
+        with needing_room(self.folder), wandb as logger:
             terminal.print_facts({"W&B": tracking.describe(logger)})
             self._follow_sweep(logger.experiment)
             self._send_again(logger)
@@ -153,19 +151,6 @@ def write_summary(folder: Path, summary: Mapping[str, Any]) -> None:
 
 
 @contextmanager
-def _needing_room(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in _NO_ROOM:
-            raise
-        raise UserError(
-            f"Cannot write to {folder}: {error.strerror}. What was saved before is whole. "
-            "Make room, and run the same command again."
-        ) from error
-
-
-@contextmanager
 def claim(
     command: str, config: Any, corpus: Corpus, earlier: Run | None = None, **stored: Any
 ) -> Iterator[Output]:
@@ -206,7 +191,7 @@ def claim(
             sent = min(step, note.get("wandb_step", step))
             del saved
         if global_rank() == 0 and not output.finished:
-            with _needing_room(folder):
+            with needing_room(folder):
                 (folder / REPORT).unlink(missing_ok=True)  # it is made again at the end
                 if earlier is not None:
                     prepare_to_resume(earlier)

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from crl_lightning.data.catalog import Catalog, open_catalog
-from crl_lightning.errors import UserError
+from crl_lightning.errors import UserError, needing_room
 from crl_lightning.evaluation.features import Features
 from crl_lightning.files import atomic_write
 from crl_lightning.reporting import terminal
@@ -80,7 +80,7 @@ def _writing(out: Path, catalog: Catalog, classifier: Classifier, top: int) -> I
     inputs, classes = catalog.inputs, [as_text(name) for name in classifier.classes]
     top, written = min(top, len(classes)), 0
     endings = ["", *(f"_{place}" for place in range(2, top + 1))]
-    with atomic_write(out) as file:
+    with needing_room(out), atomic_write(out) as file:
 
         def sink(features: Features) -> None:
             nonlocal written

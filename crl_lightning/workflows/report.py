@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from crl_lightning.errors import require
+from crl_lightning.errors import needing_room, require
 from crl_lightning.reporting import terminal
 from crl_lightning.reporting.page import REPORT, is_report, write_report
 from crl_lightning.workflows.caller import keeping_global_state
@@ -34,6 +34,7 @@ def report(runs: Location | Sequence[Location], out: Location | None = None) -> 
         not page.exists() or is_report(page),
         f"{page} exists and is not a report. Choose another --out.",
     )
-    write_report(folders, page)
+    with needing_room(page):
+        write_report(folders, page)
     terminal.say(f"Saved {page}")
     return page
