@@ -44,7 +44,7 @@ def test_a_files_settings_are_named_and_their_run_resumes_with_them(articles, tm
     (file := tmp_path / "job.yaml").write_text("optimizer: {trust: 0.02}\ntrainer: {compile: true}")
     settings = {"data": articles, "method": "masked", "max_steps": 1, "encoder_args": {"width": 16}}
     run = crl.pretrain(file, out=tmp_path / "a", **settings, **QUICK)
-    facts = dict(line.split(None, 1) for line in capsys.readouterr().out.splitlines()[:8])
+    facts = {line[:10].strip(): line[11:] for line in capsys.readouterr().out.splitlines()}
     assert facts["ignored"].startswith("optimizer.trust, which goes with --optimizer.name lars; ")
     assert "trainer.compile" in facts["ignored"]
     assert ", not compiled," in facts["hardware"]
