@@ -108,10 +108,10 @@ def test_no_held_out_image_is_read_before_the_last_step(photos, tmp_path, monkey
 
 
 def test_without_labels_it_trains_and_says_that_there_are_no_scores(tmp_path, capsys):
-    run = crl.pretrain(data=write_classes(tmp_path / "flat", {".": 5}), out=tmp_path / "a", **TINY)
+    run = crl.pretrain(data=write_classes(tmp_path / "flat", {".": 12}), out=tmp_path / "a", **TINY)
     assert not [name for name in run.summary if "top1" in name or "bound/" in name]
     assert run.summary["verdict"] == "no collapse seen; quality unknown without labels"
-    assert 1 < run.summary["health/rankme"] <= 5
+    assert 1 < run.summary["health/rankme"] <= 12
     assert "No scores" in capsys.readouterr().out
 
 
