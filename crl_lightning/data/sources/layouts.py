@@ -74,8 +74,8 @@ class _Tree:
         matching = {} if self.literal else matching_splits(names)
         # Among `sales` and `legal`, flat folders called `training` and `dev` are classes too.
         flat = not any((*parent, name) in self.children for name in matching)
-        others = [name for name in names - matching.keys() if not subject_of(name) & _NO_CLASSES]
-        return plain if flat and len(others) > 1 else plain | matching
+        others = (name for name in names - matching.keys() if not subject_of(name) & _NO_CLASSES)
+        return plain if matching and flat and len(list(others)) > 1 else plain | matching
 
     def _is_split(self, parent: Folder, name: str) -> bool:
         """`val` and `test` always are. `train` beside `bus` is a class."""
@@ -117,14 +117,14 @@ class _Tree:
             return _Meaning("", declared, "")
         return _Meaning(canonical(others[0]), declared, canonical("".join(others[1:2])))
 
-    def holds_masks(self, folder: Folder) -> bool:
-        """Whether it is named for masks, and stands beside the images or the splits."""
-        if not _is_about(folder[-1], _MASK_WORDS):
-            return False
-        return any(
-            _is_about(name, _PHOTO_WORDS) or self.splits.get((*folder[:-1], name)) == Declared.TRAIN
-            for name in self.children[folder[:-1]] - {folder[-1]}
+    def masks_in(self, parent: Folder) -> set[str]:
+        """Return the folders that are named for masks, if they stand beside images or splits."""
+        named = {name for name in self.children[parent] if _is_about(name, _MASK_WORDS)}
+        beside = (
+            _is_about(name, _PHOTO_WORDS) or self.splits.get((*parent, name)) == Declared.TRAIN
+            for name in self.children[parent] - named
         )
+        return named if named and any(beside) else set()
 
 
 def _is_about(name: str, words: set[str]) -> bool:
@@ -138,10 +138,11 @@ def interpret(paths: Sequence[str], literal: bool = False) -> Meanings:
     meanings = {name: tree.meaning(folder) for name, folder in tree.folders.items()}
     below = defaultdict[str, set[str]](set)
     for meaning in meanings.values():
-        below[meaning.label].add(meaning.below)
+        if meaning.below:
+            below[meaning.label].add(meaning.below)
 
     def group(meaning: _Meaning) -> str:
-        if literal or not meaning.below or len(below[meaning.label] - {""}) < FEWEST_GROUPS:
+        if literal or not meaning.below or len(below[meaning.label]) < FEWEST_GROUPS:
             return ""
         # A patient may be in two classes. Clips are often numbered anew in each split.
         return f"{meaning.split.name.lower()}/{meaning.below}"
@@ -157,12 +158,7 @@ def interpret(paths: Sequence[str], literal: bool = False) -> Meanings:
 def masks_among(paths: Sequence[str]) -> set[str]:
     """Return the images that are masks: in a folder of them, or named after an image beside."""
     tree = _Tree(paths, literal=False)
-    of_masks = {
-        (*parent, name)
-        for parent, names in tree.children.items()
-        for name in names
-        if tree.holds_masks((*parent, name))
-    }
+    of_masks = {(*parent, name) for parent in tree.children for name in tree.masks_in(parent)}
     inside = {
         name
         for name, folder in tree.folders.items()
