@@ -14,7 +14,8 @@ from crl_lightning.data.corpus import Corpus, load_corpus
 from crl_lightning.data.positives import Positives, distinct_rows
 from crl_lightning.data.scan import DECODED_BYTES, DECODED_FILES
 from crl_lightning.data.survey import Duplicates, Survey
-from crl_lightning.errors import UserError, require
+from crl_lightning.data.workers import reporting_lost_workers
+from crl_lightning.errors import UserError, needing_room, require
 from crl_lightning.networks.encoder import to_uint8
 from crl_lightning.reporting.inspection import (
     Inspection,
@@ -34,6 +35,7 @@ _MOST = 0.9
 
 
 @keeping_global_state()
+@reporting_lost_workers()
 def inspect(
     config: PretrainConfig | str | os.PathLike[str] | None = None,
     *,
@@ -78,7 +80,8 @@ def inspect(
     labeled = surveys[1] if len(surveys) > 1 else None
     duplicates = Duplicates.of(catalogs, corpus)
     found = Inspection(surveys[0], labeled, duplicates, training, problems, path)
-    write_inspection(found, _strips(drawn, views, size))
+    with needing_room(path):
+        write_inspection(found, _strips(drawn, views, size))
     print_inspection(found)
     return found
 
