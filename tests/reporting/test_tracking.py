@@ -36,6 +36,8 @@ def test_each_segment_resumes_the_run_and_the_advice_uploads_them_all(tmp_path):
 
 def test_neither_the_script_nor_a_file_of_defaults_reaches_wandb(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["secret_script.py"])
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", "secret_script.py", raising=False)
     (tmp_path / "config-defaults.yaml").write_text("secret_key:\n  value: secret_value\n")
     with tracking.wandb_logger(Path("."), OFFLINE, settings={"epochs": 3}) as logger:
         assert dict(logger.experiment.config) == {"epochs": 3}
@@ -43,7 +45,6 @@ def test_neither_the_script_nor_a_file_of_defaults_reaches_wandb(tmp_path, monke
     assert Path.cwd() == tmp_path
     (log,) = wandb_folders(tmp_path)[0].glob("*.wandb")
     assert b"secret" not in log.read_bytes()
-    assert Path(sys.argv[0]).name.encode() not in log.read_bytes()
 
 
 @pytest.mark.parametrize(

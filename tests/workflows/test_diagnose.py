@@ -132,7 +132,7 @@ def poisoned(value):
         ({"embeddings": EMBEDDINGS.astype(object)}, "embeddings is a pickled array"),
         ({"classes": np.array(["a", "b"])}, "indices into classes"),
         ({"positives": EMBEDDINGS[1:]}, "one second view"),
-        ({"split": np.full(75, "dev")}, "use train, val or test"),
+        ({"split": np.full(75, "fold2")}, "use train, val or test"),
     ],
 )
 def test_a_bad_file_is_refused_and_nothing_is_written(tmp_path, arrays, message):
