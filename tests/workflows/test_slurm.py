@@ -5,6 +5,7 @@ import pty
 import subprocess
 
 import pytest
+from pytorch_lightning.utilities import rank_zero_only
 
 from crl_lightning.data.parallel import host_memory, local_ranks
 from crl_lightning.errors import UserError
@@ -40,10 +41,11 @@ def step(monkeypatch):
     return choose
 
 
-def test_the_layout_comes_from_the_step_without_ntasks_per_node(step):
+def test_the_layout_comes_from_the_step_without_ntasks_per_node(monkeypatch, step):
     hardware = step(TASK_PID=os.getpid(), PROCID=3, LOCALID=1, NODEID=1)
     assert (hardware.devices, hardware.num_nodes) == (2, 2)
     assert launcher_environment().main_address == "n2"
+    monkeypatch.setattr(rank_zero_only, "rank", 0)  # or later tests would think themselves rank 3
     trainer = hardware.trainer()
     assert (trainer.global_rank, trainer.local_rank, trainer.world_size) == (3, 1, 4)
     with pytest.raises(UserError, match=r"unevenly.*3,1.*--ntasks-per-node"):
