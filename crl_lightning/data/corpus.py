@@ -2,12 +2,13 @@
 
 import hashlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from crl_lightning.data.catalog import Catalog, open_catalog, source_name
+from crl_lightning.data.near.search import NearCopies, find_near_copies
 from crl_lightning.data.record import Role, SplitRecord
 from crl_lightning.data.sources import Source, is_path
 from crl_lightning.data.sources.listing import UNLABELED, Groups
@@ -69,9 +70,10 @@ class Corpus:
         return self.split.units[np.searchsorted(self.split.hashes, self.labeled.hashes[rows])]
 
     def reported_but_seen(self) -> int:
-        """How many reported images an earlier run trained on, themselves or through their group."""
-        units = self.units(self.rows(Role.REPORTED))
-        return int(np.isin(units, self.split.units[self.split.trained]).sum())
+        """How many reported images are trained on: themselves, their group or a near copy."""
+        units, split = self.units(self.rows(Role.REPORTED)), self.split
+        seen = np.hstack([split.units[split.trained], split.near_the_training_set()])
+        return int(np.isin(units, seen).sum())
 
     def unreadable(self) -> set[tuple[str, str]]:
         """The images that this process has skipped so far, each after the name of its source."""
@@ -98,6 +100,8 @@ def load_corpus(
     split_seed: int = 0,
     inherited: SplitRecord | None = None,
     encoding: str | None = None,
+    resumed: SplitRecord | None = None,
+    earlier_data: Sequence[Catalog] = (),
 ) -> Corpus:
     """Read and split the data.
 
@@ -108,6 +112,8 @@ def load_corpus(
         split_seed: Decides the splits that the data does not declare.
         inherited: An earlier run's split, which is kept.
         encoding: That of text files and tables; by default UTF-8.
+        resumed: This run's own split, whose near copies are kept as they were found and joined.
+        earlier_data: What an earlier run trained on, if it stored no signatures of that.
     """
     # The labelled set is the small one, so its mistakes are found first.
     scored = open_catalog(labeled if labeled is not None else data, encoding=encoding)
@@ -129,8 +135,18 @@ def load_corpus(
         catalog, inherited = keep_divided_folders(catalog, inherited)
         scored, inherited = keep_divided_folders(scored, inherited)
 
+    if resumed is not None and resumed.searched:
+        near = NearCopies.stored_in(resumed)
+    else:
+        others = [each for each in earlier_data if type(each.inputs) is type(catalog.inputs)]
+        sources = [catalog] if scored is catalog else [catalog, scored]
+        near = find_near_copies([*others, *sources], inherited)
+        if resumed is not None:  # its split must not move
+            pairs = np.hstack([inherited.hashes[inherited.near], near.pairs])
+            near = near._replace(pairs=pairs, joined=np.zeros(pairs.shape[1], bool))
+
     def build(labels: np.ndarray) -> Corpus:
-        roles = split(catalog, scored, labels, groups, inherited, split_seed)
+        roles = split(catalog, scored, labels, groups, inherited, split_seed, near)
         allowed = roles.data_roles <= (Role.TRAIN if roles.record.used_labels else Role.MONITOR)
         rows = np.flatnonzero(allowed)
         if groups is not None:

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
+SIGNATURE_BYTES = 48
+
 
 class Role(IntEnum):
     """What an image may be used for. Where a unit has two roles, the later one wins."""
@@ -32,13 +34,29 @@ class SplitRecord:
     memberships: np.ndarray  # [2, E]: the (image, group) pairs of entries that make the units
     used_labels: bool
     encoded: np.ndarray  # an image that the encoder itself was trained on
+    signatures: np.ndarray  # [N, 48]: what near copies are found by, or zeros
+    near: np.ndarray  # [2, P]: the pairs of entries that are near copies
+    joined: np.ndarray  # [P]: those of them that make the units too
 
     @classmethod
     def empty(cls) -> SplitRecord:
         """The record of a run with no ancestor."""
         numbers, flags = np.zeros(0, np.int64), np.zeros(0, bool)
         pairs = numbers.reshape(2, 0)
-        return cls(numbers, numbers, numbers, numbers, flags, flags, flags, pairs, False, flags)
+        signatures = np.zeros((0, SIGNATURE_BYTES), np.int8)
+        exact = numbers, numbers, numbers, numbers, flags, flags, flags, pairs, False, flags
+        return cls(*exact, signatures, pairs, flags)
+
+    @property
+    def searched(self) -> bool:
+        """Whether near copies were looked for, which they were not up to format 5."""
+        return bool(self.signatures.any())
+
+    def near_the_training_set(self) -> np.ndarray:
+        """Return the units with a near copy in another unit that is trained or selected on."""
+        own, other = np.hstack([self.near, self.near[::-1]])
+        used = (self.roles[other] < Role.REPORTED) | self.trained[other]
+        return self.units[own[used & (self.units[own] != self.units[other])]]
 
     def after(self, earlier: SplitRecord) -> SplitRecord:
         """This record, with the entries that only `earlier` has and all that it trained on."""
@@ -51,6 +69,10 @@ class SplitRecord:
             values[old] = getattr(earlier, name)
             values[new] = getattr(self, name) | (values[new] if values.dtype == bool else 0)
         pairs = np.concatenate([old[earlier.memberships], new[self.memberships]], axis=1)
+        arrays["signatures"] = np.zeros((len(hashes), SIGNATURE_BYTES), np.int8)
+        arrays["signatures"][old], arrays["signatures"][new] = earlier.signatures, self.signatures
+        arrays["near"] = np.hstack([old[earlier.near], new[self.near]])
+        arrays["joined"] = np.hstack([earlier.joined, self.joined])
         used_labels = self.used_labels or earlier.used_labels
         return SplitRecord(hashes, **arrays, memberships=pairs, used_labels=used_labels)
 
@@ -63,4 +85,7 @@ class SplitRecord:
         """The inverse of `state_dict`."""
         arrays = {name: tensor.numpy() for name, tensor in state.items() if name != "used_labels"}
         arrays.setdefault("encoded", arrays["trained"])  # formats up to 3 did not tell them apart
+        if "signatures" not in arrays:  # formats up to 5 knew no near copies
+            arrays["signatures"] = np.zeros((len(arrays["hashes"]), SIGNATURE_BYTES), np.int8)
+            arrays |= {"near": np.zeros((2, 0), np.int64), "joined": np.zeros(0, bool)}
         return cls(**arrays, used_labels=bool(state["used_labels"]))

@@ -19,7 +19,7 @@ from crl_lightning.files import atomic_write
 
 # A source within both limits is decoded whole. Of a larger one, only the headers are.
 DECODED_FILES, DECODED_BYTES = 200_000, 4 * 2**30
-_REMEMBERED_FILES, _REMEMBERED_BYTES = 5000, 2**27
+REMEMBERED_FILES, _REMEMBERED_BYTES = 5000, 2**27
 _SETTLED_NS = 3 * 10**9  # a file could change again within one tick of its file system's clock
 _CHUNK, _CHUNK_BYTES, _STAMP_CHUNK = 1024, 2**22, 2**14
 
@@ -62,11 +62,11 @@ def scan(name: str, items: Items, limit: float, thorough: bool = False) -> Facts
     keys, firsts, places, copies = np.unique(keys, True, True, True)
     facts, reasons = np.zeros((len(keys), 5), np.int64), dict[int, str]()
 
-    large = stamped.sum() >= _REMEMBERED_FILES or sizes.sum() >= _REMEMBERED_BYTES
+    large = stamped.sum() >= REMEMBERED_FILES or sizes.sum() >= _REMEMBERED_BYTES
     kind, version = f"scan {decoded}", decode.VERSION.encode()
     with cache.optional_entry(name, kind, version) if large else nullcontext() as path:
         if path:
-            _recall(path, keys, facts)
+            recall(path, keys, facts)
         unknown = np.flatnonzero(facts[:, -1] == 0)
         unknown = unknown[np.argsort(firsts[unknown])]
         parts = runs(
@@ -88,7 +88,7 @@ def scan(name: str, items: Items, limit: float, thorough: bool = False) -> Facts
                 break
         if path and len(unknown):
             settled = (changed[firsts] < started - _SETTLED_NS) & stamped[firsts]
-            _remember(path, np.column_stack([keys, facts])[settled])
+            remember(path, np.column_stack([keys, facts])[settled])
 
     bad = np.flatnonzero(np.isin(places, list(reasons))).tolist()
     problems = {index: reasons[int(places[index])] for index in bad}
@@ -137,13 +137,15 @@ def _identify(reading: Reading, decoded: bool) -> tuple[int, ...]:
     return of_stored, of_picture, of_content, *size
 
 
-def _recall(path: Path, keys: np.ndarray, facts: np.ndarray) -> None:
+def recall(path: Path, keys: np.ndarray, facts: np.ndarray) -> None:
+    """Fill in the `facts` of those `keys` that the cached table at `path` has."""
     with suppress(OSError, ValueError, EOFError):  # without it, everything is read
         known = np.load(path, allow_pickle=False)
         _, ours, theirs = np.intersect1d(keys, known[:, 0], True, return_indices=True)
         facts[ours] = known[theirs, 1:]
 
 
-def _remember(path: Path, table: np.ndarray) -> None:
+def remember(path: Path, table: np.ndarray) -> None:
+    """Keep a table in the cache, if there is room."""
     with suppress(OSError), atomic_write(path) as file:
         np.save(file, table)

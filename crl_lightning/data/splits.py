@@ -1,7 +1,7 @@
 """Deciding what is held out, so that no copy or group mate of a held-out image is trained on.
 
 Images and groups are nodes of one graph, known by the hash of their content or name. So they are
-recognised in both catalogues, and in an earlier run's record. Files with the same pixels are tied.
+recognised in both catalogues, and in an earlier run's record. Copies and near copies are tied.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,9 @@ import torch
 
 from crl_lightning.augment.randomness import uniform
 from crl_lightning.data.catalog import Catalog
-from crl_lightning.data.record import Role, SplitRecord
+from crl_lightning.data.near.joining import joinable
+from crl_lightning.data.near.search import NearCopies
+from crl_lightning.data.record import SIGNATURE_BYTES, Role, SplitRecord
 from crl_lightning.data.scan import content_hash
 from crl_lightning.data.sources.listing import UNLABELED, Declared, Groups, Names
 from crl_lightning.data.units import copies, draw_units, groups_that_are_classes, link
@@ -44,6 +46,7 @@ def split(
     training_groups: Groups | None,
     inherited: SplitRecord,
     seed: int,
+    near: NearCopies,
 ) -> Split:
     """Split `labeled`, whose rows have `labels`, and carry the result over to `data`.
 
@@ -58,7 +61,12 @@ def split(
     for nodes, source in ((in_record, inherited), (in_data, data), (in_labeled, labeled)):
         known = source.pictures != source.hashes
         pictures[nodes[known]] = source.pictures[known]
-    unit_of = link(len(hashes), np.concatenate([graph.memberships, copies(pictures)], axis=1))
+    ties = np.concatenate([graph.memberships, copies(pictures)], axis=1)
+    pairs, joined = _near_pairs(hashes, ties, near, inherited, [in_data, in_labeled])
+    unit_of = link(len(hashes), np.hstack([ties, pairs[:, joined]]))
+    signatures = np.zeros((len(hashes), SIGNATURE_BYTES), np.int8)
+    _, ours, theirs = np.intersect1d(hashes, near.hashes, True, return_indices=True)
+    signatures[ours] = near.signatures[theirs]
     units, has_label = unit_of[in_labeled], labels != UNLABELED
 
     def by_unit(nodes: np.ndarray, values: np.ndarray) -> np.ndarray:
@@ -107,8 +115,35 @@ def split(
         settled=settled[unit_of],
         trained=np.isin(hashes, inherited.hashes[inherited.trained]),
         encoded=np.isin(hashes, inherited.hashes[inherited.encoded]),
+        signatures=signatures,
+        near=pairs,
+        joined=joined,
     )
     return Split(roles[unit_of[in_data]], labeled_roles, record)
+
+
+def _near_pairs(
+    hashes: np.ndarray,
+    ties: np.ndarray,
+    near: NearCopies,
+    inherited: SplitRecord,
+    sources: list[np.ndarray],
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return all the pairs [2, E] of nodes that are near copies, and which of them share a unit."""
+    present = np.isin(near.pairs, hashes).all(axis=0)
+    pairs = np.searchsorted(hashes, near.pairs[:, present])
+    if near.joined is not None:
+        return pairs, near.joined[present]
+    in_record = np.searchsorted(hashes, inherited.hashes)
+    earlier = in_record[inherited.near]
+    units = link(len(hashes), np.hstack([ties, earlier[:, inherited.joined]]))
+    members = np.stack([np.bincount(units[rows], minlength=len(hashes)) > 0 for rows in sources], 1)
+    # What an earlier run put on different sides stays there.
+    roles = np.full(len(hashes), -1)
+    roles[in_record] = inherited.roles
+    joined = (roles[pairs] < 0).any(axis=0) | np.equal(*roles[pairs])
+    joined[joined] = joinable(units[pairs[:, joined]], members)
+    return np.hstack([earlier, pairs]), np.hstack([inherited.joined, joined])
 
 
 def keep_divided_folders(catalog: Catalog, inherited: SplitRecord) -> tuple[Catalog, SplitRecord]:

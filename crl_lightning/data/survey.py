@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from crl_lightning.data import units
 from crl_lightning.data.catalog import Catalog
 from crl_lightning.data.corpus import Corpus
 from crl_lightning.data.positives import distinct_rows
-from crl_lightning.data.record import Role
+from crl_lightning.data.record import Role, SplitRecord
 from crl_lightning.data.sources.listing import UNLABELED, Declared
 from crl_lightning.data.unreadable import Unreadable
 
@@ -72,7 +73,7 @@ class Survey:
 
 
 class Copy(NamedTuple):
-    """One of several images with the same pixels."""
+    """One of several images that are copies or near copies of one another."""
 
     name: str
     split: str
@@ -88,14 +89,22 @@ class Duplicates:
     others: list[list[Copy]]
 
     @classmethod
-    def of(cls, catalogs: list[Catalog], corpus: Corpus | None) -> Duplicates:
-        """Search the data and, if there is one, the labelled source, which comes last."""
+    def of(cls, catalogs: list[Catalog], corpus: Corpus | None, record: SplitRecord) -> Duplicates:
+        """List those in the data and in any labelled source, which comes last.
+
+        `record` has the near copies, even where the labels allow no `corpus`.
+        """
         splits = [catalog.splits.copy() for catalog in catalogs]
         if corpus is not None and len(catalogs) > 1:  # a drawn split can have copies in the data
             drawn = (corpus.roles == Role.REPORTED) & (splits[-1] == Declared.TRAIN)
             splits[-1][drawn] = Declared.TEST
         pictures = np.concatenate([catalog.pictures for catalog in catalogs])
-        _, places, counts = np.unique(pictures, return_inverse=True, return_counts=True)
+        hashes = np.concatenate([catalog.hashes for catalog in catalogs])
+        order = np.argsort(hashes)
+        pairs = record.hashes[record.near[:, record.joined]]
+        near = order[np.searchsorted(hashes[order], pairs[:, np.isin(pairs, hashes).all(axis=0)])]
+        places = units.link(len(hashes), np.hstack([units.copies(pictures), near]))
+        counts = np.bincount(places)
         sets: dict[int, list[Copy]] = {}
         for entry in np.flatnonzero(counts[places] > 1).tolist():
             source = int(entry >= len(catalogs[0]))

@@ -22,7 +22,7 @@ def link(nodes: int, memberships: np.ndarray) -> np.ndarray:
 
 def copies(pictures: np.ndarray) -> np.ndarray:
     """Pairs [2, E] that chain together the nodes with equal `pictures`."""
-    order = np.argsort(pictures)
+    order = np.argsort(pictures, kind="stable")
     same = np.flatnonzero(np.diff(pictures[order]) == 0)
     return np.stack([order[same], order[same + 1]])
 

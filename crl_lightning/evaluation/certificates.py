@@ -49,8 +49,8 @@ def withheld(
         reason = "No labelled examples are held out."
     elif seen := corpus.reported_but_seen():
         reason = (
-            f"{seen:,} of the held-out examples, or others of their groups, were trained or "
-            "selected on. Give labelled data that no earlier run has used."
+            f"{seen:,} of the held-out examples, their near copies or others of their "
+            "groups were trained or selected on. Give labelled data that no earlier run has used."
         )
     elif np.isin(groups.ids[roles == Role.REPORTED], groups.ids[roles < Role.REPORTED]).any():
         reason = (

@@ -121,6 +121,6 @@ def _print_scores(summary: Mapping[str, Any]) -> None:
         say(PRETRAINED_START)
     if summary["data/reported_seen"]:
         say(
-            f"{summary['data/reported_seen']:,} of these images, or others of their groups, were "
-            "trained on before they were held out, so the scores may be optimistic."
+            f"{summary['data/reported_seen']:,} of these examples, their near copies or others of "
+            "their groups were trained on, so the scores may be optimistic."
         )

@@ -25,6 +25,9 @@ def describe_data(corpus: Corpus) -> dict[str, str]:
         facts["splits"] = _listed(declared)
     if labeled.groups_are_folders and labeled.groups.names:
         facts["groups"] = f"{len(labeled.groups.names):,} folders, which no split divides"
+    if corpus.split.near.size:
+        count = len(np.unique(corpus.split.near))
+        facts["copies"] = f"{count:,} examples are near copies of others"
     if ignored := sum((each.ignored for each in catalogs), Counter[str]()).most_common():
         facts["ignored"] = _listed([f"{count:,} {kind or 'other'}" for kind, count in ignored])
     return facts

@@ -128,6 +128,7 @@ def _diagnose_run(
         catalog if catalog.classes and config.data else None,
         split_seed=config.split_seed,
         inherited=source.split,
+        earlier_data=source.unsearched_data(catalog.name),
     )
     config.data = catalog.name
     ranks = (earlier.devices or 1) * (earlier.trainer.num_nodes or 1)

@@ -87,7 +87,7 @@ def _splits(catalog: Catalog, source: Run) -> dict[str, np.ndarray]:
     unit_roles = corpus.split.roles[np.searchsorted(corpus.split.hashes, catalog.hashes)]
     tied = unit_roles >= Role.VALIDATION
     arrays = {"split": np.select([*held, tied], ["test", "val", UNUSED], "train")}
-    if catalog.groups.names:
+    if catalog.groups.names or corpus.split.joined.any():
         arrays["groups"] = corpus.units(np.arange(len(catalog)))
     if corpus.split.used_labels:
         arrays["used_labels"] = np.array(True)

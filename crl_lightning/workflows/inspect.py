@@ -78,7 +78,7 @@ def inspect(
         problems.append("The images are grey. Consider --views.preset grey.")
 
     labeled = surveys[1] if len(surveys) > 1 else None
-    duplicates = Duplicates.of(catalogs, corpus)
+    duplicates = Duplicates.of(catalogs, corpus, drawn.split)
     found = Inspection(surveys[0], labeled, duplicates, training, problems, path)
     with needing_room(path):
         write_inspection(found, _strips(drawn, views, size))

@@ -157,6 +157,8 @@ class Request:
             split_seed=self.config.split_seed,
             inherited=SplitRecord.from_state_dict(ancestry["split"]) if ancestry else None,
             encoding=self.config.encoding,
+            resumed=self.earlier.split if self.earlier else None,
+            earlier_data=self.parent.unsearched_data() if self.parent else (),
         )
 
     def completed(self, corpus: Corpus, hardware: Hardware) -> PretrainConfig:

@@ -46,6 +46,7 @@ class Regularizer(NamedTuple):
             use_groups=method.datamodule_class.uses_groups,
             split_seed=config.split_seed,
             inherited=labeled.split,
+            resumed=start.earlier.split if start.earlier else None,
         )
         require(
             corpus.groups is None or corpus.groups.names,

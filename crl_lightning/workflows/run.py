@@ -5,6 +5,7 @@ import json
 import os
 import zipfile
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -13,6 +14,7 @@ import torch
 from torch import nn
 
 from crl_lightning.callbacks.history import History
+from crl_lightning.data.catalog import Catalog, open_catalog
 from crl_lightning.data.record import SplitRecord
 from crl_lightning.errors import UserError, require
 from crl_lightning.files import plain
@@ -178,6 +180,18 @@ class Run:
     def split(self) -> SplitRecord:
         """What was held out and what was trained on."""
         return SplitRecord.from_state_dict(self.checkpoint["split"])
+
+    def unsearched_data(self, besides: str = "") -> list[Catalog]:
+        """Return what it trained on without storing signatures, as far as that is still there."""
+        if self.split.searched:
+            return []
+        configs = self.checkpoint.get("config", {}), self.pretraining["config"]
+        names = {config.get(key) for config in configs for key in ("data", "labeled", "unlabeled")}
+        catalogs = []
+        for name in sorted(filter(os.path.exists, names - {None, besides})):
+            with suppress(UserError, OSError):
+                catalogs.append(open_catalog(name, encoding=self.encoding, literal=True))
+        return catalogs
 
     @property
     def pretraining(self) -> dict[str, Any]:

@@ -131,7 +131,16 @@ class Start[C: SupervisedConfig]:
         )
         config.data, foreign = catalog.name, config.encoder and wanted
         inherited = None if foreign else SplitRecord.from_state_dict(self.ancestry["split"])
-        corpus = load_corpus(catalog, catalog, split_seed=config.split_seed, inherited=inherited)
+        corpus = load_corpus(
+            catalog,
+            catalog,
+            split_seed=config.split_seed,
+            inherited=inherited,
+            resumed=self.earlier.split if self.earlier else None,
+            earlier_data=()
+            if foreign
+            else (self.earlier or self.base).unsearched_data(catalog.name),
+        )
         if foreign:
             size = catalog.inputs.usual_size(
                 str(config.encoder), hardware.accelerator, config.image_size

@@ -115,7 +115,7 @@ def test_things_that_are_not_files_are_named_and_never_opened(tmp_path, caplog):
 def reads(monkeypatch, cache_dir):
     """The names of the files that are read, of sources that all count as worth remembering."""
     names, read = [], Files.read
-    monkeypatch.setattr(scan, "_REMEMBERED_FILES", 0)
+    monkeypatch.setattr(scan, "REMEMBERED_FILES", 0)
     monkeypatch.setattr(scan, "_SETTLED_NS", 0)
     monkeypatch.setattr(Files, "read", lambda self, i: names.append(self.name(i)) or read(self, i))
     return names

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from crl_lightning.data import load_corpus
 from crl_lightning.data.catalog import Catalog
+from crl_lightning.data.near.search import NearCopies
 from crl_lightning.data.record import Role, SplitRecord
 from crl_lightning.data.sources.listing import Groups
 from crl_lightning.data.splits import split
@@ -167,7 +168,8 @@ def test_nothing_tied_to_a_held_out_image_is_trained_on(images, memberships, see
     labels[:2] = 0, 1  # one group of mixed classes, so that the groups are not the labels
     groups = Groups(*np.array(memberships).T, [str(i) for i in range(100)])
     catalog = Catalog("", None, hashes, hashes, hashes, labels, ["a", "b", "c"], declared, groups)
-    result = split(catalog, catalog, labels, None, SplitRecord.empty(), seed)
+    empty = SplitRecord.empty()
+    result = split(catalog, catalog, labels, None, empty, seed, NearCopies.stored_in(empty))
 
     held = set(
         hashes[(declared > 0) | np.isin(result.labeled_roles, [Role.VALIDATION, Role.REPORTED])]

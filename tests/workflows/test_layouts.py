@@ -9,7 +9,9 @@ import torch
 
 import crl_lightning as crl
 from crl_lightning.data import catalog, load_corpus
+from crl_lightning.data.near import pictures
 from crl_lightning.data.record import Role
+from tests.data.test_near_copies import write_scenes
 from tests.support import QUICK, label_names, write_classes
 
 pytestmark = pytest.mark.usefixtures("brisk")
@@ -29,11 +31,14 @@ def as_format_5(monkeypatch, *folders):
     """Runs that are made meanwhile read their data, and are stored, as in version 0.5.0."""
     listing = catalog.list_source
     with monkeypatch.context() as patch:
+        patch.setattr(pictures, "signatures", lambda _, rows: np.zeros((len(rows), 48), np.int8))
         patch.setattr(catalog, "list_source", lambda name, coding, _: listing(name, coding, True))
         yield
     for folder in folders:
         saved = torch.load(folder / "last.ckpt", weights_only=True)
         del saved["literal_layouts"]
+        for name in ("signatures", "near", "joined"):
+            del saved["split"][name]
         torch.save(saved | {"format_version": 5}, folder / "last.ckpt")
         (folder / "summary.json").unlink()
 
@@ -87,3 +92,21 @@ def test_stored_runs_resume_on_their_own_split_but_earn_no_new_certificate(
     probe = crl.probe(first, out=tmp_path / "c", **QUICK)
     assert probe.summary["data/reported"] == probe.summary["data/reported_seen"] == 16
     assert "were trained or selected on" in probe.summary["certificate/withheld"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("apart", [False, True])
+def test_a_stored_runs_near_copies_cost_it_its_certificate_but_not_its_split(
+    tmp_path, monkeypatch, apart
+):
+    data = write_scenes(tmp_path / "data", range(30), ["half"])
+    labeled = write_scenes(tmp_path / "labeled" if apart else data, range(30), ["whole"])
+    with as_format_5(monkeypatch, out := tmp_path / "a"):
+        run = crl.pretrain(data=data, labeled=labeled, out=out, **JOB | {"encoder": "small_cnn"})
+        roles, before = run.split.roles, run.summary
+    assert "certificate/top1_error" in before
+    later = [crl.diagnose(out, out=tmp_path / "b"), crl.probe(out, out=tmp_path / "c", **QUICK)]
+    for each in [*later, crl.pretrain(out=out, **QUICK)]:
+        assert "near copies" in each.summary["certificate/withheld"]
+        assert each.summary["knn/top1"] == before["knn/top1"]
+    np.testing.assert_array_equal(crl.Run(out).split.roles, roles)

@@ -1,0 +1,142 @@
+"""Telling a copy of a picture from one that only looks like it."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from scipy.spatial import KDTree
+from torch import Tensor
+
+from crl_lightning.augment.geometry import resize_into
+from crl_lightning.data.images import Images
+from crl_lightning.data.parallel import cores_per_rank
+from crl_lightning.data.unreadable import Unreadable
+
+SIDE = 32  # of a thumbnail
+NEIGHBORS = 3
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+_SCALE = 127  # a signature's length
+_FLAT = 100  # the length of the coefficients of a pattern of about half a grey level
+# Distances between signatures of length 1: of the amplitudes, which a shift hardly changes; of the
+# coefficients after a shift of 3% of the side; and of those after resizing or recompressing alone.
+_RADIUS, _SHIFTED, _UNSHIFTED = 0.2, 0.7, 0.06
+_APPROXIMATION = 8  # keeps the search near linear, and misses about 1% of shifted copies
+# What may remain of the detail after alignment. It is less among many images that look alike.
+_RESIDUE, _RESIDUE_IN_A_CROWD = 0.2, 0.14
+_CENTRES = torch.arange(3.0 - SIDE // 2, SIDE // 2 - 2, 2)  # of the pixels that are compared
+_MOST_WARP = torch.tensor([1.3, 1.3, 0.3, 0.3])  # in pixels: a shift, and a zoom at the edge
+_BLUR, _MOST_GAIN, _NOISE_FLOOR, _ROUNDS = 0.9, 0.2, 7, 3
+_PAIRS_AT_ONCE, _PAIRS_READ_AT_ONCE = 2**9, 2**17
+
+
+def _waves() -> np.ndarray:
+    """Return [pixels, 48]: the 24 slowest waves under a window, which ignore mean brightness."""
+    taper = np.sin(np.pi * (np.arange(SIDE) + 0.5) / SIDE)
+    window, (y, x) = np.outer(taper, taper).ravel(), np.indices((SIDE, SIDE)).reshape(2, -1)
+    cycles = np.array([(v, u) for v in range(4) for u in range(-3, 4) if (v, u) > (0, 0)]).T
+    waves = np.exp(-2j * np.pi * np.stack([y, x], axis=1) @ cycles / SIDE)
+    waves = window[:, None] * (waves - np.average(waves, axis=0, weights=window))
+    waves *= np.hypot(*cycles) ** 0.7  # or the slowest few would be all that counts
+    return np.concatenate([waves.real, waves.imag], axis=1).astype(np.float32)
+
+
+_WAVES = _waves()
+
+
+def thumbnails(images: Images, rows: np.ndarray) -> np.ndarray:
+    """Return grey uint8 [N, 32, 32]. That of an unreadable image is black."""
+    if images.pixels is not None:
+        batch = torch.from_numpy(images.pixels[rows]).permute(0, 3, 1, 2)
+        small = F.interpolate(batch, SIDE, mode="bilinear", antialias=True)
+        colors = small.permute(0, 2, 3, 1).numpy()
+    else:
+        colors = np.zeros((len(rows), SIDE, SIDE, 3), np.uint8)
+        images.items.announce(images.indices[rows].tolist())
+        for target, row in zip(colors, rows.tolist(), strict=True):
+            with suppress(Unreadable):  # training names it
+                pixels = images.open(row, (2 * SIDE, 2 * SIDE))
+                if pixels.shape == target.shape:
+                    target[:] = pixels
+                else:
+                    resize_into(target, np.require(pixels, requirements="W"))
+    grey = torch.from_numpy(colors).reshape(-1, 3).float() @ torch.from_numpy(_LUMA)
+    return grey.round_().byte().view(-1, SIDE, SIDE).numpy()
+
+
+def signatures(images: Images, rows: np.ndarray) -> np.ndarray:
+    """Return int8 [N, 48]: Fourier coefficients, scaled to one length. A flat image has zeros."""
+    grey = torch.from_numpy(thumbnails(images, rows)).flatten(1).float()
+    coefficients = grey @ torch.from_numpy(_WAVES)
+    lengths = coefficients.norm(dim=1, keepdim=True)
+    return (_SCALE * coefficients / lengths).where(lengths > _FLAT, 0).round().char().numpy()
+
+
+def pairs(
+    signed: np.ndarray,
+    asking: np.ndarray,
+    at_hand: np.ndarray,
+    read: Callable[[np.ndarray], np.ndarray],
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return pairs [2, E] of copies with an entry among those `asking`, and their differences.
+
+    `read` gives the thumbnails of entries that are `at_hand`. An earlier run's other images are
+    known only by their signatures, which must then be very close.
+    """
+    amplitudes = np.hypot(*np.split(signed, 2, axis=1), dtype=np.float64)
+    tree = KDTree(amplitudes, leafsize=32)
+    asked = tree.indices[asking[tree.indices]]  # in the tree's order, which suits the cache
+    _, found = tree.query(
+        amplitudes[asked], NEIGHBORS + 1, _APPROXIMATION, 2, _SCALE * _RADIUS, cores_per_rank()
+    )
+    crowded = np.zeros(len(signed), bool)
+    crowded[asked] = found[:, -1] < len(signed)
+    places, columns = np.nonzero((found < len(signed)) & (found != asked[:, None]))
+    proposed = np.unique(np.sort([asked[places], found[places, columns]], axis=0), axis=1)
+    gaps = np.subtract(*signed[proposed], dtype=np.float32)
+    differences = np.linalg.norm(gaps, axis=1) / _SCALE
+    visible = at_hand[proposed].all(axis=0)
+    alike = differences < np.where(visible, _SHIFTED, _UNSHIFTED)
+    unsure = np.flatnonzero(alike & visible)
+    for start in range(0, len(unsure), _PAIRS_READ_AT_ONCE):
+        part = unsure[start : start + _PAIRS_READ_AT_ONCE]
+        entries, places = np.unique(proposed[:, part], return_inverse=True)
+        small, blocks = torch.from_numpy(read(entries)), torch.from_numpy(places.reshape(2, -1))
+        residues = [residue(*small[block].float()) for block in blocks.split(_PAIRS_AT_ONCE, 1)]
+        differences[part] = torch.cat(residues).numpy()
+    limits = np.where(crowded[proposed].any(axis=0), _RESIDUE_IN_A_CROWD, _RESIDUE)
+    alike &= differences < limits
+    return proposed[:, alike], differences[alike]
+
+
+def residue(first: Tensor, second: Tensor) -> Tensor:
+    """Return how thumbnails [N, 32, 32] differ once aligned, as a share of their local contrast.
+
+    Aligned scans share their outlines, but not what lies between them, so a strong edge excuses a
+    difference only in its own place. A shift and a zoom on each axis are found by the method of
+    Lucas and Kanade, and each image is moved by half of them.
+    """
+    warp, across = torch.zeros(len(first), 4), _CENTRES / (SIDE / 2)
+    for _ in range(_ROUNDS):
+        one, other = _sampled(first, warp), _sampled(second, -warp)
+        mean = (one + other) / 2
+        down, right = torch.gradient(mean, dim=(1, 2))
+        terms = [down, right, down * across[:, None], right * across, mean, one - other]
+        stacked = torch.stack(terms, dim=1).flatten(2)
+        causes, difference = (stacked - stacked.mean(dim=2, keepdim=True)).split([5, 1], dim=1)
+        fit = torch.linalg.solve(causes @ causes.mT + torch.eye(5), causes @ difference.mT)
+        warp = (warp - 0.8 * fit[:, :4, 0]).clamp(-_MOST_WARP, _MOST_WARP)
+    left = difference[:, 0] - causes[:, 4] * fit[:, 4].clamp(-_MOST_GAIN, _MOST_GAIN)
+    contrast = stacked[:, :2].square().sum(dim=1)
+    floor = contrast.mean(dim=1, keepdim=True).clamp(1e-4, _NOISE_FLOOR**2)
+    return (left.square() / (contrast + floor)).mean(dim=1).sqrt()
+
+
+def _sampled(images: Tensor, warp: Tensor) -> Tensor:
+    """Return the images blurred, warped and halved, without their border."""
+    centres = _CENTRES + warp[:, :2, None] + warp[:, 2:, None] * _CENTRES / (SIDE / 2)
+    offsets = (torch.arange(SIDE) - (SIDE - 1) / 2 - centres[..., None]) / _BLUR
+    # Smaller weights would be denormal floats, which slow a CPU to a crawl.
+    rows, columns = (-0.5 * offsets.square().clamp(max=50)).softmax(dim=3).unbind(dim=1)
+    return rows @ images @ columns.mT

@@ -1,0 +1,156 @@
+"""Searching a run's sources, and the signatures that earlier runs stored, for near copies."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from crl_lightning.data import cache, decode
+from crl_lightning.data.catalog import Catalog
+from crl_lightning.data.near import documents, pictures
+from crl_lightning.data.parallel import parallel_map, processes
+from crl_lightning.data.record import SIGNATURE_BYTES, SplitRecord
+from crl_lightning.data.scan import REMEMBERED_FILES, recall, remember
+from crl_lightning.data.text.documents import Documents
+from crl_lightning.data.units import link
+
+_VERSION = f"1/{decode.VERSION}".encode()
+_REMEMBERED_VOLUME, _CHUNK, _CHUNK_VOLUME = 2**22, 1024, 2**23  # in pixels or characters
+
+
+class NearCopies(NamedTuple):
+    """The `signatures` of sorted `hashes`, and `pairs` [2, E] of those hashes, the closest first.
+
+    `joined` says which pairs share a unit, if a run has decided that already.
+    """
+
+    hashes: np.ndarray
+    signatures: np.ndarray
+    pairs: np.ndarray
+    joined: np.ndarray | None = None
+
+    @classmethod
+    def stored_in(cls, record: SplitRecord) -> NearCopies:
+        """Return what a run found and joined."""
+        return cls(record.hashes, record.signatures, record.hashes[record.near], record.joined)
+
+
+class _Entries:
+    """One for each distinct input of the `catalogs`, and for each that `earlier` has signed."""
+
+    def __init__(self, catalogs: Sequence[Catalog], earlier: SplitRecord) -> None:
+        self.catalogs, signed = catalogs, earlier.signatures.any(axis=1)
+        self.hashes = np.unique(
+            np.concatenate([earlier.hashes[signed], *(c.hashes for c in catalogs)])
+        )
+        self.sources, self.rows = np.full((2, len(self.hashes)), -1)
+        for source, catalog in enumerate(catalogs):
+            rows = np.flatnonzero(catalog.inputs.sizes.reshape(len(catalog), -1)[:, 0])
+            places = np.searchsorted(self.hashes, catalog.hashes[rows])
+            self.sources[places], self.rows[places] = source, rows
+        self.signatures = np.zeros((len(self.hashes), SIGNATURE_BYTES), np.int8)
+        known = np.searchsorted(self.hashes, earlier.hashes[signed])
+        self.signatures[known] = earlier.signatures[signed]
+        self.new = ~self.signatures.any(axis=1)
+        for source, catalog in enumerate(catalogs):
+            if (own := self.new & (self.sources == source)).any():
+                self.signatures[own] = _signatures(catalog, self.rows[own])
+
+    def thumbnails(self, entries: np.ndarray) -> np.ndarray:
+        small = np.empty((len(entries), pictures.SIDE, pictures.SIDE), np.uint8)
+        for source, catalog in enumerate(self.catalogs):
+            if (own := self.sources[entries] == source).any():
+                small[own] = _mapped(pictures.thumbnails, catalog, self.rows[entries[own]])
+        return small
+
+    def pairs_among(self, entries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        signed, asking = self.signatures[entries], self.new[entries]
+        if isinstance(self.catalogs[0].inputs, Documents):
+            found, differences = documents.pairs(signed, asking)
+        else:
+            at_hand = self.sources[entries] >= 0
+            found, differences = pictures.pairs(
+                signed, asking, at_hand, lambda places: self.thumbnails(entries[places])
+            )
+        return entries[found], differences
+
+    def pairs(self) -> np.ndarray:
+        """Return those with a new entry, the closest first."""
+        entries = np.flatnonzero(self.signatures.any(axis=1))
+        pairs, differences = np.zeros((2, 0), np.int64), np.zeros(0)
+        while len(entries) > 1 and self.new[entries].any():
+            found, apart = self.pairs_among(entries)
+            pairs, differences = np.hstack([pairs, found]), np.hstack([differences, apart])
+            # A set of copies can fill its members' lists of neighbours, and hide another set.
+            sets = link(len(self.hashes), pairs)
+            large = entries[np.bincount(sets)[sets[entries]] > pictures.NEIGHBORS]
+            large = large[np.argsort(~self.new[large], kind="stable")]
+            entries = (
+                large[np.unique(sets[large], return_index=True)[1]] if len(apart) else large[:0]
+            )
+        return pairs[:, np.argsort(differences, kind="stable")]
+
+
+def find_near_copies(catalogs: Sequence[Catalog], earlier: SplitRecord) -> NearCopies:
+    """Return the pairs with an input that `earlier` has not searched. A large search is cached."""
+    entries = _Entries(catalogs, earlier)
+    version = hashlib.sha256(_VERSION)
+    for array in (entries.hashes, entries.signatures, entries.new, entries.sources):
+        version.update(array)
+    kind = f"near copies {[catalog.name for catalog in catalogs]} {len(earlier.hashes)}"
+    large = entries.new.sum() >= REMEMBERED_FILES
+    with (
+        cache.optional_entry(catalogs[0].name, kind, version.digest())
+        if large
+        else nullcontext() as path
+    ):
+        pairs = None
+        if path:
+            with suppress(OSError, ValueError, EOFError):  # without it, they are searched for
+                pairs = np.load(path, allow_pickle=False)
+        if pairs is None:
+            pairs = entries.pairs()
+            if path:
+                remember(path, pairs)
+    return NearCopies(entries.hashes, entries.signatures, entries.hashes[pairs])
+
+
+def _signatures(catalog: Catalog, rows: np.ndarray) -> np.ndarray:
+    """Return those of `rows`. A large source's are remembered by content."""
+    sign = documents.signatures if isinstance(catalog.inputs, Documents) else pictures.signatures
+    keys, firsts, places = np.unique(catalog.contents[rows], True, True)
+    # The last column tells a flat image from one that has not been read.
+    table = np.zeros((len(keys), SIGNATURE_BYTES // 8 + 1), np.int64)
+    large = len(rows) >= REMEMBERED_FILES or _volumes(catalog, rows).sum() >= _REMEMBERED_VOLUME
+    with (
+        cache.optional_entry(catalog.name, "signatures", _VERSION)
+        if large
+        else nullcontext() as path
+    ):
+        if path:
+            recall(path, keys, table)
+        if (unknown := table[:, -1] == 0).any():
+            table[unknown, :-1] = _mapped(sign, catalog, rows[firsts[unknown]]).view(np.int64)
+            table[:, -1] = 1
+            if path:
+                remember(path, np.column_stack([keys, table]))
+    return table[places, :-1].view(np.int8)
+
+
+def _volumes(catalog: Catalog, rows: np.ndarray) -> np.ndarray:
+    return catalog.inputs.sizes[rows].reshape(len(rows), -1).prod(axis=1, dtype=np.int64)
+
+
+def _mapped(
+    function: Callable[[Any, np.ndarray], np.ndarray], catalog: Catalog, rows: np.ndarray
+) -> np.ndarray:
+    """Return `function` of the `rows`, which are read in their stored order and in parallel."""
+    order, inputs = np.argsort(rows), catalog.inputs
+    load = np.maximum(1 / _CHUNK, _volumes(catalog, rows[order]) / _CHUNK_VOLUME).cumsum()
+    chunks = np.split(rows[order], np.flatnonzero(np.diff(load.astype(int))) + 1)
+    most = 1 if getattr(inputs, "pixels", None) is not None else processes(inputs.items)
+    parts = list(parallel_map(partial(function, inputs), chunks, "Looking for copies", most))
+    return np.concatenate(parts)[np.argsort(order)]
