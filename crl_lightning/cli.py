@@ -94,6 +94,10 @@ def _parse(command: str, arguments: list[str]) -> dict[str, Any]:
         else word
         for word in arguments
     ]
+    if "--pixel_range" in arguments:  # the parser takes a pair only as one word
+        start = arguments.index("--pixel_range") + 1
+        if len(pair := arguments[start : start + 2]) == 2 and not pair[0].startswith("["):
+            arguments[start : start + 2] = [f"[{','.join(pair)}]"]
     # Which --method.* flags exist depends on the method, so that is read first.
     early = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     for name in ("--config", "--out", "--init_from"):

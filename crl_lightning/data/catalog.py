@@ -2,14 +2,18 @@
 
 import logging
 from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from crl_lightning.augment.config import SMALL_IMAGE_SIZE
 from crl_lightning.data.images import Images
 from crl_lightning.data.inputs import Inputs
+from crl_lightning.data.levels import UNDECIDED, Levels
 from crl_lightning.data.parallel import MEMORY_BUDGET, local_ranks
+from crl_lightning.data.ranges import settle_levels
 from crl_lightning.data.scan import scan
 from crl_lightning.data.sources import Source, list_source, name_of
 from crl_lightning.data.sources.folder import IMAGE_SUFFIXES
@@ -26,6 +30,20 @@ log = logging.getLogger(__name__)
 _PICTURES = {".heic", ".heif", ".jxl", ".jp2", ".dng", ".cr2", ".nef", ".arw", ".dcm", ".exr"}
 _PICTURES |= {".tar", ".tgz", ".npy", ".npz", *IMAGE_SUFFIXES}
 _PRELOADED_IMAGES = 200_000
+
+
+class Rules(NamedTuple):
+    """How to read a source. See `list_source` for `encoding` and `literal`.
+
+    With `preload`, small images are decoded once. With `check_range`, a pixel range in `levels`
+    must suit the source.
+    """
+
+    encoding: str | None = None
+    literal: bool = False
+    levels: Levels | None = UNDECIDED
+    preload: bool = True
+    check_range: bool = True
 
 
 @dataclass(frozen=True)
@@ -48,6 +66,9 @@ class Catalog:
     decoded: bool = True
     ignored: Counter[str] = field(default_factory=Counter)
     groups_are_folders: bool = False
+    doubt: str = ""
+    levels: Levels | None = UNDECIDED
+    deep: bool = False  # whether it has values that need the levels' range
 
     def __len__(self) -> int:
         return len(self.hashes)
@@ -81,25 +102,24 @@ def source_name(source: Source | Catalog) -> str:
 
 
 def open_catalog(
-    source: Source | Catalog,
-    thorough: bool = False,
-    encoding: str | None = None,
-    literal: bool = False,
+    source: Source | Catalog, thorough: bool = False, rules: Rules | None = None
 ) -> Catalog:
-    """Read a source. With `thorough`, every image is decoded, and any number may be unreadable.
-
-    See `list_source` for `literal`.
-    """
+    """Read a source. With `thorough`, every image is decoded, and any number may be unreadable."""
     if isinstance(source, Catalog):
         return source
-    name, listing = name_of(source), list_source(source, encoding, literal)
+    rules = rules or Rules()
+    name, listing = name_of(source), list_source(source, rules.encoding, rules.literal)
     _check_files(name, listing)
     inputs: Inputs
-    if isinstance(listing.items, TextItems):
-        inputs = documents = Documents.read(name, listing.items)
+    levels, deep = rules.levels, False
+    if listing.items.holds_text:
+        inputs = documents = Documents.read(name, cast(TextItems, listing.items))
         hashes, decoded = [documents.hashes, documents.likenesses, documents.hashes], True
     else:
-        inputs, hashes, decoded = _read_images(name, listing.items, thorough)
+        if levels is not None:
+            levels, deep = settle_levels(name, listing.items, levels, rules.check_range)
+        listing.items.use(levels)
+        inputs, hashes, decoded = _read_images(name, listing.items, thorough, rules.preload)
     rows, groups = inputs.indices, listing.groups
     members = np.flatnonzero(np.isin(groups.rows, rows))
     return Catalog(
@@ -117,10 +137,35 @@ def open_catalog(
         decoded,
         listing.ignored,
         listing.groups_are_folders,
+        listing.doubt,
+        levels,
+        deep,
     )
 
 
-def _read_images(name: str, items: Items, thorough: bool) -> tuple[Images, list[np.ndarray], bool]:
+def open_catalogs(
+    sources: Sequence[Source | Catalog],
+    rules: Rules,
+    thorough: bool = False,
+    check_last: Callable[[Catalog], None] = lambda _: None,
+) -> list[Catalog]:
+    """Read the data and any labelled source with one pixel range, which the data decides.
+
+    The labelled source comes last, but is the small one, so it is read and checked first.
+    """
+    last = open_catalog(sources[-1], thorough, rules)
+    check_last(last)
+    if len(sources) == 1:
+        return [last]
+    first = open_catalog(sources[0], thorough, rules)
+    if first.deep and last.deep and first.levels != last.levels:
+        last = open_catalog(sources[-1], thorough, rules._replace(levels=first.levels))
+    return [first, last]
+
+
+def _read_images(
+    name: str, items: Items, thorough: bool, preload: bool
+) -> tuple[Images, list[np.ndarray], bool]:
     """The readable ones, their three hashes, and whether all were decoded."""
     ledger = Ledger(name, len(items))
     facts = scan(name, items, len(items) if thorough else ledger.limit, thorough)
@@ -130,8 +175,12 @@ def _read_images(name: str, items: Items, thorough: bool) -> tuple[Images, list[
     else:
         ledger.add(problems)
     rows = np.flatnonzero(facts.sizes[:, 0] > 0)
-    images = _preloaded(Images(items, rows, facts.sizes[rows], ledger))
-    return images, [hashes[rows] for hashes in facts[:3]], facts.decoded
+    images = Images(items, rows, facts.sizes[rows], ledger, contents=facts.contents[rows])
+    return (
+        _preloaded(images) if preload else images,
+        [hashes[rows] for hashes in facts[:3]],
+        facts.decoded,
+    )
 
 
 def _check_files(name: str, listing: Listing) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from crl_lightning.data.catalog import Catalog, open_catalog, source_name
+from crl_lightning.data.catalog import Catalog, Rules, open_catalogs, source_name
 from crl_lightning.data.near.search import NearCopies, find_near_copies
 from crl_lightning.data.record import Role, SplitRecord
 from crl_lightning.data.sources import Source, is_path
@@ -102,6 +102,7 @@ def load_corpus(
     encoding: str | None = None,
     resumed: SplitRecord | None = None,
     earlier_data: Sequence[Catalog] = (),
+    rules: Rules | None = None,
 ) -> Corpus:
     """Read and split the data.
 
@@ -114,12 +115,21 @@ def load_corpus(
         encoding: That of text files and tables; by default UTF-8.
         resumed: This run's own split, whose near copies are kept as they were found and joined.
         earlier_data: What an earlier run trained on, if it stored no signatures of that.
+        rules: In place of `encoding`, all that decides how the sources are read.
     """
-    # The labelled set is the small one, so its mistakes are found first.
-    scored = open_catalog(labeled if labeled is not None else data, encoding=encoding)
-    if labeled is not None:
-        check_classes(scored)
-    catalog = scored if is_same_source(data, labeled) else open_catalog(data, encoding=encoding)
+    inherited = inherited or SplitRecord.empty()
+    rules = rules or Rules(encoding, levels=inherited.levels)
+
+    def check_labels(scored: Catalog) -> None:
+        require(not scored.doubt, f"{scored.name} {scored.doubt}")
+        if labeled is not None:
+            check_classes(scored)
+
+    given = [data if labeled is None else labeled]
+    given = given if is_same_source(data, labeled) else [data, *given]
+    catalogs = open_catalogs(given, rules, check_last=check_labels)
+    catalog, scored = catalogs[0], catalogs[-1]
+    levels = (scored if scored.deep else catalog).levels
     groups, is_text = None, isinstance(catalog.inputs, Documents)
     require(
         is_text == isinstance(scored.inputs, Documents),
@@ -128,7 +138,6 @@ def load_corpus(
     if use_groups and not is_text:  # whose groups are its documents
         declared = catalog.groups.names and not catalog.groups_are_folders
         groups = catalog.groups if declared else catalog.classes_as_groups()
-    inherited = inherited or SplitRecord.empty()
     if scored is catalog:
         scored, inherited = catalog, inherited = keep_divided_folders(catalog, inherited)
     else:
@@ -154,7 +163,7 @@ def load_corpus(
         spare = np.zeros(len(rows), bool)
         if is_text and (wanted := min(_MOST_SPARE, round(_SPARE_SHARE * len(rows)))):
             spare = set_aside(roles.record, catalog.hashes[rows], wanted, or_seen=False)
-        parts = scored, roles.labeled_roles, roles.record, rows[spare]
+        parts = scored, roles.labeled_roles, replace(roles.record, levels=levels), rows[spare]
         return Corpus(catalog, rows[~spare], groups, *parts)
 
     try:

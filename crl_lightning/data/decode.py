@@ -3,13 +3,20 @@
 import io
 import math
 from contextlib import suppress
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, cast
 
 import numpy as np
 import simplejpeg
 from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError
 
-from crl_lightning.data.levels import SIXTEEN_BITS, to_rgb, value_span
+from crl_lightning.data.levels import (
+    EIGHT_BITS,
+    SIXTEEN_BITS,
+    UNDECIDED,
+    Levels,
+    to_rgb,
+    value_span,
+)
 from crl_lightning.data.profiles import srgb_conversion
 from crl_lightning.errors import brief
 
@@ -24,12 +31,20 @@ _QUARTER_TURNS = (5, 6, 7, 8)
 # A JPEG's frame, its two kinds of table, restarts, comments, and JFIF's and editors' own headers.
 _PLAIN_SEGMENTS = {bytes([0xFF, kind]) for kind in b"\xc0\xc2\xc4\xdb\xdd\xfe\xe0\xec\xed\xee"}
 _WHOLE_PROFILE, _START_OF_PIXELS = b"ICC_PROFILE\0\1\1", b"\xff\xda"
-_TIFF_RGB, _TIFF_FLOAT = 2, 3
+_TIFF_RGB, _TIFF_FLOAT, TiffTag = 2, 3, ExifTags.Base
+_PNG_DEPTH, _PNG_HEADER_BYTES = 24, 2**12
 
 
 class _Header(NamedTuple):
     size: Size
     profile: bytes | None
+
+
+class Deep(NamedTuple):
+    """An image's values as they are stored, and the `white` that its file declares, if any."""
+
+    values: np.ndarray
+    white: int | None = None
 
 
 def measure(content: bytes) -> Size:
@@ -43,7 +58,12 @@ def measure(content: bytes) -> Size:
         return stored.size if turned in _QUARTER_TURNS else (stored.height, stored.width)
 
 
-def decode(content: bytes, at_least: Size | None = None, profile: bool = True) -> np.ndarray:
+def decode(
+    content: bytes,
+    at_least: Size | None = None,
+    profile: bool = True,
+    levels: Levels | None = UNDECIDED,
+) -> np.ndarray:
     """The upright picture in sRGB, as uint8 [H, W, 3].
 
     With `at_least`, a JPEG may be decoded at a half, a quarter or an eighth of its size, with no
@@ -61,7 +81,62 @@ def decode(content: bytes, at_least: Size | None = None, profile: bool = True) -
                     return _decode_jpeg(content, header, at_least, profile)
             if at_least:
                 stored.draft(None, at_least if orientation in _QUARTER_TURNS else at_least[::-1])
-        return as_shown(stored, profile)
+        if (
+            (span := levels and (levels.integers or levels.floats))
+            and span != SIXTEEN_BITS
+            and _is_deep_color(stored, content)
+        ):
+            values = _by_opencv(content)
+            if values.shape[2] == 4 and _has_alpha(stored, levels):  # which has all 16 bits
+                values[..., 3] = span[0] + values[..., 3] / SIXTEEN_BITS[1] * (span[1] - span[0])
+            image = Image.fromarray(to_rgb(values, span, _has_alpha(stored, levels)))
+            turn = _UPRIGHT.get(cast(int, _orientation(stored)))
+            return np.array(image if turn is None else image.transpose(turn))
+        return as_shown(stored, profile, levels)
+
+
+def deep_values(content: bytes) -> Deep | None:
+    """Return the values of a file that has more than 8 bits, or a band that is not alpha."""
+    with open_image(io.BytesIO(content)) as stored:
+        tags = getattr(stored, "tag_v2", {})
+        white = max(np.ravel(tags.get(TiffTag.MaxSampleValue, 0))) or None
+        if stored.format == "PNG" and (place := content.find(b"sBIT", 0, _PNG_HEADER_BYTES)) > 0:
+            white = 2 ** content[place + 4] - 1
+        if isinstance(stored, _FloatTiff) or _is_deep_color(stored, content):
+            values = _by_opencv(content)
+            return Deep(values[..., :3] if _has_alpha(stored, UNDECIDED) else values, white)
+        if stored.mode.startswith(("I", "F")):
+            return Deep(np.asarray(stored), white)
+        bands = tags.get(TiffTag.SamplesPerPixel, 1)
+        if stored.mode != "CMYK" and bands in (2, 4) and not _has_alpha(stored, UNDECIDED):
+            return Deep(np.zeros((1, 1, bands), np.uint8))  # only their number matters
+    return None
+
+
+def _is_deep_color(image: Image.Image, content: bytes) -> bool:
+    """Whether it has 16 bits of colour, of which Pillow keeps only the upper 8."""
+    if image.mode not in ("RGB", "RGBA", "RGBX"):
+        return False
+    if image.format == "PNG":
+        return content[_PNG_DEPTH] == 16
+    return 16 in getattr(image, "tag_v2", {}).get(TiffTag.BitsPerSample, ())
+
+
+def _has_alpha(image: Image.Image, levels: Levels | None) -> bool:
+    """Whether a second or fourth band is transparency. In a TIFF it is often infrared."""
+    if image.format != "TIFF" or levels is None:
+        return True
+    extra = np.ravel(getattr(image, "tag_v2", {}).get(TiffTag.ExtraSamples, 0))
+    return levels.tiff_alpha and bool(extra[0])
+
+
+def _by_opencv(content: bytes) -> np.ndarray:
+    import cv2  # slow to import, and needed only here
+
+    values = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_UNCHANGED)
+    if values is None:
+        raise ValueError("an image of more than 8 bits that cannot be decoded")
+    return values[..., [2, 1, 0, 3][: values.shape[2]]]
 
 
 def open_image(file: IO[bytes]) -> Image.Image:
@@ -77,20 +152,27 @@ def open_image(file: IO[bytes]) -> Image.Image:
     return image
 
 
-def as_shown(image: Image.Image, profile: bool = True) -> np.ndarray:
+def as_shown(
+    image: Image.Image, profile: bool = True, levels: Levels | None = UNDECIDED
+) -> np.ndarray:
     """An image in any mode as upright uint8 [H, W, 3], with transparency laid over white."""
+    alpha = _has_alpha(image, levels)
     if isinstance(image, _FloatTiff):
-        return image.pixels()
+        values = image.values()
+        return to_rgb(values, (levels and levels.span_of(values)) or value_span(values), alpha)
     orientation, form, info = _orientation(image), image.format, image.info
     if orientation in _UPRIGHT:
         image = image.transpose(_UPRIGHT[orientation])
     if image.mode.startswith(("I", "F")):  # `convert` would clip these
         values = np.asarray(image)
         sixteen = image.mode.startswith("I;16") or (image.mode == "I" and form == "PPM")
-        pixels = to_rgb(values, SIXTEEN_BITS if sixteen else value_span(values))
+        span = levels and levels.span_of(values)
+        pixels = to_rgb(values, span or (SIXTEEN_BITS if sixteen else value_span(values)))
         if "transparency" in info:
             pixels[values == info["transparency"]] = 255
         return pixels
+    if image.mode in ("LA", "RGBA") and not alpha:
+        image = Image.fromarray(to_rgb(np.asarray(image), EIGHT_BITS))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     if image.mode not in ("RGB", "CMYK"):
@@ -164,6 +246,7 @@ class _FloatTiff(Image.Image):
         tags = TiffImagePlugin.ImageFileDirectory_v2(header)
         file.seek(tags.next)
         tags.load(file)
+        self.tag_v2 = tags
         named = tags.named()
         if (
             named.get("PhotometricInterpretation") != _TIFF_RGB
@@ -174,11 +257,6 @@ class _FloatTiff(Image.Image):
             raise ValueError("a TIFF that is damaged, or has unsupported channels")
         self._size = named["ImageWidth"], named["ImageLength"]
 
-    def pixels(self) -> np.ndarray:
-        import cv2  # slow to import, and needed only here
-
+    def values(self) -> np.ndarray:
         self._file.seek(0)
-        values = cv2.imdecode(np.frombuffer(self._file.read(), np.uint8), cv2.IMREAD_UNCHANGED)
-        if values is None:
-            raise ValueError("a TIFF of floats that cannot be decoded")
-        return to_rgb(values[..., [2, 1, 0, 3][: values.shape[2]]], value_span(values))
+        return _by_opencv(self._file.read())

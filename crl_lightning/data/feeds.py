@@ -225,7 +225,7 @@ class PipelineFeed(Feed):
         for place, row in enumerate(rows.tolist()):
             image = self.store.get(row)
             for index, key in enumerate(keys[:, place].tolist()):
-                view = to_rgb(self.pipeline(image.copy(), key), EIGHT_BITS)
+                view = to_rgb(self.pipeline(image.copy(), key), EIGHT_BITS, alpha=True)
                 views[index, place] = central_square(view, side)
         return views.reshape(-1, side, side, 3)
 

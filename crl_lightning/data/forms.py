@@ -6,6 +6,7 @@ from crl_lightning.augment import ViewsConfig
 from crl_lightning.data.catalog import Catalog
 from crl_lightning.data.feeds import Feed, build_feed
 from crl_lightning.data.images import ScoringTransform
+from crl_lightning.data.levels import UNDECIDED, Levels
 from crl_lightning.data.store import Squares
 from crl_lightning.data.text.documents import TextTransform
 from crl_lightning.data.text.feed import TextFeed, Unit
@@ -42,6 +43,8 @@ def scoring_store(catalog: Catalog, form: Form, brief: bool = False) -> Squares 
     return Squares(catalog.images, form)
 
 
-def scoring_transform(form: Form) -> ScoringTransform | TextTransform:
+def scoring_transform(
+    form: Form, levels: Levels | None = UNDECIDED
+) -> ScoringTransform | TextTransform:
     """The same for one image or one text of the user's."""
-    return TextTransform(form) if isinstance(form, TextForm) else ScoringTransform(form)
+    return TextTransform(form) if isinstance(form, TextForm) else ScoringTransform(form, levels)

@@ -139,15 +139,16 @@ class LabeledDataModule(pl.LightningDataModule):
     ) -> None:
         super().__init__()
         self.corpus = data if isinstance(data, Corpus) else load_corpus(data, data)
-        self._split_given = isinstance(data, Corpus)
+        self._source = None if isinstance(data, Corpus) else data
         self.classes = self.corpus.labeled.classes
         self.form = given_form(form, image_size)
         self.image_size, self.batch_size, self.workers = image_size, batch_size, workers
 
     def inherit(self, record: SplitRecord) -> None:
         """Keep the split of the pretraining that `record` describes, unless one was given."""
-        if not self._split_given:
-            catalog = self.corpus.labeled
+        if self._source is not None:
+            same = self.corpus.labeled.levels == record.levels
+            catalog = self.corpus.labeled if same else self._source  # for the encoder's pixel range
             self.corpus = load_corpus(catalog, catalog, inherited=record)
             if seen := self.corpus.reported_but_seen():
                 log.warning("Pretraining saw %d of the held-out images or their groups.", seen)

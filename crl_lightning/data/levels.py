@@ -1,13 +1,42 @@
-"""Arrays of any numeric type to 8-bit RGB."""
+"""Arrays of any numeric type and number of bands to 8-bit RGB."""
+
+from typing import NamedTuple
 
 import numpy as np
 
-Span = tuple[float, float]
-EIGHT_BITS, SIXTEEN_BITS = (0.0, 255.0), (0.0, 65535.0)
+Span = tuple[float, float]  # the values that mean black and white
+EIGHT_BITS, TWELVE_BITS, SIXTEEN_BITS = (0.0, 255.0), (0.0, 4095.0), (0.0, 65535.0)
 _INTEGER_TOPS, _FLOAT_TOPS = (1, 255, 4095, 65535), (1, 255, 65535)
 _OVERSHOOT = 0.3  # resampling and wide gamuts leave floats outside their range
 _FILLED = 0.25
 _BLOCK_BYTES = 2**26
+
+
+class Levels(NamedTuple):
+    """How a run turns stored values into pixels. Where this is None, it reads as 0.5.0 did.
+
+    The span of `integers`, and that of `floats`, is None until such values are met; 8-bit images
+    need none. `tiff_alpha` says whether a band that a TIFF declares as alpha is so.
+    """
+
+    integers: Span | None = None
+    floats: Span | None = None
+    tiff_alpha: bool = True
+
+    @property
+    def spans(self) -> list[Span]:
+        """The distinct ones, that of integers first."""
+        return list(dict.fromkeys(filter(None, (self.integers, self.floats))))
+
+    def span_of(self, values: np.ndarray) -> Span | None:
+        """Return the span for values of this type."""
+        if values.dtype == np.uint8:
+            return EIGHT_BITS
+        own = self.floats if values.dtype.kind == "f" else self.integers
+        return own or self.integers or self.floats
+
+
+UNDECIDED = Levels()
 
 
 def extremes(values: np.ndarray) -> np.ndarray | None:
@@ -36,15 +65,20 @@ def value_span(values: np.ndarray) -> Span:
     return low, high
 
 
-def to_rgb(values: np.ndarray, span: Span) -> np.ndarray:
-    """[H, W] or [H, W, C] of grey or RGB, perhaps with alpha -> uint8 [H, W, 3], over white."""
+def to_rgb(values: np.ndarray, span: Span, alpha: bool = False) -> np.ndarray:
+    """[H, W] or [H, W, C] -> uint8 [H, W, 3]: one band as grey, and else the first three.
+
+    With `alpha`, a second or fourth band that comes last lays the others over white.
+    """
     values = np.atleast_3d(values)
-    if values.shape[2] in (2, 4):
+    if alpha and values.shape[2] in (2, 4):
         opacity = _to_eight_bits(values[..., -1:], span).astype(np.uint16)
         shade = 255 - _to_eight_bits(values[..., :-1], span)
         values = (255 - (shade * opacity + 127) // 255).astype(np.uint8)
     else:
-        values = _to_eight_bits(values, span)
+        values = _to_eight_bits(values[..., :3], span)
+    if values.shape[2] == 2:
+        return np.pad(values, [(0, 0), (0, 0), (0, 1)])
     return values.repeat(3, axis=2) if values.shape[2] == 1 else np.ascontiguousarray(values)
 
 

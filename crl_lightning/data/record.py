@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from crl_lightning.data.levels import UNDECIDED, Levels
+
 SIGNATURE_BYTES = 48
 
 
@@ -37,6 +39,7 @@ class SplitRecord:
     signatures: np.ndarray  # [N, 48]: what near copies are found by, or zeros
     near: np.ndarray  # [2, P]: the pairs of entries that are near copies
     joined: np.ndarray  # [P]: those of them that make the units too
+    levels: Levels | None = UNDECIDED  # how stored values became the pixels that were trained on
 
     @classmethod
     def empty(cls) -> SplitRecord:
@@ -74,18 +77,23 @@ class SplitRecord:
         arrays["near"] = np.hstack([old[earlier.near], new[self.near]])
         arrays["joined"] = np.hstack([earlier.joined, self.joined])
         used_labels = self.used_labels or earlier.used_labels
-        return SplitRecord(hashes, **arrays, memberships=pairs, used_labels=used_labels)
+        return SplitRecord(
+            hashes, **arrays, memberships=pairs, used_labels=used_labels, levels=self.levels
+        )
 
     def state_dict(self) -> dict[str, Any]:
         """The record as tensors, for a checkpoint."""
-        return {field.name: torch.as_tensor(getattr(self, field.name)) for field in fields(self)}
+        names = (field.name for field in fields(self) if field.name != "levels")
+        state: dict[str, Any] = {name: torch.as_tensor(getattr(self, name)) for name in names}
+        return state | {"levels": self.levels and self.levels._asdict()}
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> SplitRecord:
         """The inverse of `state_dict`."""
-        arrays = {name: tensor.numpy() for name, tensor in state.items() if name != "used_labels"}
+        arrays = {name: tensor.numpy() for name, tensor in state.items() if torch.is_tensor(tensor)}
+        used_labels, levels = bool(arrays.pop("used_labels")), state.get("levels")
         arrays.setdefault("encoded", arrays["trained"])  # formats up to 3 did not tell them apart
         if "signatures" not in arrays:  # formats up to 5 knew no near copies
             arrays["signatures"] = np.zeros((len(arrays["hashes"]), SIGNATURE_BYTES), np.int8)
             arrays |= {"near": np.zeros((2, 0), np.int64), "joined": np.zeros(0, bool)}
-        return cls(**arrays, used_labels=bool(state["used_labels"]))
+        return cls(**arrays, used_labels=used_labels, levels=levels and Levels(**levels))

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from crl_lightning.data import cache, decode
+from crl_lightning.data.levels import Levels
 from crl_lightning.data.parallel import parallel_map, processes, runs
 from crl_lightning.data.sources.listing import Items, Reading
 from crl_lightning.files import atomic_write
@@ -63,7 +64,7 @@ def scan(name: str, items: Items, limit: float, thorough: bool = False) -> Facts
     facts, reasons = np.zeros((len(keys), 5), np.int64), dict[int, str]()
 
     large = stamped.sum() >= REMEMBERED_FILES or sizes.sum() >= _REMEMBERED_BYTES
-    kind, version = f"scan {decoded}", decode.VERSION.encode()
+    kind, version = f"scan {decoded}", f"{decode.VERSION} {items.levels}".encode()
     with cache.optional_entry(name, kind, version) if large else nullcontext() as path:
         if path:
             recall(path, keys, facts)
@@ -116,20 +117,21 @@ def _read(
     items.announce(chosen)
     for place, index in enumerate(chosen):
         try:
-            facts.append(_identify(items.examine(index), decoded))
+            facts.append(_identify(items.examine(index), decoded, items.levels))
         except Exception as error:  # decoders and users' data sets raise many kinds
             facts.append((0, 0, 0, 0, 0))
             failed[place] = decode.explain(error)
     return np.array(facts, np.int64), failed
 
 
-def _identify(reading: Reading, decoded: bool) -> tuple[int, ...]:
+def _identify(reading: Reading, decoded: bool, levels: Levels | None) -> tuple[int, ...]:
     """The three hashes of `Facts`, and the height and width."""
     content, stored, picture = reading
     of_stored = content_hash(stored)
     of_content = of_stored if content is stored else content_hash(content)
     if isinstance(picture, bytes) and decoded:
-        pixels = decode.decode(picture, profile=False)  # a copy that lost its profile is a copy
+        # A copy that lost its profile is a copy.
+        pixels = decode.decode(picture, profile=False, levels=levels)
         content, of_picture = pixels if content is picture else content, content_hash(pixels)
     else:
         of_picture = of_stored if picture is stored else of_content

@@ -115,7 +115,11 @@ class Store:
         With `build`, whatever it lacks is added first. Otherwise it must be there already.
         """
         self._lay_out()
-        version = decode.VERSION.encode() + hashes.tobytes() + self.sizes.tobytes()
+        version = (
+            f"{decode.VERSION} {self.images.items.levels}".encode()
+            + hashes.tobytes()
+            + self.sizes.tobytes()
+        )
         if not build and not cache.has_entry(source, self._recipe, version):
             return False
         try:

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from crl_lightning.augment import ViewsConfig
 from crl_lightning.augment.randomness import uniform
 from crl_lightning.data.corpus import Corpus
-from crl_lightning.data.forms import given_form
+from crl_lightning.data.forms import given_form, training_feed
 from crl_lightning.data.labeled import LabeledBatch, LabeledDataModule
 from crl_lightning.data.pretraining import HostViews, PretrainDataModule
 from crl_lightning.data.record import Role, SplitRecord
@@ -100,6 +100,7 @@ class SupervisedDataModule(PretrainDataModule):
         """Keep the split of the pretraining that `record` describes, unless one was given."""
         self.plain.inherit(record)
         self.corpus = with_labels(self.plain.corpus, self.label_fraction, self.seed)
+        self.feed = training_feed(self.corpus.data, self.form, self.views, self.unit)
         self.sampler = self.build_sampler()
 
     def test_dataloader(self) -> DataLoader[LabeledBatch]:

@@ -1,6 +1,7 @@
 """timm's models, without their classifier. timm is slow to import, so that waits until needed."""
 
 import difflib
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, cast
@@ -53,6 +54,13 @@ class TimmModel:
         """The image size that its weights or its architecture were made for, if any."""
         fixed = self._pretrained or self._facts.get("fixed_input_size")
         return self._facts.get("input_size", [224])[-1] if fixed else None
+
+    def size_step(self) -> int | None:
+        """What a size other than its own must be a multiple of, if it is known to take one."""
+        if not self._facts.get("fixed_input_size"):
+            return 1 if self._pretrained else None
+        patch = re.match(r"(?:vit|deit3?)_[a-z\d]+_patch(\d+)_", self.architecture)
+        return int(patch[1]) if patch and self._pretrained else None
 
     def smallest_size(self) -> int:
         """The least image size that it is known to take."""

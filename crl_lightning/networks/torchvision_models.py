@@ -47,6 +47,10 @@ class TorchvisionModel:
             return None
         return (self._weights or self._published.DEFAULT).transforms().crop_size[0]
 
+    def size_step(self) -> int | None:
+        """What a size other than its own must be a multiple of, if it takes one."""
+        return None if self.architecture.startswith(_ONE_SIZE) else 1
+
     def smallest_size(self) -> int:
         """The least image size that it takes."""
         return max(self._published.DEFAULT.meta["min_size"])

@@ -29,6 +29,13 @@ def _at_least(config: object, prefix: str = "", **minimums: int) -> None:
         )
 
 
+def _check_pixel_range(span: tuple[float, float] | None) -> None:
+    require(
+        span is None or (len(span) == 2 and -1e30 < span[0] < span[1] < 1e30),
+        f"pixel_range is {span}; give the value of black, and then the greater one of white.",
+    )
+
+
 def _check_size_and_seeds(config: PretrainConfig | SupervisedConfig) -> None:
     _at_least(config, image_size=4, seed=0, split_seed=0)
     require(max(config.seed, config.split_seed) < 2**32, "A seed must be below 2**32.")
@@ -128,7 +135,7 @@ class PretrainConfig:
         encoder_args: Arguments for the encoder's constructor.
         stem: A ResNet's first layers; by default small up to 64 pixels.
         image_size: The side of the views; by default the images' own, up to 64 on a CPU and 224
-            on a GPU, or that of a pretrained or fixed-size encoder.
+            on a GPU. A pretrained encoder gets a size between that and its own.
         batch_size: Examples a step over all devices; by default 256 for each GPU, or less for small
             data.
         epochs: Passes over the data; 0 saves the untrained encoder.
@@ -140,6 +147,10 @@ class PretrainConfig:
             encoder is a pretrained one of timm or torchvision.
         init_from: A run or a checkpoint whose weights, split and settings this run starts from.
         encoding: That of text files and tables; by default UTF-8.
+        pixel_range: The values that mean black and white in images of more than 8 bits, as in
+            --pixel_range 0 4095; by default a usual range that the data fits.
+        val: Labelled data for the validation set, in place of a part of the training set.
+        test: Labelled data for the test set, which gives the final scores.
     """
 
     data: str | None = None
@@ -166,9 +177,13 @@ class PretrainConfig:
     init_from: str | None = None
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     encoding: str | None = None
+    pixel_range: tuple[float, float] | None = field(default=None, kw_only=True)
+    val: str | None = field(default=None, kw_only=True)
+    test: str | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         _at_least(self, batch_size=2, epochs=0, max_steps=0, devices=1)
+        _check_pixel_range(self.pixel_range)
         _check_size_and_seeds(self)
 
 
@@ -184,6 +199,8 @@ class FromRunConfig:
         batch_size: Images a forward pass on each device.
         devices: Processes on each node; by default every GPU, or one on a CPU.
         encoding: That of text files and tables; by default UTF-8.
+        pixel_range: The values that mean black and white in images of more than 8 bits, as in
+            --pixel_range 0 4095; by default the run's.
     """
 
     run: str | None = None
@@ -193,9 +210,11 @@ class FromRunConfig:
     devices: int | None = None
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
     encoding: str | None = field(default=None, kw_only=True)
+    pixel_range: tuple[float, float] | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         _at_least(self, batch_size=1, devices=1)
+        _check_pixel_range(self.pixel_range)
 
 
 @dataclass
@@ -211,7 +230,7 @@ class SupervisedConfig(FromRunConfig):
         weights: A state dict for that encoder, as a .safetensors, .pt or .pth file.
         encoder_args: Arguments for the encoder's constructor.
         stem: A ResNet's first layers; by default small if it is untrained, up to 64 pixels.
-        image_size: The side of the images; by default the run's or the pretrained encoder's.
+        image_size: The side of the images; by default the run's, or as in pretraining.
         epochs: Passes over the labels; by default 30 to fine-tune and 90 for a probe by SGD.
         max_steps: Stop after this many steps, if that comes first.
         check_every_n_steps: Steps between scorings of the monitoring split while training.
@@ -220,6 +239,8 @@ class SupervisedConfig(FromRunConfig):
         mean: What that encoder subtracts from each channel, as in [0.485,0.456,0.406]; by default
             what a file beside the weights declares, or else the architecture's.
         std: What it then divides each channel by.
+        val: Labelled data for the validation set, in place of a part of the training set.
+        test: Labelled data for the test set, which gives the final scores.
     """
 
     encoder: str | None = None
@@ -239,6 +260,8 @@ class SupervisedConfig(FromRunConfig):
     wandb: WandbConfig = field(default_factory=WandbConfig)
     mean: list[float] | None = field(default=None, kw_only=True)
     std: list[float] | None = field(default=None, kw_only=True)
+    val: str | None = field(default=None, kw_only=True)
+    test: str | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -299,6 +322,7 @@ class ProbeConfig(SupervisedConfig):
         if self.embeddings:
             require(not self.run, "Give either a run's folder or --embeddings.")
             refuse("does not go with --embeddings", "data", "encoder", "protocol", *shape)
+            refuse("does not go with --embeddings", "val", "test", "pixel_range")
         elif self.run:
             refuse("goes with --encoder. A run brings its own", *shape)
         if self.protocol == "solved":
@@ -383,6 +407,8 @@ class DiagnoseConfig(FromRunConfig):
         norm_limit: A length, known in advance, that a file's rows never exceed.
         seed: Decides the few-shot examples.
         split_seed: Decides the held-out examples, where neither the data nor the run does.
+        val: Labelled data for the validation set, in place of a part of the training set.
+        test: Labelled data for the test set, which gives the final scores.
     """
 
     embeddings: str | None = None
@@ -396,9 +422,15 @@ class DiagnoseConfig(FromRunConfig):
     seed: int = 0
     split_seed: int = 0
     certificate: CertificateConfig = field(default_factory=CertificateConfig)
+    val: str | None = field(default=None, kw_only=True)
+    test: str | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        require(
+            not (self.embeddings and (self.val or self.test or self.pixel_range)),
+            "--val, --test and --pixel_range do not go with --embeddings.",
+        )
         _at_least(self, k=1, seed=0, split_seed=0)
         require((self.k or 1) <= MAX_NEGATIVES, f"k is {self.k}; use {MAX_NEGATIVES:,} or less.")
         for name in ("temperature", "norm_limit"):

@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 
 from crl_lightning.data import Corpus
+from crl_lightning.data.catalog import Catalog
 from crl_lightning.data.record import Role
 from crl_lightning.data.sources.listing import UNLABELED, Declared
 
@@ -12,22 +13,30 @@ _MOST_LISTED = 20
 
 
 def describe_data(corpus: Corpus) -> dict[str, str]:
-    """Return the lines on the labels, the classes, the declared splits and the ignored files."""
-    labeled, facts = corpus.labeled, {"labels": describe_labels(corpus)}
-    if corpus.has_labels:
+    """Return the lines on the split, and on how the sources were read."""
+    catalogs = [corpus.labeled] if corpus.data is corpus.labeled else [corpus.data, corpus.labeled]
+    facts = {"labels": describe_labels(corpus), **describe_sources(*catalogs)}
+    if count := len(np.unique(corpus.split.near)):
+        facts["copies"] = f"{count:,} examples are near copies of others"
+    return facts
+
+
+def describe_sources(*catalogs: Catalog) -> dict[str, str]:
+    """Return the lines on the last one's classes, and on all their splits and ignored files."""
+    labeled, facts = catalogs[-1], {}
+    if labeled.classes:
         counts = np.bincount(labeled.labels[labeled.labels != UNLABELED]).tolist()
         classes = zip(labeled.classes, counts, strict=True)
         facts["classes"] = _listed([f"{name} ({count:,})" for name, count in classes])
-    catalogs = [labeled] if corpus.data is labeled else [corpus.data, labeled]
     splits = np.bincount(np.concatenate([each.splits for each in catalogs])).tolist()
     if len(splits) > 1:
         declared = [f"{Declared(i).name.lower()} ({n:,})" for i, n in enumerate(splits) if n]
         facts["splits"] = _listed(declared)
     if labeled.groups_are_folders and labeled.groups.names:
         facts["groups"] = f"{len(labeled.groups.names):,} folders, which no split divides"
-    if corpus.split.near.size:
-        count = len(np.unique(corpus.split.near))
-        facts["copies"] = f"{count:,} examples are near copies of others"
+    for levels in (each.levels for each in catalogs if each.deep and each.levels):
+        spans = [f"{low:g} is black and {high:g} is white" for low, high in levels.spans]
+        facts["pixels"] = "; in floating point, ".join(spans)
     if ignored := sum((each.ignored for each in catalogs), Counter[str]()).most_common():
         facts["ignored"] = _listed([f"{count:,} {kind or 'other'}" for kind, count in ignored])
     return facts

@@ -41,6 +41,12 @@ from crl_lightning.workflows.output import (
     write_config,
     write_summary,
 )
+from crl_lightning.workflows.reading import (
+    refuse_idle_range,
+    rules_for,
+    take_labeled_data,
+    with_held_out,
+)
 from crl_lightning.workflows.run import Run
 from crl_lightning.workflows.scoring import Assessment, Training
 from crl_lightning.workflows.settings import (
@@ -78,7 +84,7 @@ def diagnose(
         _diagnose_file(chosen, Path(source_name(chosen.embeddings)))
     else:
         with command(chosen.devices, chosen.trainer) as hardware:
-            _diagnose_run(chosen, hardware, datasets.get("data", chosen.data), encoder)
+            _diagnose_run(chosen, hardware, datasets, encoder)
     return Run(chosen.out)
 
 
@@ -111,7 +117,10 @@ def _diagnose_file(config: DiagnoseConfig, path: Path) -> None:
 
 
 def _diagnose_run(
-    config: DiagnoseConfig, hardware: Hardware, data: Source | None, backbone: nn.Module | None
+    config: DiagnoseConfig,
+    hardware: Hardware,
+    datasets: dict[str, Source],
+    backbone: nn.Module | None,
 ) -> None:
     require(
         not config.normalize and config.norm_limit is None,
@@ -120,12 +129,14 @@ def _diagnose_run(
     source = source_run(config)
     encoders = source.encoders(backbone)
     method, earlier = restore_method(source, encoders.trained)
-    if data is None:
-        data, config.encoding = source.labeled_data, config.encoding or source.encoding
-    catalog = open_catalog(data, encoding=config.encoding)
+    if not (given := config.data):
+        take_labeled_data(config, source)
+    data = with_held_out(datasets.get("data", str(config.data)), config, datasets)
+    catalog = open_catalog(data, rules=rules_for(config, source.split))
+    refuse_idle_range(config, catalog)
     corpus = load_corpus(
         catalog,
-        catalog if catalog.classes and config.data else None,
+        catalog if catalog.classes and given else None,
         split_seed=config.split_seed,
         inherited=source.split,
         earlier_data=source.unsearched_data(catalog.name),

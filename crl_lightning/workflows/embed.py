@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from torch import nn
 
 from crl_lightning.data import load_corpus
-from crl_lightning.data.catalog import Catalog, open_catalog
+from crl_lightning.data.catalog import Catalog
 from crl_lightning.data.embeddings import UNUSED
 from crl_lightning.data.record import Role
 from crl_lightning.errors import UserError, needing_room
@@ -31,6 +31,7 @@ from crl_lightning.workflows.inference import (
     skipped_note,
 )
 from crl_lightning.workflows.launch import launch
+from crl_lightning.workflows.reading import read_inputs
 from crl_lightning.workflows.run import Run
 from crl_lightning.workflows.settings import command_settings, detach_datasets, source_run
 
@@ -61,9 +62,7 @@ def embed(
     with in_full_precision(chosen) as hardware:
         out = output_file(chosen.out, ".npz", _is_earlier_output, "the output of crl embed")
         trained = source.encoder(encoder)
-        catalog = open_catalog(
-            datasets.get("data", cast(str, chosen.data)), encoding=chosen.encoding
-        )
+        catalog = read_inputs(chosen, source, datasets)
         writer = partial(_writing, out, catalog, trained.width, _splits(catalog, source))
         launch(Inference(trained, catalog, chosen, hardware, writer), hardware)
     return out

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 import crl_lightning
 from crl_lightning.data.forms import scoring_transform
+from crl_lightning.data.levels import Levels
 from crl_lightning.errors import UserError, brief, needing_room, require
 from crl_lightning.files import atomic_write, write_text
 from crl_lightning.imports import OBJECT
@@ -51,7 +52,7 @@ def load(
         encoder: The module, if the run's cannot be rebuilt from its class path.
     """
     trained = Run(run).encoder(encoder)
-    return trained, scoring_transform(trained.form)
+    return trained, scoring_transform(trained.form, trained.split.levels)
 
 
 @keeping_global_state()
@@ -98,7 +99,7 @@ def export(
     facts = {
         _MAKER: crl_lightning.__version__,
         "format": kind,
-        "preprocessing": trained.preprocessing(),
+        "preprocessing": trained.preprocessing() | _pixel_range(source.split.levels),
         "features": trained.width,
         "classes": classifier and classifier.classes,
         "step": source.stage.step,
@@ -122,6 +123,15 @@ def export(
     if made.facts.get("constructor"):
         terminal.say("\n".join(["The weights load strictly into:\n", *made.facts["constructor"]]))
     return path
+
+
+def _pixel_range(levels: Levels | None) -> dict[str, Any]:
+    """Return the description of the step that comes first for images of more than 8 bits."""
+    if levels is None or not levels.spans:
+        return {}
+    step = "with more than 8 bits, map pixel_range to 0 to 255, then clip and round"
+    floats = {"pixel_range_of_floats": levels.floats} if len(levels.spans) > 1 else {}
+    return {"first_step": step, "pixel_range": levels.spans[0], **floats}
 
 
 @torch.no_grad()

@@ -17,7 +17,7 @@ _MACHINE = ("accelerator", "num_nodes", "workers", "cache", "progress")  # of `t
 _NULL_IS_A_VALUE = ("method", "encoder_args")  # elsewhere it leaves a setting open
 _INCIDENTAL = {"out", "devices", "trainer", "monitor", "certificate", "wandb", "checkpoint"}
 _INCIDENTAL |= {"check_every_n_steps"}
-_PLACES = ("data", "labeled", "unlabeled", "run", "weights")
+_PLACES = ("data", "labeled", "unlabeled", "val", "test", "run", "weights")
 _ENCODER = ("encoder", "stem", "image_size", "freeze_batchnorm")
 _HANDED_DOWN = (
     "data",
@@ -59,6 +59,8 @@ def started_from(stored: Mapping[str, Any], given: Settings) -> list[Settings]:
     own = {name: earlier[name] for name in _HANDED_DOWN}
     if given.get("data") is None:  # other files need not share it
         own["encoding"] = earlier.get("encoding")
+    if given.get("labeled") is None and (given.get("data") is None or earlier["labeled"]):
+        own |= {name: earlier.get(name) for name in ("val", "test")}
     own["seed"] = (earlier["seed"] + 1) % 2**32  # or it would see the same views again
     if given.get("epochs") is None and given.get("max_steps") is None:
         own |= {name: earlier[name] for name in ("epochs", "max_steps")}

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from crl_lightning.augment import ViewsConfig
-from crl_lightning.data.catalog import Catalog, open_catalog
+from crl_lightning.data.catalog import Catalog, open_catalogs, source_name
 from crl_lightning.data.corpus import Corpus, load_corpus
 from crl_lightning.data.positives import Positives, distinct_rows
 from crl_lightning.data.scan import DECODED_BYTES, DECODED_FILES
@@ -52,7 +52,7 @@ def inspect(
     request = Request.read(config, settings)
     path = _choose_file(out, request.sources)
     hardware = Hardware.choose(request.config.devices, request.config.trainer)
-    catalogs = [open_catalog(source, True, request.config.encoding) for source in request.sources]
+    catalogs = open_catalogs(request.sources, request.rules, thorough=True)
     surveys = [Survey.of(catalog) for catalog in catalogs]
     problems = [
         problem for pair in zip(catalogs, surveys, strict=True) for problem in _problems(*pair)
@@ -66,7 +66,9 @@ def inspect(
         corpus = drawn = request.corpus()
     except UserError as error:
         problems.append(f"A run would stop: {error}")
-        drawn = load_corpus(replace(as_run[0], labels=np.full(len(as_run[0]), -1), classes=[]))
+        drawn = load_corpus(
+            replace(as_run[0], labels=np.full(len(as_run[0]), -1), classes=[], doubt="")
+        )
     chosen = request.completed(drawn, hardware)
     size = cast(int, chosen.image_size)
     views = replace(chosen.views, albumentations=request.pipeline)
@@ -94,7 +96,7 @@ def _choose_file(out: str | os.PathLike[str] | None, sources: list[Any]) -> Path
             "Give --out a folder, or a file name that ends in .html or .png.",
         )
         path /= PAGE
-    folders = [Path(source).expanduser().resolve() for source in sources if isinstance(source, str)]
+    folders = [Path(source).resolve() for source in map(source_name, sources)]
     require(
         path.suffix.lower() != ".png" or not any(map(path.resolve().is_relative_to, folders)),
         f"{path} would become one of the images. Choose an --out outside the data.",

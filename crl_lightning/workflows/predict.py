@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import nn
 
-from crl_lightning.data.catalog import Catalog, open_catalog
+from crl_lightning.data.catalog import Catalog
 from crl_lightning.errors import UserError, needing_room
 from crl_lightning.evaluation.features import Features
 from crl_lightning.files import atomic_write
@@ -27,6 +27,7 @@ from crl_lightning.workflows.inference import (
     skipped_note,
 )
 from crl_lightning.workflows.launch import launch
+from crl_lightning.workflows.reading import read_inputs
 from crl_lightning.workflows.run import Classifier
 from crl_lightning.workflows.settings import command_settings, detach_datasets, source_run
 
@@ -59,9 +60,7 @@ def predict(
                 f"{source.path} has no classifier. Fit one with crl probe or crl finetune, and "
                 "give its --out."
             )
-        catalog = open_catalog(
-            datasets.get("data", cast(str, chosen.data)), encoding=chosen.encoding
-        )
+        catalog = read_inputs(chosen, source, datasets)
         if out.exists() and os.path.exists(catalog.name) and out.samefile(catalog.name):
             raise UserError(f"{out} is the data itself. Choose another --out.")
         writer = partial(_writing, out, catalog, classifier, chosen.top)

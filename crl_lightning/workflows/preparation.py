@@ -10,7 +10,7 @@ from torch import nn
 
 from crl_lightning.augment.pipeline import UserPipeline
 from crl_lightning.data import Corpus, load_corpus
-from crl_lightning.data.catalog import Catalog, open_catalog, source_name
+from crl_lightning.data.catalog import Catalog, Rules, open_catalogs, source_name
 from crl_lightning.data.corpus import is_same_source
 from crl_lightning.data.record import SplitRecord
 from crl_lightning.data.sources import Source, is_path
@@ -26,6 +26,7 @@ from crl_lightning.workflows.defaults import complete, default_recipe
 from crl_lightning.workflows.folder import settings_of_a_false_start
 from crl_lightning.workflows.formats import is_pretraining
 from crl_lightning.workflows.hardware import Hardware
+from crl_lightning.workflows.reading import refuse_idle_range, rules_for, with_held_out
 from crl_lightning.workflows.recovery import is_finished, newest_whole
 from crl_lightning.workflows.run import OBJECT_CURE, Run, describe_encoder
 from crl_lightning.workflows.settings import detach_datasets, merge, parse_settings, read_settings
@@ -94,6 +95,14 @@ class Request:
         pipeline = views.pop("albumentations", None) if isinstance(views, dict) else None
         chosen = parse_settings(PretrainConfig, settings)
         data, labeled = sources.get("data", chosen.data), sources.get("labeled", chosen.labeled)
+        if labeled is None:
+            data = with_held_out(cast(Source, data), chosen, sources)
+        else:
+            same, labeled = (
+                is_same_source(cast(Source, data), labeled),
+                with_held_out(labeled, chosen, sources),
+            )
+            data = labeled if same else data
         request = cls(chosen, cast(Source, data), labeled, backbone, pipeline, earlier, parent)
         request.default_optimizer = unnamed_optimizer
         request.stated = settings if earlier is None and parent is None else None
@@ -143,23 +152,38 @@ class Request:
         gone = [name for name in names if not os.path.exists(name)]
         return bool(gone) and set(names) <= {stored["data"], stored["labeled"]}
 
+    @property
+    def inherited(self) -> SplitRecord | None:
+        """The split of the run that it started from."""
+        return (
+            SplitRecord.from_state_dict(ancestry["split"]) if (ancestry := self.ancestry) else None
+        )
+
+    @property
+    def rules(self) -> Rules:
+        """How its sources are read."""
+        return rules_for(self.config, self.inherited, self.earlier)
+
     def corpus(self) -> Corpus:
         """Read and split the data."""
-        ancestry = self.ancestry
-        if earlier := self.earlier:
-            encoding, literal = self.config.encoding, earlier.reads_literally
-            catalogs = [open_catalog(each, False, encoding, literal) for each in self.sources]
-            self.use([c.by_bytes() for c in catalogs] if earlier.knew_copies_by_bytes else catalogs)
-        return load_corpus(
+        if self.earlier and self.earlier.knew_copies_by_bytes:
+            self.use([each.by_bytes() for each in open_catalogs(self.sources, self.rules)])
+        corpus = load_corpus(
             self.data,
             self.labeled,
             use_groups=self.method_class.datamodule_class.uses_groups,
             split_seed=self.config.split_seed,
-            inherited=SplitRecord.from_state_dict(ancestry["split"]) if ancestry else None,
-            encoding=self.config.encoding,
+            inherited=self.inherited,
             resumed=self.earlier.split if self.earlier else None,
             earlier_data=self.parent.unsearched_data() if self.parent else (),
+            rules=self.rules,
         )
+        refuse_idle_range(self.config, corpus.data, corpus.labeled)
+        require(
+            corpus.has_labels or not (self.config.val or self.config.test),
+            "--val and --test need labelled training data too. Give --labeled.",
+        )
+        return corpus
 
     def completed(self, corpus: Corpus, hardware: Hardware) -> PretrainConfig:
         """The config with the defaults for this data and this machine."""

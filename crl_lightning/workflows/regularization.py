@@ -35,10 +35,10 @@ class Regularizer(NamedTuple):
         new_head = start.earlier is None and not (same and take_head(method, start.base))
         views = start.views("unlabeled_views", encoder.image_size, {}, method.default_views)
 
-        source = cast(str, config.unlabeled) if start.unlabeled is None else start.unlabeled
+        source = start.objects.get("unlabeled", cast(str, config.unlabeled))
         catalog = labeled.labeled
         if not is_same_source(source, catalog):
-            catalog = start.catalog_of(source)
+            catalog = start.catalog_of(source, labeled.split)
         config.unlabeled = catalog.name
         corpus = load_corpus(
             catalog,

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from crl_lightning.callbacks.history import History
-from crl_lightning.data.catalog import Catalog, open_catalog
+from crl_lightning.data.catalog import Catalog, Rules, open_catalog
 from crl_lightning.data.record import SplitRecord
 from crl_lightning.errors import UserError, require
 from crl_lightning.files import plain
@@ -190,7 +190,7 @@ class Run:
         catalogs = []
         for name in sorted(filter(os.path.exists, names - {None, besides})):
             with suppress(UserError, OSError):
-                catalogs.append(open_catalog(name, encoding=self.encoding, literal=True))
+                catalogs.append(open_catalog(name, rules=Rules(self.encoding, True, None)))
         return catalogs
 
     @property

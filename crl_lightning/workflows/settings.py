@@ -143,7 +143,7 @@ def parse_settings[C](schema: type[C], settings: Settings) -> C:
 
 def detach_datasets(overrides: Settings) -> dict[str, Source]:
     """Take out the data that was given as Python objects, and leave its names in its place."""
-    names = "data", "labeled", "unlabeled"
+    names = "data", "labeled", "unlabeled", "val", "test"
     given = {key: overrides[key] for key in names if overrides.get(key) is not None}
     datasets = {key: source for key, source in given.items() if not is_path(source)}
     overrides |= {key: source_name(source) for key, source in datasets.items()}

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, cast
 
 import numpy as np
@@ -28,6 +28,12 @@ from crl_lightning.workflows.defaults import affordable_epochs
 from crl_lightning.workflows.folder import settings_of_a_false_start
 from crl_lightning.workflows.foreign import reinitialized, run_of_encoder
 from crl_lightning.workflows.hardware import Hardware
+from crl_lightning.workflows.reading import (
+    refuse_idle_range,
+    rules_for,
+    take_labeled_data,
+    with_held_out,
+)
 from crl_lightning.workflows.recovery import newest_whole
 from crl_lightning.workflows.run import OBJECT_CURE, Run
 from crl_lightning.workflows.settings import (
@@ -58,7 +64,7 @@ class Start[C: SupervisedConfig]:
     backbone: nn.Module | None
     earlier: Run | None
     source: Run | None = None
-    unlabeled: Source | None = None
+    objects: dict[str, Source] = field(default_factory=dict)  # the data that has no path
 
     @classmethod
     def read(
@@ -89,19 +95,19 @@ class Start[C: SupervisedConfig]:
             given = settings = merge(*inheritance.resumed(begun, given)) if begun else given
         if backbone is not None and not settings.get("run"):
             settings = settings | {"encoder": OBJECT + class_path(type(backbone))}
-        data, unlabeled = datasets.get("data"), datasets.get("unlabeled")
         chosen = _parse(schema, settings)
-        return cls(chosen, given, overrides, data, backbone, earlier, None, unlabeled)
+        return cls(
+            chosen, given, overrides, datasets.get("data"), backbone, earlier, None, datasets
+        )
 
     @property
     def base(self) -> Run:
         """The run that has the encoder."""
         return cast(Run, self.source or self.earlier)
 
-    def catalog_of(self, source: Source | Catalog) -> Catalog:
-        """Read a source, by the rules that this run began with."""
-        literal = self.earlier is not None and self.earlier.reads_literally
-        return open_catalog(source, encoding=self.config.encoding, literal=literal)
+    def catalog_of(self, source: Source | Catalog, inherited: SplitRecord | None) -> Catalog:
+        """Read a source, by the rules that this run began with, or by `inherited` ones."""
+        return open_catalog(source, rules=rules_for(self.config, inherited, self.earlier))
 
     def open(self, hardware: Hardware, reinitialize: bool = False) -> Corpus:
         """Find the encoder, and read and split the data."""
@@ -120,17 +126,20 @@ class Start[C: SupervisedConfig]:
         if config.run and wanted:
             self.source = source_run(config)
             if not config.data:
-                config.data = self.source.labeled_data
-                config.encoding = config.encoding or self.source.encoding
+                take_labeled_data(config, self.source)
             self.source.encoders(self.backbone)  # its mistakes should not wait for a long scan
         elif wanted:
             library_model(str(config.encoder))
         require(config.data is not None, "There are no labelled images. Give --data.")
-        self.data = catalog = self.catalog_of(
-            cast(str, config.data) if self.data is None else self.data
-        )
-        config.data, foreign = catalog.name, config.encoder and wanted
+        foreign = config.encoder and wanted
         inherited = None if foreign else SplitRecord.from_state_dict(self.ancestry["split"])
+        source = cast(str, config.data) if self.data is None else self.data
+        self.data = catalog = self.catalog_of(
+            with_held_out(source, config, self.objects), inherited
+        )
+        config.data = catalog.name
+        if not getattr(config, "unlabeled", None):
+            refuse_idle_range(config, catalog)
         corpus = load_corpus(
             catalog,
             catalog,

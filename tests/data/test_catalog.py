@@ -154,11 +154,11 @@ def test_a_damaged_or_unusable_cache_changes_nothing(
 
 
 def test_links_to_one_file_are_read_once_and_are_copies(tmp_path, reads):
-    original = write_image(tmp_path / "a.png", 0, size=(80, 80))
-    (tmp_path / "b.png").symlink_to(original)
-    (tmp_path / "c.png").hardlink_to(original)
+    original = write_image(tmp_path / "a.bmp", 0, size=(80, 80))
+    (tmp_path / "b.bmp").symlink_to(original)
+    (tmp_path / "c.bmp").hardlink_to(original)
     catalog = open_catalog(tmp_path)
-    assert (len(catalog), len(set(catalog.hashes)), reads) == (3, 1, ["a.png"])
+    assert (len(catalog), len(set(catalog.hashes)), reads) == (3, 1, ["a.bmp"])
 
 
 def test_a_scan_of_headers_finds_the_same_sizes_and_hashes(real_data, monkeypatch):

@@ -18,7 +18,7 @@ from crl_lightning.data import (
     UnlabeledDataModule,
     load_corpus,
 )
-from crl_lightning.data.catalog import open_catalog
+from crl_lightning.data.catalog import Rules, open_catalog
 from crl_lightning.data.labeled import scoring_loader
 from crl_lightning.data.record import Role
 from crl_lightning.data.text import tokens as token_cache
@@ -61,7 +61,9 @@ def test_every_kind_of_source_gives_the_same_documents(tmp_path, stored, told, n
     (tmp_path / "a.jsonl").write_bytes((newline * 2).join(lines).encode(stored))
     expected = sorted(zip(map(str.strip, TEXTS), LABELS, strict=True))
     for name in ("folder", "a.csv", "a.jsonl"):
-        catalog = pickle.loads(pickle.dumps(open_catalog(tmp_path / name, encoding=told)))
+        catalog = pickle.loads(
+            pickle.dumps(open_catalog(tmp_path / name, rules=Rules(encoding=told)))
+        )
         assert sorted(zip(texts_of(catalog), label_names(catalog), strict=True)) == expected
 
 

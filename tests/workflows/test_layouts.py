@@ -11,8 +11,9 @@ import crl_lightning as crl
 from crl_lightning.data import catalog, load_corpus
 from crl_lightning.data.near import pictures
 from crl_lightning.data.record import Role
+from crl_lightning.errors import UserError
 from tests.data.test_near_copies import write_scenes
-from tests.support import QUICK, label_names, write_classes
+from tests.support import QUICK, label_names, write_classes, write_topics
 
 pytestmark = pytest.mark.usefixtures("brisk")
 JOB = QUICK | {"encoder": "tests.support.TinyNet", "max_steps": 1}
@@ -37,7 +38,7 @@ def as_format_5(monkeypatch, *folders):
     for folder in folders:
         saved = torch.load(folder / "last.ckpt", weights_only=True)
         del saved["literal_layouts"]
-        for name in ("signatures", "near", "joined"):
+        for name in ("signatures", "near", "joined", "levels"):
             del saved["split"][name]
         torch.save(saved | {"format_version": 5}, folder / "last.ckpt")
         (folder / "summary.json").unlink()
@@ -110,3 +111,35 @@ def test_a_stored_runs_near_copies_cost_it_its_certificate_but_not_its_split(
         assert "near copies" in each.summary["certificate/withheld"]
         assert each.summary["knn/top1"] == before["knn/top1"]
     np.testing.assert_array_equal(crl.Run(out).split.roles, roles)
+
+
+def test_a_folder_that_may_be_the_test_set_is_refused_until_it_is_named(tmp_path):
+    data = tmp_path / "set"
+    write_classes(data / "train", {"a": 10, "b": 10})
+    write_classes(data / "holdout", {"a": 3, "b": 4}, seed=1)
+    write_classes(tmp_path / "tuning", {"a": 2, "b": 3}, seed=2)
+    with pytest.raises(UserError, match=r"same folders in train/ and holdout/.*--test or --val"):
+        crl.pretrain(data=data, out=tmp_path / "a", **JOB)
+    named = {"val": tmp_path / "tuning", "test": data / "holdout"}
+    run = crl.pretrain(data=data, out=tmp_path / "a", **named, **JOB)
+    counts = np.bincount(run.split.roles[run.split.settled], minlength=4).tolist()
+    assert (counts, run.split.encoded.sum()) == ([20, 0, 5, 7], 20)
+    (run.path / "summary.json").unlink()
+    later = [
+        crl.pretrain(out=run.path, **QUICK),
+        crl.probe(run, out=tmp_path / "b", **QUICK),
+        crl.diagnose(run, out=tmp_path / "c"),
+        crl.pretrain(init_from=run, out=tmp_path / "d", **QUICK),
+        crl.finetune(
+            encoder="small_cnn", data=data, max_steps=1, **named, **QUICK, out=tmp_path / "e"
+        ),
+    ]
+    assert [each.summary["data/reported"] for each in later] == [7] * 5
+
+
+def test_text_takes_a_test_set_too_and_one_without_labels_is_refused(articles, tmp_path):
+    test = write_topics(tmp_path / "more", {"ant": 2, "bee": 3, "cow": 4}, seed=5)
+    job = QUICK | {"data": articles, "method": "quick_thoughts", "max_steps": 1}
+    assert crl.pretrain(test=test, out=tmp_path / "a", **job).summary["data/reported"] == 9
+    with pytest.raises(UserError, match="--test has no labels"):
+        crl.pretrain(test=test / "ant", out=tmp_path / "b", **job)

@@ -159,7 +159,9 @@ def test_a_pretrained_vit_keeps_its_normalisation_and_opens_without_its_source(
         model, tmp_path / "model", model_args={"depth": 1}, safe_serialization=True
     )
     name = f"timm:local-dir:{tmp_path}/model"
-    run = crl.pretrain(data=photos, out=tmp_path / "run", encoder=name, max_steps=2, **QUICK)
+    run = crl.pretrain(
+        data=photos, out=tmp_path / "run", encoder=name, max_steps=2, image_size=160, **QUICK
+    )
     shutil.rmtree(tmp_path / "model")
 
     config, images = run.checkpoint["config"], torch.rand(2, 3, 160, 160)

@@ -124,9 +124,10 @@ def _signatures(catalog: Catalog, rows: np.ndarray) -> np.ndarray:
     keys, firsts, places = np.unique(catalog.contents[rows], True, True)
     # The last column tells a flat image from one that has not been read.
     table = np.zeros((len(keys), SIGNATURE_BYTES // 8 + 1), np.int64)
+    version = _VERSION + repr(catalog.levels).encode()
     large = len(rows) >= REMEMBERED_FILES or _volumes(catalog, rows).sum() >= _REMEMBERED_VOLUME
     with (
-        cache.optional_entry(catalog.name, "signatures", _VERSION)
+        cache.optional_entry(catalog.name, "signatures", version)
         if large
         else nullcontext() as path
     ):

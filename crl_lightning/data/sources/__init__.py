@@ -2,7 +2,7 @@
 
 import glob
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,10 @@ from torch.utils.data import Dataset
 from crl_lightning.data.sources import named
 from crl_lightning.data.sources.arrays import ARRAY_SUFFIXES, list_arrays
 from crl_lightning.data.sources.datasets import list_dataset
-from crl_lightning.data.sources.folder import count_suffixes, is_image, list_folder, walk
+from crl_lightning.data.sources.folder import count_suffixes, files_in, is_image, list_folder
 from crl_lightning.data.sources.listing import Listing
 from crl_lightning.data.sources.manifest import read_manifest
+from crl_lightning.data.sources.parts import Parts
 from crl_lightning.data.sources.shards import is_shard, list_shards
 from crl_lightning.data.sources.tables import TABLE_SUFFIXES, key_column
 from crl_lightning.data.sources.texts import (
@@ -26,18 +27,20 @@ from crl_lightning.data.sources.texts import (
 from crl_lightning.errors import UserError, require
 from crl_lightning.imports import OBJECT, class_path
 
-Source = str | os.PathLike[str] | Dataset[Any] | Mapping[str, Dataset[Any]]
+Source = Parts | str | os.PathLike[str] | Dataset[Any] | Mapping[str, Dataset[Any]]
 _TEXTS_AN_IMAGE = 10
 _KINDS = "a folder of images or texts, or a .csv, .tsv, .jsonl, .npz, .npy or .tar file"
 
 
 def is_path(source: object) -> bool:
     """Whether a source is given by name, and not as a Python object."""
-    return isinstance(source, str | os.PathLike)
+    return isinstance(source.base if isinstance(source, Parts) else source, str | os.PathLike)
 
 
 def name_of(source: Source) -> str:
     """A name for the source that holds from any working directory."""
+    if isinstance(source, Parts):
+        return name_of(source.base)
     if not isinstance(source, str | os.PathLike):
         return OBJECT + class_path(type(source))
     name = os.fspath(source)
@@ -59,6 +62,21 @@ def list_source(source: Source, encoding: str | None = None, literal: bool = Fal
         "a".encode(encoding or "utf-8")
     except LookupError as error:
         raise UserError(f"Unknown encoding {encoding}. Use one such as utf-8 or cp1252.") from error
+    if not isinstance(source, Parts):
+        return _list(source, encoding, literal)
+    apart = [name_of(part) for part in source.held_out.values()]
+    require(
+        name_of(source) not in apart or not is_path(source),
+        "--val and --test must not be the labelled data itself.",
+    )
+    base = _list(source.base, encoding, literal, apart)
+    return source.listing(base, lambda part: _list(part, encoding, literal))
+
+
+def _list(
+    source: Source, encoding: str | None, literal: bool, apart: Sequence[str] = ()
+) -> Listing:
+    """A folder's listing leaves out the folders that are read `apart`."""
     name = name_of(source)
     if not is_path(source):
         return list_dataset(name, source)
@@ -73,7 +91,7 @@ def list_source(source: Source, encoding: str | None = None, literal: bool = Fal
         return named.list_torchvision(name)
     path = Path(name)
     if path.is_dir():
-        files = list(walk(path))
+        path, files = files_in(path, apart)
         documents, images = (sum(map(kind, files)) for kind in (is_document, is_image))
         shards = [] if images else list(filter(is_shard, files))
         rivals = max(count_suffixes(f for f in files if not is_document(f)).values(), default=0)

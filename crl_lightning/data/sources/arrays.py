@@ -10,7 +10,7 @@ import numpy as np
 
 from crl_lightning.data.cache import Mapped
 from crl_lightning.data.decode import MAX_PIXELS
-from crl_lightning.data.levels import EIGHT_BITS, Span, extremes, to_rgb, value_span
+from crl_lightning.data.levels import EIGHT_BITS, Levels, Span, extremes, to_rgb, value_span
 from crl_lightning.data.sources import npz
 from crl_lightning.data.sources.columns import Columns
 from crl_lightning.data.sources.joined import join
@@ -38,18 +38,26 @@ _PAIRS_BY_SPLIT = {
     for images, labels in (("{}_images", "{}_labels"), ("x_{}", "y_{}"))
 }
 _SPELLINGS = {"label": "labels", "group": "groups", "splits": "split"}
-_MAX_CHANNELS = 4
+_MAX_CHANNELS, _MAX_BANDS = 4, 16
+_CHANNELS = f"1 to {_MAX_BANDS} channels"
 
 
 class Scaled(Items):
-    """Items that may be arrays of any type, whose `extremes` decide the `span` of their source."""
+    """Items that may be arrays of any type, with these `extremes`.
+
+    Where the levels give no range, they take the `span` of their own source.
+    """
 
     extremes: np.ndarray | None = None
     span: Span = EIGHT_BITS
 
     def scaled(self, values: np.ndarray) -> np.ndarray:
         """uint8 [H, W, 3]."""
-        return to_rgb(values, EIGHT_BITS if values.dtype == np.uint8 else self.span)
+        span = (self.levels or Levels()).span_of(values) or self.span
+        return to_rgb(values, span, alpha=self.levels is None)
+
+    def value_extremes(self) -> np.ndarray | None:
+        return self.extremes
 
     def reading(self, values: np.ndarray) -> Reading:
         """Equal values are copies, even in a source that scales them otherwise."""
@@ -70,10 +78,13 @@ class Arrays(Scaled):
         return self._stored.shape[0]
 
     def read(self, index: int) -> np.ndarray:
-        return self.scaled(channels_last(_array(self._stored)[index]))
+        return self.scaled(self.stored(index))
+
+    def stored(self, index: int) -> np.ndarray:
+        return channels_last(_array(self._stored)[index])
 
     def examine(self, index: int) -> Reading:
-        return self.reading(channels_last(_array(self._stored)[index]))
+        return self.reading(self.stored(index))
 
     def stamp(self, index: int) -> Stamp | None:
         return self._stamp and self._stamp.part(index, self._stamp.size // len(self))
@@ -81,14 +92,22 @@ class Arrays(Scaled):
 
 def channels_last(image: np.ndarray) -> np.ndarray:
     """[H, W] or [H, W, C], from those or from [C, H, W]."""
-    if image.ndim == 3 and image.shape[0] <= _MAX_CHANNELS < image.shape[2]:
-        image = image.transpose(1, 2, 0)
-    if image.ndim not in (2, 3) or not image.size or np.atleast_3d(image).shape[2] > _MAX_CHANNELS:
-        raise ValueError(f"shape {list(image.shape)} is not an image with 1 to 4 channels")
-    return image
+    axis = _channel_axis(image.shape) if image.ndim == 3 else 2 if image.ndim == 2 else None
+    if axis is None or not image.size:
+        raise ValueError(f"shape {list(image.shape)} is not an image with {_CHANNELS}")
+    return image if axis else image.transpose(1, 2, 0)
 
 
-def share_span(name: object, parts: Sequence[Items]) -> None:
+def _channel_axis(shape: tuple[int, ...]) -> int | None:
+    """Return the first axis or the last. With many bands, it must be shorter than both others."""
+    if min(shape[0], shape[2]) <= _MAX_CHANNELS:
+        return 2 if shape[2] <= _MAX_CHANNELS else 0
+    axis = int(np.argmin(shape))
+    clear = axis != 1 and shape[axis] <= _MAX_BANDS and shape.count(shape[axis]) == 1
+    return axis if clear else None
+
+
+def share_span(parts: Sequence[Items]) -> None:
     """Give all the parts of a source one range, so that its splits look alike."""
     scaled = [part for part in parts if isinstance(part, Scaled) and part.extremes is not None]
     if not scaled:
@@ -96,17 +115,13 @@ def share_span(name: object, parts: Sequence[Items]) -> None:
     span = value_span(np.concatenate([cast(np.ndarray, part.extremes) for part in scaled]))
     for part in scaled:
         part.span = span
-    if span[0] or span[1] not in (1, 255, 4095, 65535):
-        log.warning(
-            "%s has values in no usual range; taking %g as black and %g as white.", name, *span
-        )
 
 
 def list_arrays(path: Path) -> Listing:
     """An `.npz` file, or an `.npy` file with any labels beside it."""
     stamp = Stamp.of(path, path.stat())
     parts = _npy(path, stamp) if path.suffix.lower() == ".npy" else _npz(path, stamp)
-    share_span(path, [part.items for part in parts.values()])
+    share_span([part.items for part in parts.values()])
     return join(parts)
 
 
@@ -162,10 +177,10 @@ def list_array(
         and images.size
         and (
             (len(shape) == 2 and min(shape) > _MAX_CHANNELS)  # [H, W, 3] is one image, not many
-            or (len(shape) == 3 and min(shape[0], shape[2]) <= _MAX_CHANNELS)
+            or (len(shape) == 3 and _channel_axis(shape) is not None)
         ),
         f"{name}: the images are {images.dtype.name} of shape {list(images.shape)}. "
-        "Give numbers of shape [N, H, W] or [N, H, W, C], with 1 to 4 channels.",
+        f"Give numbers of shape [N, H, W] or [N, H, W, C], with {_CHANNELS}.",
     )
     require(
         np.prod(channels_last(images[0]).shape[:2]) <= MAX_PIXELS,

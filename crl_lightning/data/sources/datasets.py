@@ -74,17 +74,22 @@ class _Dataset(Scaled):
         return len(self._dataset)
 
     def read(self, index: int) -> bytes | np.ndarray:
-        content = Record.of(self._dataset[index]).content()
+        content = Record.of(self._dataset[index]).content(levels=self.levels)
         return content if isinstance(content, bytes) else self.scaled(content)
+
+    def stored(self, index: int) -> bytes | np.ndarray:
+        record = Record.of(self._dataset[index])
+        deep = isinstance(record.image, Image.Image) and record.image.mode.startswith(("I", "F"))
+        return np.asarray(record.image) if deep else record.content()
 
     def examine(self, index: int) -> Reading:
         record = Record.of(self._dataset[index])
-        content = record.content()
+        content = record.content(levels=self.levels)
         reading = Reading.of(content) if isinstance(content, bytes) else self.reading(content)
         if self._files is not None and self._files.name(index):
             stored = self._files.read(index)
         elif isinstance(record.image, Image.Image) and "icc_profile" in record.image.info:
-            stored = record.content(profile=False)  # type: ignore[assignment]
+            stored = record.content(False, self.levels)  # type: ignore[assignment]
         else:
             return reading
         return Reading(reading.content, stored, stored)
@@ -108,7 +113,7 @@ def list_dataset(name: str, source: Any) -> Listing:
         listing.splits = np.maximum(listing.splits, _SPLITS[split.lower()])
         if split.lower() == "unlabeled":
             listing.labels = Names.none(len(listing.items))
-    share_span(name, [listing.items for listing in listings.values()])
+    share_span([listing.items for listing in listings.values()])
     return join(listings)
 
 

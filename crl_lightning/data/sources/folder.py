@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from crl_lightning.data.sources.files import Files
@@ -25,14 +25,22 @@ def list_folder(root: Path, files: Iterable[str], encoding: str | None, literal:
     ignored = count_suffixes(others)
     if not literal and (masks := masks_among(paths)):
         paths, ignored["mask"] = [path for path in paths if path not in masks], len(masks)
-    labels, splits, groups = interpret(paths, literal)
+    labels, splits, groups, doubt = interpret(paths, literal)
     listed = table_labels(root, tables, paths, encoding)
     if listed:
         labels = [listed.get(path, label) for path, label in zip(paths, labels, strict=True)]
     else:
         ignored += count_suffixes(tables)
     grouped = Groups.of(Names.of(groups))
-    return Listing(Files(root, paths), Names.of(labels), splits, grouped, ignored, True)
+    return Listing(
+        Files(root, paths),
+        Names.of(labels),
+        splits,
+        grouped,
+        ignored,
+        True,
+        "" if listed else doubt,
+    )
 
 
 def is_image(name: str) -> bool:
@@ -48,6 +56,18 @@ def is_hidden(name: str) -> bool:
 def count_suffixes(names: Iterable[str]) -> Counter[str]:
     """How many of the files have each suffix."""
     return Counter(os.path.splitext(name)[1].lower() for name in names)
+
+
+def files_in(root: Path, apart: Sequence[str]) -> tuple[Path, list[str]]:
+    """Return `root` and its files, without those in the folders that are read `apart`.
+
+    If that leaves one folder of class folders, it is the training set, and takes the root's place.
+    """
+    inside = (Path(place) for place in apart if Path(place).is_relative_to(root))
+    prefixes = tuple(f"{place.relative_to(root).as_posix()}/" for place in inside)
+    files = [file for file in walk(root) if not file.startswith(prefixes)]
+    tops = {file.partition("/")[0] for file in files if "/" in file} if prefixes else set()
+    return files_in(root / tops.pop(), apart) if len(tops) == 1 else (root, files)
 
 
 def walk(root: Path) -> Iterator[str]:

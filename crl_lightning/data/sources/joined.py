@@ -1,9 +1,12 @@
 """Several sources as one, such as a data set's splits."""
 
+from collections import Counter
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 
+from crl_lightning.data.levels import Levels, extremes
 from crl_lightning.data.sources.listing import (
     UNLABELED,
     Groups,
@@ -13,13 +16,17 @@ from crl_lightning.data.sources.listing import (
     Reading,
     Stamp,
 )
+from crl_lightning.data.sources.texts import TextItems
 
 
-class _Joined(Items):
+class _Joined(TextItems):
+    """It holds text if its parts do."""
+
     def __init__(self, parts: dict[str, Items]) -> None:
         self._parts = list(parts.items())
         self.starts = np.cumsum([0, *map(len, parts.values())])
         self.slow = any(part.slow for part in parts.values())
+        self.holds_text = all(part.holds_text for part in parts.values())
         self.shareable = all(part.shareable for part in parts.values())
 
     def __len__(self) -> int:
@@ -36,6 +43,24 @@ class _Joined(Items):
     def examine(self, index: int) -> Reading:
         _, items, place = self._find(index)
         return items.examine(place)
+
+    def stored(self, index: int) -> bytes | np.ndarray:
+        _, items, place = self._find(index)
+        return items.stored(place)
+
+    def value_extremes(self) -> np.ndarray | None:
+        ends = [items.value_extremes() for _, items in self._parts]
+        known = [each for each in ends if each is not None]
+        return extremes(np.concatenate(known)) if known and len(known) == len(ends) else None
+
+    def use(self, levels: Levels | None) -> None:
+        super().use(levels)
+        for _, items in self._parts:
+            items.use(levels)
+
+    def text(self, index: int) -> str:
+        _, items, place = self._find(index)
+        return cast(TextItems, items).text(place)
 
     def name(self, index: int) -> str:
         title, items, place = self._find(index)
@@ -63,6 +88,8 @@ def join(parts: dict[str, Listing]) -> Listing:
         _merge([listing.labels for listing in listings]),
         np.concatenate([listing.splits for listing in listings]),
         Groups(np.concatenate(rows), *groups),
+        sum((listing.ignored for listing in listings), Counter[str]()),
+        all(listing.groups_are_folders or not listing.groups.names for listing in listings),
     )
 
 

@@ -12,6 +12,7 @@ from crl_lightning.data.sources.splitnames import (
     IMAGE_WORDS,
     UNLABELED_NAMES,
     matching_splits,
+    split_in,
     subject_of,
 )
 
@@ -27,11 +28,15 @@ Folder = tuple[str, ...]
 
 
 class Meanings(NamedTuple):
-    """Each path's label, split and group. "" is no label, or no group."""
+    """Each path's label, split and group. "" is no label, or no group.
+
+    `doubt` explains any other reading that is as plausible.
+    """
 
     labels: list[str]
     splits: np.ndarray
     groups: list[str]
+    doubt: str
 
 
 class _Meaning(NamedTuple):
@@ -117,6 +122,24 @@ class _Tree:
             return _Meaning("", declared, "")
         return _Meaning(canonical(others[0]), declared, canonical("".join(others[1:2])))
 
+    def doubt(self) -> str:
+        """Return a message if a folder may be a held-out set that has no usual name."""
+        if any(split != Declared.TRAIN for split in self.splits.values()):
+            return ""
+        names = sorted(
+            n for n in self.children.get(self.top, ()) if n.lower() not in self.unlabeled
+        )
+        inside = {name: self.children.get((*self.top, name), set()) for name in names}
+        for named in (name for name in names if split_in(name) is not None):
+            for other in (name for name in names if name != named):
+                if len(inside[named] & inside[other]) > 1:
+                    return (
+                        f"has the same folders in {named}/ and {other}/, so those may be splits. "
+                        "Name the held-out one with --test or --val. If both are classes, or for "
+                        "training, list the files in a manifest."
+                    )
+        return ""
+
     def masks_in(self, parent: Folder) -> set[str]:
         """Return the folders that are named for masks, if they stand beside images or splits."""
         named = {name for name in self.children[parent] if _is_about(name, _MASK_WORDS)}
@@ -152,6 +175,7 @@ def interpret(paths: Sequence[str], literal: bool = False) -> Meanings:
         [meanings[name].label for name in tree.parents],
         np.array([meanings[name].split for name in tree.parents], np.int64),
         [groups[name] for name in tree.parents],
+        "" if literal else tree.doubt(),
     )
 
 

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from crl_lightning.data.levels import UNDECIDED, Levels
+
 UNLABELED = -1
 # What programs and spreadsheets write for no label. NA is North America too often to be one.
 MISSING_LABELS = {"-1", "-1.0", "NaN", "nan", "n/a", "N/A", "#N/A", "<NA>"}
@@ -56,6 +58,8 @@ class Items:
 
     slow = True  # whether reading costs more than a copy, so that a cache can repay
     shareable = True  # whether several processes may read at once
+    holds_text = False
+    levels: Levels | None = UNDECIDED
 
     def __len__(self) -> int:
         raise NotImplementedError
@@ -63,6 +67,18 @@ class Items:
     def read(self, index: int) -> bytes | np.ndarray:
         """An image file's content, or uint8 [H, W, 3]. It may raise anything."""
         raise NotImplementedError
+
+    def stored(self, index: int) -> bytes | np.ndarray:
+        """`read`, but an array keeps its own values and bands."""
+        return self.read(index)
+
+    def value_extremes(self) -> np.ndarray | None:
+        """The least and the greatest value of all, if that is known of arrays that need a range."""
+        return None
+
+    def use(self, levels: Levels | None) -> None:
+        """Make pixels by these rules from now on."""
+        self.levels = levels
 
     def examine(self, index: int) -> Reading:
         """`read`, for the scan."""
@@ -159,6 +175,7 @@ class Listing:
     groups: Groups = field(default_factory=lambda: Groups.of(Names.none(0)))
     ignored: Counter[str] = field(default_factory=Counter)
     groups_are_folders: bool = False
+    doubt: str = ""  # why its labels cannot be trusted, and how to say what was meant
 
 
 class Texts:

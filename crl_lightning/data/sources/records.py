@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 
 from crl_lightning.data.decode import as_shown
+from crl_lightning.data.levels import UNDECIDED, Levels
 from crl_lightning.data.sources.arrays import channels_last
 from crl_lightning.data.sources.files import read_file
 
@@ -46,7 +47,9 @@ class Record(NamedTuple):
                 raise ValueError(f"an item has no `image`, only {list(fields)[:6]}")
         return cls(*item[:2]) if isinstance(item, tuple | list) else cls(item)
 
-    def content(self, profile: bool = True) -> bytes | np.ndarray:
+    def content(
+        self, profile: bool = True, levels: Levels | None = UNDECIDED
+    ) -> bytes | np.ndarray:
         """The image as a file's bytes, or as an array [H, W] or [H, W, C] of any type."""
         image = self.image
         if isinstance(image, bytes):
@@ -54,7 +57,7 @@ class Record(NamedTuple):
         if isinstance(image, str | os.PathLike):
             return read_file(image)
         if isinstance(image, Image.Image):
-            return as_shown(image, profile)
+            return as_shown(image, profile, levels)
         if isinstance(image, np.ndarray | torch.Tensor):
             return channels_last(as_numpy(image))
         raise ValueError(f"a {type(image).__name__} is not an image")

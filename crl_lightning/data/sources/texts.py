@@ -43,6 +43,8 @@ Records = Iterator[tuple[int, Iterable[str]]]
 class TextItems(Items):
     """Random access to a source's documents."""
 
+    holds_text = True
+
     def text(self, index: int) -> str:
         """A document. It may raise anything."""
         raise NotImplementedError
@@ -94,10 +96,10 @@ def list_text_folder(
 ) -> Listing:
     """The documents among `files`, with folders as labels and splits."""
     paths = list(filter(is_document, files))
-    labels, splits, groups = interpret(paths, literal)
+    labels, splits, groups, doubt = interpret(paths, literal)
     others = count_suffixes(file for file in files if not is_document(file))
     items, grouped = _TextFiles(root, paths, encoding), Groups.of(Names.of(groups))
-    return Listing(items, Names.of(labels), splits, grouped, others, True)
+    return Listing(items, Names.of(labels), splits, grouped, others, True, doubt)
 
 
 def list_text_rows(file: Path, encoding: str | None, literal: bool) -> Listing:

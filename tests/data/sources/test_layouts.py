@@ -54,16 +54,16 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_folders_mean_what_their_makers_meant(name):
-    labels, splits, groups = interpret([f"{folder}/1.jpg" for folder in LAYOUTS[name]])
+    labels, splits, groups, doubt = interpret([f"{folder}/1.jpg" for folder in LAYOUTS[name]])
     assert list(zip(labels, splits.tolist(), strict=True)) == list(LAYOUTS[name].values())
-    assert not any(groups)
+    assert not any([*groups, doubt])
 
 
 @given(st.sampled_from(list(LAYOUTS)), st.randoms())
 def test_the_order_and_the_number_of_files_change_no_meaning(name, random):
     folders = [folder for folder in LAYOUTS[name] for _ in range(random.randint(1, 3))]
     random.shuffle(folders)
-    labels, splits, _ = interpret([f"{folder}/{n}.jpg" for n, folder in enumerate(folders)])
+    labels, splits, *_ = interpret([f"{folder}/{n}.jpg" for n, folder in enumerate(folders)])
     assert list(zip(labels, splits.tolist(), strict=True)) == [LAYOUTS[name][f] for f in folders]
 
 

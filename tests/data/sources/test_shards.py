@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import webdataset
 
-from crl_lightning.data.catalog import open_catalog
+from crl_lightning.data.catalog import Rules, open_catalog
 from crl_lightning.data.sources import shards
 from crl_lightning.errors import UserError
 from tests.support import all_pixels, encoded, label_names, noise, write_classes, write_tar
@@ -156,7 +156,7 @@ def test_keys_that_start_again_give_webdatasets_samples(tmp_path):
     catalog = open_catalog(tmp_path)
     assert label_names(catalog) == [sample["cls"].decode() for sample in theirs]
     np.testing.assert_array_equal(all_pixels(catalog), IMAGES)
-    assert len(open_catalog(tmp_path, literal=True)) == 4
+    assert len(open_catalog(tmp_path, rules=Rules(literal=True))) == 4
 
 
 @pytest.mark.parametrize(
