@@ -3,7 +3,7 @@
 import io
 import math
 from contextlib import suppress
-from typing import IO, NamedTuple, cast
+from typing import IO, NamedTuple
 
 import numpy as np
 import simplejpeg
@@ -14,6 +14,7 @@ from crl_lightning.data.levels import (
     SIXTEEN_BITS,
     UNDECIDED,
     Levels,
+    Span,
     to_rgb,
     value_span,
 )
@@ -81,17 +82,13 @@ def decode(
                     return _decode_jpeg(content, header, at_least, profile)
             if at_least:
                 stored.draft(None, at_least if orientation in _QUARTER_TURNS else at_least[::-1])
+        # Pillow's upper 8 bits serve for the full range, and it applies the colour profile.
         if (
-            (span := levels and (levels.integers or levels.floats))
-            and span != SIXTEEN_BITS
+            levels
+            and levels.spans[:1] not in ([], [SIXTEEN_BITS])
             and _is_deep_color(stored, content)
         ):
-            values = _by_opencv(content)
-            if values.shape[2] == 4 and _has_alpha(stored, levels):  # which has all 16 bits
-                values[..., 3] = span[0] + values[..., 3] / SIXTEEN_BITS[1] * (span[1] - span[0])
-            image = Image.fromarray(to_rgb(values, span, _has_alpha(stored, levels)))
-            turn = _UPRIGHT.get(cast(int, _orientation(stored)))
-            return np.array(image if turn is None else image.transpose(turn))
+            return _deep_color(stored, content, levels.spans[0], _has_alpha(stored, levels))
         return as_shown(stored, profile, levels)
 
 
@@ -120,6 +117,14 @@ def _is_deep_color(image: Image.Image, content: bytes) -> bool:
     if image.format == "PNG":
         return content[_PNG_DEPTH] == 16
     return 16 in getattr(image, "tag_v2", {}).get(TiffTag.BitsPerSample, ())
+
+
+def _deep_color(image: Image.Image, content: bytes, span: Span, alpha: bool) -> np.ndarray:
+    values, (low, high) = _by_opencv(content).astype(np.float32), span
+    if alpha:  # which uses all 16 bits, whatever the colours do
+        values[..., 3:] = low + values[..., 3:] / SIXTEEN_BITS[1] * (high - low)
+    pixels, orientation = Image.fromarray(to_rgb(values, span, alpha)), _orientation(image)
+    return np.array(pixels.transpose(_UPRIGHT[orientation]) if orientation in _UPRIGHT else pixels)
 
 
 def _has_alpha(image: Image.Image, levels: Levels | None) -> bool:
