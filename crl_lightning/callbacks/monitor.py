@@ -49,8 +49,11 @@ class Monitor(Judging):
 
     def begin(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         data, form = pretraining_data(trainer, self), _method(pl_module).encoder.form
+        if trainer.global_step == 0:
+            self.judge, self.verdict = Judge(self.judge.warm), None
+        device = Device.of(trainer, data.workers)
         self._watch = watch = Watch(
-            data.corpus, form, data.positives(), Device.of(trainer, data.workers)
+            data.corpus, form, data.positives(), device, self.judge.cross_validated
         )
         if trainer.global_step == 0 or self._usual_interval is None:
             gpus = trainer.world_size * (pl_module.device.type != "cpu")
@@ -60,7 +63,6 @@ class Monitor(Judging):
         self.interval = self.every_n_steps or self._usual_interval
         self.check = None
         if trainer.global_step == 0:
-            self.judge, self.verdict = Judge(self.judge.warm), None
             self.look(trainer, pl_module, finished=False)
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:

@@ -111,21 +111,27 @@ def paired_gain(before: Tensor, after: Tensor, units: Tensor, tries: int = 1) ->
 class Judge:
     """Remembers a run's checks, thinned as it goes, and compares each new one with them.
 
-    A `warm` run started from trained weights.
+    A `warm` run started from trained weights. `cross_validated` says how its checks must be made,
+    since a comparison needs the same images scored in the same way.
     """
 
     def __init__(self, warm: bool = False) -> None:
-        self.warm = warm
+        self.warm, self.cross_validated = warm, True
         self._history: list[dict[str, Any]] = []
         self._setback: str | None = None
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data and tensors."""
-        return {"history": self._history, "setback": self._setback}
+        return {
+            "history": self._history,
+            "setback": self._setback,
+            "cross_validated": self.cross_validated,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The inverse of `state_dict`."""
         self._history, self._setback = list(state["history"]), state["setback"]
+        self.cross_validated = state.get("cross_validated", False)  # absent up to version 0.5.0
 
     @property
     def untrained(self) -> dict[str, Any] | None:

@@ -14,7 +14,6 @@ from crl_lightning.data.labeled import LabeledBatch, scoring_loader
 from crl_lightning.data.positives import Positives, distinct_rows
 from crl_lightning.data.record import Role
 from crl_lightning.distributed import copy_from_rank_zero
-from crl_lightning.evaluation.accuracy import Answers
 from crl_lightning.evaluation.bounds import Sample, Setting, bound_scores
 from crl_lightning.evaluation.extraction import Device
 from crl_lightning.evaluation.features import (
@@ -24,9 +23,7 @@ from crl_lightning.evaluation.features import (
     encode_positives,
 )
 from crl_lightning.evaluation.filling import Filled, Filling, fill_in
-from crl_lightning.evaluation.linear import ROUGH_TOLERANCE, LogisticRegression
-from crl_lightning.evaluation.means import ClassMeans
-from crl_lightning.evaluation.probing import DEFAULT_PENALTY
+from crl_lightning.evaluation.folds import fold_hits, monitoring_folds
 from crl_lightning.evaluation.reconstruction import Pictures, Reconstructing, examine
 from crl_lightning.evaluation.representation import (
     DEFAULT_NEGATIVES,
@@ -35,22 +32,21 @@ from crl_lightning.evaluation.representation import (
     embed_all,
     embed_features,
 )
-from crl_lightning.evaluation.suite import neighbor_hits
 from crl_lightning.networks import Encoder, Form
 from crl_lightning.protocols import implements
 from crl_lightning.theory.health import Shape, dimension_spread, feature_shape, positive_scores
 
 FIT_IMAGES, SCORED_IMAGES, CLASSES, HEALTH_IMAGES = 2000, 1000, 100, 1024
-_DRAWS, _WEIGHTS_PER_TENSOR = 20, 64
+_WEIGHTS_PER_TENSOR = 64
 _FEWEST_TUPLES, _MOST_TUPLES, _NEGATIVE_SCORES = 500, 5000, 2**21
-_JUDGED = ("probe/top1", "knn/top1", "fewshot/5")
+JUDGED = ("probe/top1", "knn/top1", "fewshot/5")
 
 
 @dataclass
 class Check:
     """What was measured at `step`. `features` are those of a sample of `catalog`, for pictures.
 
-    With labels, `accuracy` [M] holds each monitored image's mean of the probe's, kNN's and the
+    With labels, `accuracy` [M] holds each scored image's mean of the probe's, kNN's and the
     5-shot result, and `units` [M] its independent unit. `weights` samples the encoder's.
     """
 
@@ -73,21 +69,18 @@ class Check:
         """Add scores under `health/`."""
         self.scores |= {f"health/{name}": value for name, value in scores.items()}
 
-    def add_labeled(self, corpus: Corpus, features: Features, device: torch.device) -> None:
+    def add_labeled(
+        self, corpus: Corpus, features: Features, device: torch.device, cross_validate: bool = True
+    ) -> None:
         """Score the features of `monitored_rows`; `monitored` is then their held-out part."""
-        scored = torch.from_numpy(corpus.roles[features.rows.numpy()] != Role.TRAIN)
-        dense = features._replace(labels=features.labels.unique(return_inverse=True)[1])
-        fit, held_out = (dense.select(mask).to(device) for mask in (~scored, scored))
-        classes = int(dense.labels.max()) + 1
-        head = LogisticRegression(fit, classes).solve(DEFAULT_PENALTY, ROUGH_TOLERANCE)
-        hits = {f"probe/{k}": found[None] for k, found in Answers.of(head, held_out).top().items()}
-        hits |= neighbor_hits(ClassMeans(fit, classes), held_out, _DRAWS)
-        hits = {name: found.double().mean(dim=0) for name, found in hits.items()}
+        folds = monitoring_folds(corpus, features.rows.numpy(), cross_validate)
+        hits = fold_hits(features, folds, device)
         self.scores |= {name: float(each.mean()) for name, each in hits.items()}
-        self.accuracy = torch.stack([hits[name] for name in _JUDGED]).mean(dim=0)
-        self.units = torch.from_numpy(corpus.units(features.rows[scored].numpy()))
+        self.accuracy = torch.stack([hits[name] for name in JUDGED]).mean(dim=0)
+        scored = torch.cat([features.rows[fold.scored] for fold in folds])
+        self.units = torch.from_numpy(corpus.units(scored.numpy()))
         self.catalog, self.features = corpus.labeled, features
-        self.monitored = features.select(scored)
+        self.monitored = features.select(folds[0].scored)
 
 
 def monitored_rows(corpus: Corpus) -> np.ndarray:
@@ -115,12 +108,21 @@ def method_setting(method: Representation, contrast: Contrast | None) -> Setting
 
 
 class Watch:
-    """Holds this rank's share of the samples, decoded. Every rank must make one and call it."""
+    """Holds this rank's share of the samples, decoded. Every rank must make one and call it.
+
+    Without `cross_validate`, only the held-out rows are scored, however few they are.
+    """
 
     def __init__(
-        self, corpus: Corpus, form: Form, positives: Positives | None, device: Device
+        self,
+        corpus: Corpus,
+        form: Form,
+        positives: Positives | None,
+        device: Device,
+        cross_validate: bool = True,
     ) -> None:
         self.corpus, self.positives, self.device = corpus, positives, device
+        self.cross_validate = cross_validate
         accelerator, workers = device.device.type, device.workers
 
         def load(catalog: Catalog, rows: np.ndarray) -> list[LabeledBatch]:
@@ -136,7 +138,7 @@ class Watch:
         self.volume += corpus.labeled.inputs.volume(labeled, form)
         if positives:
             self.volume += positives.per_example * len(positives.sources) * positives.feed.volume
-        self.scored = len(labeled)
+        self.scored = len(labeled) * len(monitoring_folds(corpus, labeled, cross_validate))
 
     def check(
         self,
@@ -177,7 +179,7 @@ class Watch:
                 )
         if self._labeled:
             features = self._encode(encoder, self._labeled)
-            check.add_labeled(self.corpus, features, self.device.device)
+            check.add_labeled(self.corpus, features, self.device.device, self.cross_validate)
             if method is not None and setting is not None and (held_out := check.monitored):
                 sample = Sample(embed_all(method, held_out), held_out.labels)
                 affordable = max(_FEWEST_TUPLES, _NEGATIVE_SCORES // setting.contrast.k)

@@ -165,7 +165,7 @@ _RUNGS = ("lemma_bound", "L_neq", "L_neq_block2", "L_neq_block10", "L_mu")
 CURVES = {
     "Scores": [
         Curves(
-            "Accuracy on the monitoring split",
+            "Accuracy on the monitored examples",
             "accuracy",
             _lines("", SCORES, "probe/top1", "knn/top1", "fewshot/5", "fewshot/1")
             | {"monitor/finetune/top1": "fine-tuned"},

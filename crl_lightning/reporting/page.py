@@ -17,9 +17,9 @@ from crl_lightning.reporting.speed import time_line
 REPORT = "report.html"
 _MARK = '<meta name="generator" content="crl_lightning">'
 _COMPARED = {
-    "monitor/probe/top1": ("Linear probe on the monitoring split", "accuracy"),
+    "monitor/probe/top1": ("Linear probe on the monitored examples", "accuracy"),
     "monitor/finetune/top1": ("Fine-tuned, on the monitoring split", "accuracy"),
-    "monitor/knn/top1": ("kNN on the monitoring split", "accuracy"),
+    "monitor/knn/top1": ("kNN on the monitored examples", "accuracy"),
     "train/loss": ("Training loss", "loss"),
     "monitor/bound/best/lemma_bound": ("Binary bound, best temperature", "loss"),
     "monitor/health/rankme": ("Effective rank (RankMe)", "directions"),

@@ -213,7 +213,8 @@ class Assessment:
         if made is not None and made.step == step and judge.untrained:
             return made
         trained, untrained = (encoder.to(self.device.device) for encoder in self.encoders)
-        watch = Watch(self.corpus, trained.form, training and training.positives, self.device)
+        positives = training and training.positives
+        watch = Watch(self.corpus, trained.form, positives, self.device, judge.cross_validated)
         if step and not judge.untrained:
             judge.remember(start := watch.check(0, untrained))
             findings.note_untrained(start)

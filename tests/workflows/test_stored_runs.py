@@ -82,6 +82,11 @@ def test_an_unfinished_run_of_format_2_ends_as_a_straight_one(tmp_path):
     states = [run.checkpoint["state_dict"] for run in (resumed, straight)]
     torch.testing.assert_close(*states, rtol=1e-3, atol=1e-4)
     assert [row["step"] for row in read_metrics(resumed)] == [0, 1, 10, 12, 12, 12]
+    # Its checks go on scoring the monitoring split alone, which its first check is of.
+    for run, scored in ((resumed, 287), (straight, 575)):
+        judge = run.checkpoint["callbacks"]["Monitor"]["judge"]
+        assert [len(entry["accuracy"]) for entry in judge["history"]] == [scored, scored]
+        assert judge["cross_validated"] is (run is straight)
 
 
 @pytest.mark.slow
