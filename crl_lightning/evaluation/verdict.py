@@ -1,6 +1,7 @@
 """The answer to "is it working?": one sentence with its evidence and a next step."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -49,10 +50,25 @@ class Verdict(NamedTuple):
         """Its text entries in a summary."""
         return {"verdict": self.state, "verdict/text": self.sentence}
 
+    def with_test_result(self, changes: Mapping[str, float]) -> Verdict:
+        """Add the test set's `changes` in accuracy to the evidence, if they tell another story.
+
+        The state and the next step stay as they are, so the test set decides nothing.
+        """
+        gain, noise = (self.scores.get(f"verdict/{name}", 0) for name in ("gain", "noise"))
+        if all(_sign(change, WORTHWHILE) == _sign(gain, noise) for change in changes.values()):
+            return self
+        listed = ", ".join(f"{name} {100 * change:+.1f} points" for name, change in changes.items())
+        return self._replace(evidence=f"{self.evidence}, while the test set shows {listed}")
+
     @classmethod
     def of_divergence(cls, error: Diverged, step: int) -> Verdict:
         """The verdict on a run whose numbers are no longer finite."""
         return cls(error.step or step, DIVERGED, error.evidence, error.cure, bad=True)
+
+
+def _sign(change: float, limit: float) -> int:
+    return (change > limit) - (change < -limit)
 
 
 class Gain(NamedTuple):
@@ -169,7 +185,7 @@ class _Case:
         finished: bool,
         warm: bool,
     ) -> None:
-        self.baseline = "at the start" if warm else "untrained"
+        self.warm, self.baseline = warm, "at the start" if warm else "untrained"
         self.check, self.step, self.earlier, self.finished = check, check.step, earlier, finished
         self.warming_up = check.step <= warmup_steps and not finished
         self.start = earlier[0] if earlier and not earlier[0]["step"] else None
@@ -292,6 +308,10 @@ class _Case:
         recent = self.reference and self._since(self.reference)
         if self.warming_up:
             return self._say(LEARNING if gain.rose else TOO_EARLY, against, self.go_on)
+        if self.warm and gain.fell:  # only a run from random weights is allowed an early dip
+            evidence = f"the pretrained encoder has got worse, since {against}"
+            cure = "keep the starting weights, or lower --optimizer.lr"
+            return self._unhelpful(DIVERGED, evidence, cure)
         if verdict := self._shortcut(gain, against):
             return verdict
         settled = self.step >= EARLY_STEPS or bool(recent and recent.under(PLATEAU))
@@ -308,6 +328,9 @@ class _Case:
             return self._trend(gain, recent or None, against)
         if gain.under(WORTHWHILE) and stuck and not gain.saturated:
             return self._unhelpful(PLATEAUED, against, "check --optimizer.lr and the views")
+        if self.warm and self.finished and gain.margin > WORTHWHILE and not gain.saturated:
+            # More training may as well do harm.
+            return self._say(TOO_EARLY, against, "monitor on more labelled examples")
         return self._say(TOO_EARLY, against, self._unsure(gain))
 
     def _shortcut(self, gain: Gain, against: str) -> Verdict | None:

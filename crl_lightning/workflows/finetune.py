@@ -153,7 +153,11 @@ class _FineTuning(Fitting[FinetuneConfig, FineTune]):
             scores = self._scores(findings, monitor.frozen_head)
             if (slack := logged.get("regularization/slack")) is not None:
                 scores["regularization/met"] = slack >= 0
-            self.output.finish(loggers, step, scores, logged, monitor.verdict, monitor.verdict)
+            lead = scores["finetune/top1"] - scores["frozen/top1"]
+            verdict = monitor.verdict.with_test_result({"fine-tuning": lead})
+            if global_rank() == 0:
+                findings.add(verdict)
+            self.output.finish(loggers, step, scores, logged, verdict, monitor.verdict)
 
     def _scores(self, findings: Findings, frozen_head: LinearHead) -> dict[str, Any]:
         corpus, device = self.data.corpus, Device.of(self.hardware.trainer(), self.data.workers)

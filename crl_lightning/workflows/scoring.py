@@ -1,6 +1,7 @@
 """The final assessment: each encoder is probed once, and the reported split is read once."""
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple, cast
@@ -37,6 +38,7 @@ from crl_lightning.workflows.run import Encoders, Stage
 
 _FITTING_ROLES = Role.TRAIN, Role.MONITOR, Role.VALIDATION
 _EMBEDDED_AT_ONCE = 4096
+_TEST_SCORES = {"probe/top1": "probe", "knn/top1": "kNN", "fewshot/5": "5-shot"}
 
 
 class Training(NamedTuple):
@@ -100,6 +102,7 @@ class Assessment:
         verdict = judge.verdict(check, self.stage.warmup_steps, self.stage.finished)
         if not self.stage.has_baseline:
             verdict, judge = verdict_alone(check), Judge()
+        verdict = verdict.with_test_result(_test_changes(scores))
         if reported is not None and self.training is not None:
             bounds = partial(self._bounds, self.training, reported, check)
             with hidden_unless(self.progress):
@@ -234,6 +237,15 @@ class Assessment:
             views = Sample(first, reported.labels, second)
         sample = _sample(method, reported)
         return plain(bound_scores(sample, training.setting, choose_on=monitored, views=views))
+
+
+def _test_changes(scores: Mapping[str, Any]) -> dict[str, float]:
+    """Return what training has added to the test accuracies that a verdict is read beside."""
+    return {
+        title: scores[name] - scores[f"untrained/{name}"]
+        for name, title in _TEST_SCORES.items()
+        if f"untrained/{name}" in scores
+    }
 
 
 def _sample(method: Representation, features: Features) -> Sample:

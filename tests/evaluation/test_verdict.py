@@ -22,8 +22,8 @@ def check(step, accuracy=None, images=2000, moved=1.0, **health):
     return made
 
 
-def last_verdict(checks, warmup=0, finished=False):
-    judge = Judge()
+def last_verdict(checks, warmup=0, finished=False, warm=False):
+    judge = Judge(warm)
     return [judge.verdict(each, warmup, finished) for each in checks][-1]
 
 
@@ -109,6 +109,38 @@ def test_a_run_that_recovers_is_reminded_of_its_collapse():
     verdict = last_verdict([check(0, 0.3), check(100, 0.3, rankme=3), check(200, 0.4)])
     assert verdict.state == "learning"
     assert verdict.next_step.startswith("it had collapsed at step 100")
+
+
+@pytest.mark.parametrize("retrieval", [0.5, 0.99])
+def test_a_pretrained_encoder_is_allowed_no_early_dip(retrieval):
+    verdict = last_verdict(curve(0.7, 0.64, retrieval=retrieval), warm=True)
+    assert (verdict.state, verdict.bad) == ("diverged", True)
+    assert "has got worse, since monitoring accuracy is 64.0% against 70.0%" in verdict.evidence
+    assert verdict.next_step.startswith("keep the starting weights")
+
+
+def test_a_pretrained_encoder_that_may_have_got_worse_is_not_told_to_train_for_longer():
+    verdict = last_verdict(curve(0.7, 0.6, images=30), finished=True, warm=True)
+    assert verdict.state == "too early to tell"
+    assert verdict.next_step == "monitor on more labelled examples"
+
+
+@pytest.mark.parametrize(
+    ("images", "probe", "knn", "added"),
+    [
+        (30, 0.2, 0.01, ", while the test set shows probe +20.0 points, kNN +1.0 points"),
+        (30, 0, -0.1, ", while the test set shows probe +0.0 points, kNN -10.0 points"),
+        (30, 0.02, -0.02, ""),
+        (2000, 0.2, 0.05, ""),
+        (2000, 0.2, -0.02, ", while the test set shows probe +20.0 points, kNN -2.0 points"),
+    ],
+)
+def test_a_test_result_that_tells_another_story_is_stated_and_decides_nothing(
+    images, probe, knn, added
+):
+    verdict = last_verdict(curve(0.3, 0.4, images=images), finished=True)
+    stated = verdict.with_test_result({"probe": probe, "kNN": knn})
+    assert stated == verdict._replace(evidence=verdict.evidence + added)
 
 
 def test_the_margin_is_that_of_a_paired_t_test():

@@ -2,9 +2,12 @@
 
 import json
 
+import numpy as np
 import pytest
+from sklearn.datasets import load_digits
 
 import crl_lightning as crl
+from crl_lightning.data.samplers import place_in_class
 from tests.stopping import TIMED
 from tests.support import QUICK, TinyNet, read_metrics, wandb_folders, wandb_records, write_image
 
@@ -72,6 +75,24 @@ def test_without_checks_the_final_verdict_is_the_same(tmp_path):
     assert not [name for name in unwatched.summary if name.startswith("monitor/")]
     for name in (name for name in unwatched.summary if not name.startswith(TIMED)):
         assert unwatched.summary[name] == watched.summary[name], name
+
+
+@pytest.mark.slow
+def test_the_last_line_states_a_test_result_that_few_labels_could_not_foresee(tmp_path, brisk):
+    images, labels = (load_digits().images * 15).astype(np.uint8), load_digits().target
+    split = np.where(place_in_class(labels) < 3, "train", "test")
+    np.savez(tmp_path / "a.npz", images=images, labels=labels, split=split)
+    settings = {**QUICK, "data": tmp_path / "a.npz", "encoder": "small_cnn", "max_steps": 20}
+    run = crl.pretrain(out=tmp_path / "a", **settings)
+    tuned = crl.finetune(run, out=tmp_path / "b", max_steps=2, **QUICK)
+    for each, title, after, before in (
+        (run, "kNN", "knn/top1", "untrained/knn/top1"),
+        (tuned, "fine-tuning", "finetune/top1", "frozen/top1"),
+    ):
+        change, text = each.summary[after] - each.summary[before], each.summary["verdict/text"]
+        assert abs(change) > 0.03 and text.startswith("Too early to tell")
+        assert f"{title} {100 * change:+.1f} points" in text.partition("the test set shows")[2]
+        assert verdicts(each.path)[-1]["sentence"] == text
 
 
 def test_copies_of_two_images_cannot_rule_out_a_collapse(tmp_path, brisk):
