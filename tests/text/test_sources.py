@@ -158,10 +158,8 @@ def test_spare_documents_are_never_ones_that_the_encoder_has_seen(corpus, tmp_pa
     assert (len(corpus.spare_rows), len(seen.spare_rows)) == (4, 0)
 
 
-def test_the_tokenizer_is_reproducible_and_keeps_marks_as_text(corpus, form):
+def test_the_tokenizer_is_reproducible(corpus, form):
     assert train_tokenizer(corpus.training_texts(), 320, True) == form.tokenizer_json
-    (ids,) = form.encode(["[MASK] 猫 [SEP]"])
-    assert min(ids) >= 4 and form.decode(ids) == " [mask] 猫 [sep]"
 
 
 def epoch(data):

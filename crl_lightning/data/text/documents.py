@@ -12,7 +12,7 @@ from crl_lightning.data.inputs import Inputs
 from crl_lightning.data.progress import shown
 from crl_lightning.data.scan import content_hash
 from crl_lightning.data.sources.texts import TextItems
-from crl_lightning.data.text.tokens import CHECKED_TOKENS, Tokens, sentences_of, tokenized
+from crl_lightning.data.text.tokens import CHECKED_TOKENS, Tokens, sentence_ids, tokenized
 from crl_lightning.data.unreadable import Ledger
 from crl_lightning.errors import UserError, brief, require
 from crl_lightning.networks import TextForm
@@ -33,7 +33,7 @@ class Documents(Inputs):
     hashes: np.ndarray
     likenesses: np.ndarray
     empty: int
-    _tokens: dict[str, Tokens] = field(default_factory=dict)
+    _tokens: dict[tuple[str, bool], Tokens] = field(default_factory=dict)
 
     largest_batch = 32
 
@@ -76,12 +76,10 @@ class Documents(Inputs):
 
     def tokens(self, form: TextForm) -> Tokens:
         """All the documents' tokens, from the cache if they are there."""
-        if form.tokenizer_json not in self._tokens:
+        if (key := (form.tokenizer_json, form.whole_documents)) not in self._tokens:
             texts = self.texts(np.arange(len(self)))
-            self._tokens[form.tokenizer_json] = tokenized(
-                self.ledger.name, self.hashes, texts, form
-            )
-        return self._tokens[form.tokenizer_json]
+            self._tokens[key] = tokenized(self.ledger.name, self.hashes, texts, form)
+        return self._tokens[key]
 
     @property
     def at_hand(self) -> bool:
@@ -110,7 +108,7 @@ class TextTransform:
     form: TextForm
 
     def __call__(self, text: str) -> torch.Tensor:
-        sentences = self.form.encode(sentences_of(_clean(text)))
+        (sentences,) = sentence_ids([_clean(text)], self.form)
         return torch.tensor([token for ids in sentences for token in ids] or [PAD])
 
 

@@ -1,9 +1,10 @@
 """A source's tokens, made once and mapped from the cache."""
 
 import array
+import bisect
 import hashlib
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import version
@@ -72,7 +73,27 @@ class Tokens:
         return cuts[: len(rows)]
 
 
-def sentences_of(text: str) -> list[str]:
+def sentence_ids(texts: Sequence[str], form: TextForm) -> list[list[list[int]]]:
+    """Return each text's ids, without marks, in a list for each of its sentences."""
+    if form.whole_documents:
+        encodings = form.tokenizer.encode_batch(texts, add_special_tokens=False)
+        return [
+            _cut(text, each.ids, each.offsets) for text, each in zip(texts, encodings, strict=True)
+        ]
+    documents = [_sentences_of(text) for text in texts]
+    encoded = iter(form.encode([each for document in documents for each in document]))
+    return [list(itertools.islice(encoded, len(document))) for document in documents]
+
+
+def _cut(text: str, ids: list[int], offsets: list[tuple[int, int]]) -> list[list[int]]:
+    """Start a list at each token that reaches into a new sentence, beyond any leading space."""
+    sentences = import_extra("sentencex").get_sentence_boundaries("en", text)
+    starts = [s["end_index"] - len(words) for s in sentences if (words := s["text"].lstrip())]
+    cuts = [bisect.bisect(offsets, start, key=lambda span: span[1]) for start in starts[1:]]
+    return [ids[first:last] for first, last in itertools.pairwise([0, *cuts, len(ids)])]
+
+
+def _sentences_of(text: str) -> list[str]:
     """Each but the first starts with a space, as some tokenizers need."""
     parts = (part.strip() for part in import_extra("sentencex").segment("en", text))
     return [" " * bool(place) + part for place, part in enumerate(filter(None, parts))]
@@ -82,6 +103,7 @@ def tokenized(source: str, hashes: np.ndarray, texts: Iterator[str], form: TextF
     """The tokens of `texts`, which have these `hashes` and are read only if they must be."""
     import_extra("sentencex")
     kind = f"tokens {hashlib.sha256(form.tokenizer_json.encode()).hexdigest()}"
+    kind += " of whole documents" * form.whole_documents
     recipe = f"{version('sentencex')} {LONGEST_SENTENCE}".encode()
     with cache.entry(source, kind, recipe + hashes.tobytes()) as path:
         if not path.exists():
@@ -102,9 +124,8 @@ def _write(path: Path, texts: Iterable[str], form: TextForm) -> None:
     with atomic_write(path) as file:
         for documents in _batches(texts):
             cache.check_room(4 * _CHARACTERS_AT_ONCE, reserve=file.tell() > _SMALL_BYTES)
-            encoded = iter(form.encode([each for document in documents for each in document]))
-            for document in documents:
-                for ids in filter(None, itertools.islice(encoded, len(document))):
+            for sentences in sentence_ids(documents, form):
+                for ids in filter(None, sentences):
                     file.write(array.array("i", ids))
                     pieces, start = -(-len(ids) // LONGEST_SENTENCE), starts[-1]
                     starts.extend(start + len(ids) * (n + 1) // pieces for n in range(pieces))
@@ -115,10 +136,10 @@ def _write(path: Path, texts: Iterable[str], form: TextForm) -> None:
         file.writelines([starts, firsts, array.array("q", [count, len(starts), len(firsts), long])])
 
 
-def _batches(texts: Iterable[str]) -> Iterator[list[list[str]]]:
+def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
     batch, characters = [], 0
     for text in texts:
-        batch.append(sentences_of(text))
+        batch.append(text)
         if (characters := characters + len(text)) >= _CHARACTERS_AT_ONCE:
             yield batch
             batch, characters = [], 0

@@ -104,6 +104,7 @@ class TextEncoder(Encoder):
 
     def preprocessing(self) -> dict[str, Any]:
         return {
+            "text": self.form.text_steps,
             "steps": "tokenise; encode a window at a time; average the windows by their tokens",
             "window": self.form.window,
             "input": "ids: int64 [batch, tokens], filled on the right with -1",

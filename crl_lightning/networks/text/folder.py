@@ -1,7 +1,7 @@
 """A transformer as a folder that `transformers` loads unaided."""
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +9,15 @@ import safetensors.torch
 from torch import Tensor, nn
 
 from crl_lightning.errors import UserError, require
+from crl_lightning.imports import import_extra
 from crl_lightning.networks.encoder import Encoder
 from crl_lightning.networks.text.encoder import TextEncoder
+from crl_lightning.networks.text.form import TextForm
 from crl_lightning.networks.text.transformer import Transformer, fetch
 
 CLASSIFIER = "classifier.safetensors"
-_PROBE = "A sentence, with Größe & 猫 in it."
+_SENTENCE = "A sentence, with Größe & 猫 in it."
+_DOCUMENT = f"A title\n\n{_SENTENCE}  Another follows.\nIt holds"
 
 
 def as_folder(
@@ -31,15 +34,10 @@ def as_folder(
         if head is not None:
             state = {key: value.contiguous() for key, value in head.state_dict().items()}
             safetensors.torch.save_file(state, Path(name, CLASSIFIER))
-        loaded, tokenizer, _ = fetch(name)
+        loaded = fetch(name).backbone
+        _check_tokenizer(name, encoder.form, encoder.backbone.special.values())
         paths = (path for path in Path(name).rglob("*") if path.is_file())
         files = {str(path.relative_to(name)): path.read_bytes() for path in paths}
-    again = type(encoder.form)(tokenizer, encoder.form.window)
-    require(
-        (again.encode([_PROBE]), again.marks)
-        == (encoder.form.encode([_PROBE]), encoder.form.marks),
-        "The export fails its check: its tokenizer gives other ids. Nothing was written.",
-    )
 
     def outputs(ids: Tensor) -> list[Tensor]:
         features = loaded.eval()(ids)
@@ -52,7 +50,24 @@ def as_folder(
     pooling = encoder.backbone.pooling.name
     facts = {
         "outputs": ["features", "logits"][: 1 + bool(head)],
-        "preprocessing": {"steps": steps, "window": encoder.form.window, "pooling": pooling},
+        "preprocessing": {
+            "text": encoder.form.text_steps,
+            "steps": steps,
+            "window": encoder.form.window,
+            "pooling": pooling,
+        },
         "classifier": head and CLASSIFIER,
     }
     return files, facts, outputs
+
+
+def _check_tokenizer(folder: str, form: TextForm, special: Iterable[str]) -> None:
+    """Refuse a folder whose tokenizer, loaded as its users will load it, gives other ids."""
+    # A run that tokenises its sentences apart can agree on no more than one plain sentence.
+    text = " ".join([_DOCUMENT, *special]) if form.whole_documents else _SENTENCE
+    loaded = import_extra("transformers").AutoTokenizer.from_pretrained(folder)
+    (ids,), (before, after) = form.encode([text]), form.marks
+    require(
+        loaded(text, verbose=False).input_ids == [*before, *ids, *after],
+        "The export fails its check: its tokenizer gives other ids. Nothing was written.",
+    )

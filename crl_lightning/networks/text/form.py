@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
 
@@ -16,21 +16,26 @@ SPECIAL = {"pad_token": "[PAD]", "cls_token": "[CLS]", "sep_token": "[SEP]", "ma
 
 @dataclass(frozen=True)
 class TextForm:
-    """A tokenizer, as the JSON of `tokenizers`, and the most tokens in one pass, marks included."""
+    """A tokenizer, as the JSON of `tokenizers`, and the most tokens in one pass, marks included.
+
+    With `whole_documents`, a document has the ids that the tokenizer gives it anywhere else. Runs
+    of version 0.5.0 and earlier tokenise each sentence apart, and read a "[MASK]" as plain text.
+    """
 
     tokenizer_json: str
     window: int
+    whole_documents: bool = True
 
     def __post_init__(self) -> None:
         require(self.room > 0, f"encoder_args.window is {self.window}, which leaves no room.")
 
     @cached_property
     def tokenizer(self) -> Any:
-        """It never pads or cuts, and a "[MASK]" in a user's text stays text."""
+        """It never pads or cuts."""
         tokenizer = import_extra("tokenizers").Tokenizer.from_str(self.tokenizer_json)
         tokenizer.no_padding()
         tokenizer.no_truncation()
-        tokenizer.encode_special_tokens = True
+        tokenizer.encode_special_tokens = not self.whole_documents
         return tokenizer
 
     @cached_property
@@ -45,6 +50,13 @@ class TextForm:
         """A window's tokens, without the marks."""
         return self.window - sum(map(len, self.marks))
 
+    @property
+    def text_steps(self) -> str:
+        """How a document reaches the tokenizer, in words for an export's description."""
+        cleaning = "strip the ends; end lines with LF; normalise to NFC"
+        apart = "; tokenise each sentence apart, after one space, with special tokens read as text"
+        return cleaning if self.whole_documents else cleaning + apart
+
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Each text's ids, without marks."""
         found = self.tokenizer.encode_batch_fast(texts, add_special_tokens=False)
@@ -58,7 +70,7 @@ class TextForm:
         return f"windows of {self.window} tokens, of {self.tokenizer.get_vocab_size():,} kinds"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"tokenizer_json": self.tokenizer_json, "window": self.window}
+        return asdict(self)
 
 
 Form = int | TextForm  # what an encoder takes: images of that side, or text
@@ -72,7 +84,9 @@ def train_tokenizer(texts: Iterable[str], vocabulary: int, marked: bool) -> str:
     library = import_extra("tokenizers")
     tokenizer, steps = library.Tokenizer(library.models.BPE()), library.normalizers
     one_space = steps.Replace(library.Regex(r"\s+"), " ")
-    tokenizer.normalizer = steps.Sequence([steps.NFKC(), steps.Lowercase(), one_space])
+    tokenizer.normalizer = steps.Sequence(
+        [steps.NFKC(), steps.Lowercase(), one_space, steps.Strip()]
+    )
     tokenizer.pre_tokenizer = library.pre_tokenizers.ByteLevel(add_prefix_space=True)
     tokenizer.decoder = library.decoders.ByteLevel()
     trainer = library.trainers.BpeTrainer(

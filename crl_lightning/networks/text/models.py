@@ -21,8 +21,8 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "gru": {"vocabulary": 16384, "width": 128, "window": 64},
     "transformer": {"vocabulary": 8192, "width": 128, "window": 128, "depth": 2, "dropout": 0.0},
 }
-NEW_HEAD = "new_head"
-_KEPT = ("tokenizer", "config", "special", "longest", NEW_HEAD)  # arguments that only a run gives
+NEW_HEAD, _WHOLE = "new_head", "whole_documents"
+_KEPT = ("tokenizer", "config", "special", "longest", NEW_HEAD, _WHOLE)  # only a run gives these
 _LAYERS = {"bag": layers.Bag, "gru": layers.Recurrent}
 _PACE = {"bag": 4.0, "gru": 8.0, "transformer": 4.0, _STORED: 0.5}
 _PRETRAINED_WINDOW, _HEAD_WIDTH = 128, 64
@@ -47,6 +47,7 @@ def build_text_encoder(name: str, args: Mapping[str, Any], texts: Texts | None) 
             "special": backbone.special,
             "pooling": backbone.pooling.name,
             NEW_HEAD: backbone.new_head,
+            _WHOLE: True,
         }
         stored |= {"longest": longest, "window": window or min(_PRETRAINED_WINDOW, longest)}
         return _described(_STORED, backbone, stored)
@@ -60,11 +61,12 @@ def build_text_encoder(name: str, args: Mapping[str, Any], texts: Texts | None) 
         backbone.pooling = Pooling(args.get("pooling", MEAN))
         backbone.new_head = args.get(NEW_HEAD, ())
         return _described(name, backbone, args)
-    options = _checked(name, _OPTIONS[name] | {"tokenizer": None}, args)
+    options = _checked(name, _OPTIONS[name] | {"tokenizer": None, _WHOLE: False}, args)
     if options["tokenizer"] is None:
         require(texts is not None, f"{name} needs texts on which to train its tokenizer.")
         assert texts is not None
         options["tokenizer"] = train_tokenizer(texts(), options["vocabulary"], name not in _LAYERS)
+        options[_WHOLE] = True
     kinds, width = _kinds(options), options["width"]
     if name in _LAYERS:
         return _described(name, _LAYERS[name](kinds, width), options)
@@ -109,7 +111,8 @@ def _checked(name: str, usual: dict[str, Any], args: Mapping[str, Any]) -> dict[
 def _described(name: str, backbone: nn.Module, args: Mapping[str, Any]) -> TextEncoder:
     longest = args.get("longest", args["window"])
     require(args["window"] <= longest, f"This model takes windows of up to {longest} tokens.")
-    encoder = TextEncoder(backbone, TextForm(args["tokenizer"], args["window"]))
+    form = TextForm(args["tokenizer"], args["window"], args.get(_WHOLE, False))
+    encoder = TextEncoder(backbone, form)
     encoder.description, encoder.pace = (name, dict(args)), _PACE[name]
     encoder.has_spare_weights = isinstance(backbone, Transformer)
     return encoder
