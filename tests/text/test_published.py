@@ -120,6 +120,24 @@ def test_a_head_that_the_weights_lack_trains_at_a_new_networks_rate(
     assert (head, said) == (pytest.approx(4e-3, rel=0.05), True)
 
 
+@pytest.mark.parametrize(
+    ("published", "method"), [(False, "quick_thoughts"), (True, "quick_thoughts"), (True, "masked")]
+)
+def test_an_export_has_a_head_for_masked_tokens_only_if_that_was_trained(
+    headless, articles, tmp_path, published, method
+):
+    encoder, trained = f"hf:{headless}" if published else "transformer", method == "masked"
+    settings = {"data": articles, "encoder": encoder, "method": method, "max_steps": 1, **FP32}
+    run = crl.pretrain(out=tmp_path / "a", **settings)
+    folder = crl.export(run, out=tmp_path / "model")
+    assert json.loads((tmp_path / "model.json").read_bytes())["masked_head"] is trained
+    again = build_encoder(f"hf:{folder}")
+    model = again.backbone.model
+    head = set(model.parameters()) - set(model.bert.parameters())
+    assert set(again.new_weights()) == (set() if trained else head)
+    assert torch.equal(again.get_parameter(QUERY), run.encoder().get_parameter(QUERY))
+
+
 def test_weights_that_lack_part_of_the_encoder_are_refused(whole):
     state = safetensors.torch.load_file(whole / "model.safetensors")
     del state[QUERY.removeprefix("backbone.model.")]

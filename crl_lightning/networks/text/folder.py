@@ -29,8 +29,10 @@ def as_folder(
             "Only a transformer of text exports as a folder. Give --out a suffix, or --format "
             "safetensors, state_dict or onnx."
         )
+    # Whoever loaded a random head would take it for a trained one.
+    masked_head = encoder.backbone.has_trained_head
     with tempfile.TemporaryDirectory() as name:
-        encoder.backbone.save(Path(name), encoder.form)
+        encoder.backbone.save(Path(name), encoder.form, masked_head)
         if head is not None:
             state = {key: value.contiguous() for key, value in head.state_dict().items()}
             safetensors.torch.save_file(state, Path(name, CLASSIFIER))
@@ -57,6 +59,7 @@ def as_folder(
             "pooling": pooling,
         },
         "classifier": head and CLASSIFIER,
+        "masked_head": masked_head,
     }
     return files, facts, outputs
 

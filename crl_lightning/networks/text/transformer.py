@@ -52,6 +52,14 @@ class Transformer(nn.Module):
         config = json.loads(self.model.config.to_json_string())
         return {name: value for name, value in config.items() if name not in _PRIVATE}
 
+    @property
+    def has_trained_head(self) -> bool:
+        """Whether the head for masked tokens was ever trained, here or by the model's makers."""
+        head = set(self.model.parameters()) - set(self.model.base_model.parameters())
+        # Each bias and gain starts as one repeated value, and the first update ends that.
+        vectors = [weight for weight in head if weight.ndim == 1]
+        return not vectors or any(weight.min() < weight.max() for weight in vectors)
+
     def _inputs(self, ids: Tensor) -> dict[str, Tensor]:
         if self._fused != (self._can_fuse and should_fuse(self, ids)):
             self._fused = not self._fused
@@ -78,8 +86,8 @@ class Transformer(nn.Module):
         with self.model.base_model.register_forward_hook(keep_chosen):
             return self.model(**self._inputs(ids)).logits[0]
 
-    def save(self, folder: Path, form: TextForm) -> None:
-        """Write what `transformers` loads."""
+    def save(self, folder: Path, form: TextForm, with_head: bool = True) -> None:
+        """Write what `transformers` loads, with or without the head for masked tokens."""
         tokenizer = import_extra("transformers").PreTrainedTokenizerFast(
             tokenizer_object=import_extra("tokenizers").Tokenizer.from_str(form.tokenizer_json),
             model_max_length=form.window,
@@ -87,7 +95,7 @@ class Transformer(nn.Module):
             **self.special,
         )
         with _no_bars():
-            self.model.save_pretrained(folder)
+            (self.model if with_head else self.model.base_model).save_pretrained(folder)
         tokenizer.save_pretrained(folder)
         self.pooling.save(folder, self.model.config.hidden_size)
 
