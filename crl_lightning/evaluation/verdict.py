@@ -17,6 +17,7 @@ NO_LABELS = "no collapse seen; quality unknown without labels"
 NO_BASELINE = "no collapse seen; no untrained encoder to compare with"
 
 NOISE = 2.5  # standard errors; more than the usual 2, because a run is judged many times
+FOLD_NOISE = 1.1  # folds fit on each other's images, and were measured to vary this much more
 WORTHWHILE = 0.03  # a gain over the untrained encoder that is shown to be under this is none
 PLATEAU = 0.02  # the same for the gain over the last two thirds of the steps
 EARLY_DIP, EARLY_STEPS = 0.1, 500  # healthy runs can first fall below the untrained encoder
@@ -208,7 +209,8 @@ class _Case:
         self.go_on = "train for longer" if finished else "let it run"
 
     def _since(self, entry: dict[str, Any], tries: int = 1) -> Gain:
-        return paired_gain(entry["accuracy"], self.check.accuracy, self.check.units, tries)
+        gain = paired_gain(entry["accuracy"], self.check.accuracy, self.check.units, tries)
+        return gain._replace(margin=FOLD_NOISE * gain.margin) if self.check.folds > 1 else gain
 
     def _say(self, state: str, evidence: str, next_step: str, bad: bool = False) -> Verdict:
         return Verdict(self.step, state, evidence, next_step, bad)

@@ -64,6 +64,7 @@ class Check:
     reconstructions: Pictures | None = None
     has_labels: bool = False  # though perhaps too few to monitor on
     distinct: int = HEALTH_IMAGES  # the examples, copies aside, that health was measured on
+    folds: int = 1  # over which `accuracy` was measured
 
     def add_health(self, scores: dict[str, float]) -> None:
         """Add scores under `health/`."""
@@ -74,7 +75,7 @@ class Check:
     ) -> None:
         """Score the features of `monitored_rows`; `monitored` is then their held-out part."""
         folds = monitoring_folds(corpus, features.rows.numpy(), cross_validate)
-        hits = fold_hits(features, folds, device)
+        hits, self.folds = fold_hits(features, folds, device), len(folds)
         self.scores |= {name: float(each.mean()) for name, each in hits.items()}
         self.accuracy = torch.stack([hits[name] for name in JUDGED]).mean(dim=0)
         scored = torch.cat([features.rows[fold.scored] for fold in folds])

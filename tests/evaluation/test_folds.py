@@ -58,7 +58,7 @@ def test_features_that_tell_only_the_group_score_no_better_than_chance(corpus_of
     check = checked(
         corpus, torch.randn(100, 64, generator=torch.Generator().manual_seed(0))[groups]
     )
-    assert (len(check.accuracy), len(check.units.unique())) == (240, 80)
+    assert (len(check.accuracy), len(check.units.unique()), check.folds) == (240, 80, 5)
     assert check.accuracy.mean() == pytest.approx(0.5, abs=0.12)
     # A group's members get one answer, so this shows that each result has its own unit beside it.
     assert all(len(check.accuracy[check.units == unit].unique()) == 1 for unit in check.units)

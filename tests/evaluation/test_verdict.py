@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import scipy.stats
@@ -153,6 +155,12 @@ def test_the_margin_is_that_of_a_paired_t_test():
     assert (gain.change - gain.margin, gain.change + gain.margin) == pytest.approx(
         interval, abs=3e-5
     )
+
+
+def test_cross_validation_widens_the_noise_by_a_tenth():
+    start, end = curve(0.3, 0.4)
+    one, five = (last_verdict([start, replace(end, folds=folds)]).scores for folds in (1, 5))
+    assert five["verdict/noise"] == pytest.approx(1.1 * one["verdict/noise"])
 
 
 @pytest.mark.parametrize(("groups", "size"), [(8, 1), (200, 1), (20, 30)])
