@@ -151,7 +151,14 @@ def test_inspect_lists_near_copies(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["cifar10", "eurosat"])
-def test_under_a_hundredth_of_a_real_set_is_joined(real_data, name):
-    split = load_corpus(real_data(name)).split
-    assert len(np.unique(split.near)) < 0.01 * len(split.hashes)
+def test_cifar10s_own_near_copies_are_found_and_none_crosses_a_class(real_data):
+    corpus = load_corpus(real_data("cifar10"))
+    label_of = dict(zip(corpus.labeled.hashes, corpus.labeled.labels, strict=True))
+    first, second = np.vectorize(label_of.get)(corpus.split.hashes[corpus.split.near])
+    assert len(first) > 300
+    assert (first == second).all()
+
+
+@pytest.mark.slow
+def test_under_a_hundredth_of_eurosats_tiles_are_joined(real_data):
+    assert len(np.unique(load_corpus(real_data("eurosat")).split.near)) < 80

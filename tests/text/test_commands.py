@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 
 import crl_lightning as crl
 from crl_lightning.cli import main
@@ -152,7 +152,7 @@ def test_fine_tuning_fits_its_tokenizer_on_no_monitoring_document(tmp_path):
 def test_distilbert_by_name_gives_its_own_features_and_guesses():
     name, text = "distilbert/distilbert-base-uncased", "The capital of France is Paris. It is big."
     try:
-        snapshot_download(name, allow_patterns=["model.safetensors", "*.json"])
+        hf_hub_download(name, "model.safetensors")
     except Exception as error:
         pytest.skip(f"cannot download {name}: {error!r}")
     encoder = build_encoder(f"hf:{name}").eval()

@@ -8,7 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 
 import crl_lightning as crl
 from crl_lightning.data import load_corpus
@@ -149,7 +149,7 @@ def test_weights_that_lack_part_of_the_encoder_are_refused(whole):
 def test_minilm_by_name_has_a_new_head_and_keeps_its_embeddings():
     name = "sentence-transformers/all-MiniLM-L6-v2"
     try:
-        snapshot_download(name, allow_patterns=["model.safetensors", "*.json"])
+        hf_hub_download(name, "model.safetensors")
     except Exception as error:
         pytest.skip(f"cannot download {name}: {error!r}")
     encoder = build_encoder(f"hf:{name}")

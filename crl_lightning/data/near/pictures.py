@@ -16,6 +16,7 @@ from crl_lightning.data.unreadable import Unreadable
 
 SIDE = 32  # of a thumbnail
 NEIGHBORS = 3
+_DECODED = 48, 48  # the least size at which a JPEG is decoded for it
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _SCALE = 127  # a signature's length
 _FLAT = 100  # the length of the coefficients of a pattern of about half a grey level
@@ -56,7 +57,7 @@ def thumbnails(images: Images, rows: np.ndarray) -> np.ndarray:
         images.items.announce(images.indices[rows].tolist())
         for target, row in zip(colors, rows.tolist(), strict=True):
             with suppress(Unreadable):  # training names it
-                pixels = images.open(row, (2 * SIDE, 2 * SIDE))
+                pixels = images.open(row, _DECODED)
                 if pixels.shape == target.shape:
                     target[:] = pixels
                 else:
