@@ -79,8 +79,15 @@ class _Entries:
 
     def pairs(self) -> np.ndarray:
         """Return those with a new entry, the closest first."""
-        entries = np.flatnonzero(self.signatures.any(axis=1))
-        pairs, differences = np.zeros((2, 0), np.int64), np.zeros(0)
+        # Equal signatures need no second look, so one entry stands for all: a new one, if any is.
+        signed = np.flatnonzero(self.signatures.any(axis=1))
+        signed = signed[np.argsort(~self.new[signed], kind="stable")]
+        _, firsts, kinds = np.unique(
+            self.signatures[signed].view(f"S{SIGNATURE_BYTES}")[:, 0], True, True
+        )
+        entries, pairs = np.sort(signed[firsts]), np.stack([signed[firsts][kinds], signed])
+        pairs = pairs[:, (pairs[0] != pairs[1]) & self.new[pairs[0]]]
+        differences = np.zeros(pairs.shape[1])
         while len(entries) > 1 and self.new[entries].any():
             found, apart = self.pairs_among(entries)
             pairs, differences = np.hstack([pairs, found]), np.hstack([differences, apart])
