@@ -114,13 +114,13 @@ def _problems(catalog: Catalog, survey: Survey) -> list[str]:
         )
     if survey.dark >= _MOST:
         problems.append(
-            f"The images of {catalog.name} are almost black. If they hold 12-bit values in 16-bit "
-            "files, scale them to the full range."
+            f"The images of {catalog.name} are almost black. If they have more than 8 bits, give "
+            "their --pixel_range."
         )
     if not catalog.decoded:
         problems.append(
             f"{catalog.name} has over {DECODED_FILES:,} images or {DECODED_BYTES // 2**30} GiB, so "
-            "a run recognises only those duplicates in it that are identical files."
+            "a run finds damaged files only when it loads them."
         )
     return problems
 

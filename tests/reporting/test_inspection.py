@@ -90,8 +90,9 @@ def test_copies_between_the_two_sources_and_a_split_that_cannot_be_made(photos, 
 def test_grey_and_nearly_black_images_are_pointed_out(tmp_path):
     for index, image in enumerate(noise(4, 8, 8).astype(np.uint16) * 16):
         Image.fromarray(image).save(tmp_path / f"{index}.png")
-    dark, grey = crl.inspect(data=tmp_path, out=tmp_path).problems
-    assert "12-bit" in dark
+    (grey,) = crl.inspect(data=tmp_path, out=tmp_path).problems
+    dark, _ = crl.inspect(data=tmp_path, out=tmp_path, pixel_range=(0, 65535)).problems
+    assert "almost black" in dark
     assert "--views.preset grey" in grey
 
 
