@@ -8,7 +8,7 @@ import pytest
 from crl_lightning.startup import importing
 
 with importing(for_good=True):
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import constants, hf_hub_download
     from hypothesis import settings
 
     from tests.gpus import EMULATED
@@ -58,6 +58,16 @@ def compiling_on_emulated_gpus():
             import_module("tests.emulated_compiler")
             patch.setenv("FAKE_GPU_IMPORT", "tests.emulated_compiler")
             patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def bounded_hub_timeout():
+    """The hub's client overflows on a wait of over 2**31 milliseconds, and its tests would skip."""
+    with pytest.MonkeyPatch.context() as patch:
+        seconds = min(constants.HF_HUB_ETAG_TIMEOUT, 10**6)
+        patch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", seconds)
+        patch.setenv("HF_HUB_ETAG_TIMEOUT", str(seconds))
         yield
 
 
