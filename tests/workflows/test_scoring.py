@@ -8,7 +8,7 @@ import torch
 
 import crl_lightning as crl
 from crl_lightning.data import progress
-from crl_lightning.evaluation import extraction, linear, neighbors, probing
+from crl_lightning.evaluation import extraction, folds, linear, neighbors, probing
 from crl_lightning.evaluation.features import Features
 from crl_lightning.evaluation.saved import SCORING, SavedScoring
 from crl_lightning.workflows import scoring
@@ -59,6 +59,7 @@ def test_each_of_four_ranks_holds_a_quarter_and_the_scores_are_those_of_one(run,
             mock.patch.object(linear.LogisticRegression, "__init__", starting),
             mock.patch.object(linear, "_SMALL_PROBLEM", 0),
             mock.patch.object(neighbors, "_FETCHED", 100),
+            mock.patch.object(folds, "ENOUGH_SCORED", 0),  # which keeps a check's sample small
             mock.patch.multiple(probing, _MOST_DRAWS=1, PENALTIES=(1.0, 0.1, 0.03)),
             briskly(),
         ):
