@@ -47,8 +47,8 @@ def tuning_split(data: Path, folder: Path) -> Path:
 def train_lightly(data: Path, name: str, seconds: float, seed: int, out: Path) -> None:
     import torch
 
+    from crl_lightning.engine.process import reusing_memory
     from crl_lightning.networks import build_encoder
-    from crl_lightning.workflows.hardware import reusing_memory
 
     torch.manual_seed(seed)
     encoder, peer = build_encoder(PEERS[name][0], 32), PEERS[name][1]

@@ -12,13 +12,13 @@ import torch
 from common import crl, print_table, summary
 
 import crl_lightning
+from crl_lightning.config.hardware import Hardware
 from crl_lightning.data import load_corpus
 from crl_lightning.data.record import Role
-from crl_lightning.evaluation.extraction import Device
+from crl_lightning.engine.trainer import rank_device
 from crl_lightning.evaluation.means import ClassMeans
 from crl_lightning.evaluation.suite import FEW_SHOT_DRAWS, Reported
 from crl_lightning.reporting.glossary import show
-from crl_lightning.workflows.hardware import Hardware
 
 # Their contrastive encoder: trained head, mean classifier, means of 5 examples.
 PAPER = {"avg_2": (93.2, 92.0, 90.6), "avg_5": (80.9, 79.4, 75.7), "top1": (36.9, 31.8, 25.0)}
@@ -30,9 +30,9 @@ BOUNDS = ("L_mu", "L_neq_block5", "L_neq", "lemma_bound", "CE", "CE_bound")
 def five_example_means(folder: Path) -> dict[str, float]:
     """The paper's rule, a dot product with the mean, where `fewshot/5` takes the cosine."""
     run = crl_lightning.Run(folder)
-    corpus = load_corpus(run.labeled_data, run.labeled_data, inherited=run.split)
+    corpus = load_corpus(run.state.config.data, run.state.config.data, inherited=run.state.split)
     settings = crl_lightning.ProbeConfig().trainer
-    device = Device.of(Hardware.choose(1, settings).trainer(), None)
+    device = rank_device(Hardware.choose(1, settings))
     encoder = run.encoder().to(device.device)
     train, test = (
         device.extract(encoder, corpus.labeled, corpus.rows(*roles))

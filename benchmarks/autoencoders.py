@@ -17,7 +17,6 @@ from crl_lightning import Run
 from crl_lightning.data import load_corpus
 from crl_lightning.data.store import Squares
 from crl_lightning.networks import to_float
-from crl_lightning.workflows.settings import restore_method
 
 PENALTIES = (0.003, 0.03, 0.1, 0.3)
 
@@ -27,8 +26,8 @@ def beside_pca(source: str, out: Path) -> list[str]:
     """Both are fitted to the run's training images, and scored on all of those."""
     seconds = crl("--config", "linear_autoencoder", "--data", source, "--out", out).seconds
     run = Run(out)
-    method, config = restore_method(run, run.encoder())
-    corpus = load_corpus(source, inherited=run.split)
+    method, config = run.source().restore_method(run.encoder())
+    corpus = load_corpus(source, inherited=run.state.split)
     squares = Squares(corpus.data.images, config.image_size).load(corpus.pretrain_rows)
     images = to_float(torch.from_numpy(squares))
     ours = float((method.decode(method.code(method.encoder(images))) - images).square().mean())

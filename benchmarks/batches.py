@@ -54,10 +54,10 @@ def caching(encoder_name: str, size: int, views: int, chunks: int, device: str) 
     """A step's seconds, and the memory that it adds to that of a step on eight views."""
     import torch
 
+    from crl_lightning.engine.process import reusing_memory
     from crl_lightning.losses.precision import has_fast_bf16
     from crl_lightning.methods import SimCLR
     from crl_lightning.networks import build_encoder
-    from crl_lightning.workflows.hardware import reusing_memory
 
     torch.backends.cudnn.benchmark = True
     method = SimCLR(build_encoder(encoder_name, size)).to(device)

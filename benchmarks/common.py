@@ -92,8 +92,8 @@ def bare_rate(model, loss: Callable, batch: int, device: str, warmup: int, secon
     """Examples a second of `loss`, its gradient and AdamW, with every saving that `crl` has."""
     import torch
 
+    from crl_lightning.engine.process import reusing_memory
     from crl_lightning.losses.precision import has_fast_bf16
-    from crl_lightning.workflows.hardware import reusing_memory
 
     optimizer = torch.optim.AdamW(model.to(device).parameters(), fused=True)
 

@@ -104,7 +104,7 @@ def main() -> None:
     parser.add_argument("--only", choices=CONTESTANTS, help="print this contestant's rate alone")
     arguments = parser.parse_args()
     if name := arguments.only:
-        from crl_lightning.workflows.hardware import reusing_memory
+        from crl_lightning.engine.process import reusing_memory
 
         step = (ours if name.startswith("crl") else peer)(name, arguments.data)
         epoch = len(list(arguments.data.rglob("*.jpg"))) // BATCH

@@ -20,10 +20,14 @@ import torch
 from common import per_second, print_table
 from sklearn import linear_model, metrics, model_selection, neighbors, pipeline, preprocessing
 
+from crl_lightning.config.hardware import Hardware
+from crl_lightning.config.schema import TrainerConfig
 from crl_lightning.data import LabeledDataModule, load_corpus, spill
 from crl_lightning.data.embeddings import read_embeddings
 from crl_lightning.data.labeled import scoring_batch_size
 from crl_lightning.data.record import Role
+from crl_lightning.engine.process import quiet_lightning, reusing_memory
+from crl_lightning.engine.trainer import make_trainer
 from crl_lightning.evaluation.accuracy import hits_of
 from crl_lightning.evaluation.embeddings import Embeddings
 from crl_lightning.evaluation.features import Features
@@ -32,8 +36,6 @@ from crl_lightning.evaluation.neighbors import KNN_NEIGHBORS, KNN_TEMPERATURE, k
 from crl_lightning.evaluation.probing import DEFAULT_PENALTY, PENALTIES, fit_probe
 from crl_lightning.methods import LinearProbe
 from crl_lightning.networks import build_encoder
-from crl_lightning.workflows.config import TrainerConfig
-from crl_lightning.workflows.hardware import Hardware, quiet_lightning, reusing_memory
 
 CPU, ROUNDS = torch.device("cpu"), 3
 FEW_ROWS = 5000  # up to here scikit-learn is tuned by cross-validation
@@ -186,7 +188,10 @@ def extraction(folder: Path, name: str, size: int, images: int) -> None:
     catalog = replace(catalog, inputs=pictures, labels=catalog.labels[order])
     corpus = replace(corpus, labeled=catalog, roles=np.full(images, Role.REPORTED))
     data = LabeledDataModule(corpus, image_size=size)
-    probe, trainer = LinearProbe(build_encoder(name, size), len(data.classes)), hardware.trainer()
+    probe, trainer = (
+        LinearProbe(build_encoder(name, size), len(data.classes)),
+        make_trainer(hardware),
+    )
     probe.classes, device = data.classes, trainer.strategy.root_device
     batch = torch.rand(scoring_batch_size(size), 3, size, size, device=device)
     batch = batch.contiguous(memory_format=torch.channels_last)

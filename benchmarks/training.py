@@ -77,8 +77,8 @@ def bare_model(job: Job, device: str) -> float:
 def lightly(data: Path, job: Job, device: str, options: dict) -> float:
     """With our network and view settings and, if it is tuned, our setting of the allocator."""
     from crl_lightning.augment import ViewsConfig
+    from crl_lightning.engine.process import reusing_memory
     from crl_lightning.networks import build_encoder
-    from crl_lightning.workflows.hardware import reusing_memory
 
     peer = Peer(job.batch, crop=ViewsConfig().for_size(job.size).crop_scale[0], **options)
     backbone = build_encoder(job.encoder, job.size).backbone

@@ -76,7 +76,7 @@ def main() -> None:
     parser.add_argument("--only", choices=CONTESTANTS, help="print this contestant's rate alone")
     arguments = parser.parse_args()
     if arguments.only:
-        from crl_lightning.workflows.hardware import reusing_memory
+        from crl_lightning.engine.process import reusing_memory
 
         paths = sorted(arguments.data.rglob("*.jpg"))
         images = np.stack([Image.open(path) for path in paths[:: len(paths) // BATCH][:BATCH]])

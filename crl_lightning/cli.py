@@ -6,6 +6,7 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import crl_lightning
@@ -14,7 +15,7 @@ from crl_lightning.signals import Stopped, stopping
 from crl_lightning.startup import importing
 
 COMMANDS = {
-    "pretrain": "pretrain an encoder, watch its scores and bounds, and probe it (the default)",
+    "pretrain": "pretrain an encoder, monitor its scores and bounds, and probe it (the default)",
     "inspect": "count and check the data, and draw the views that training would see",
     "probe": "score the frozen features of a run, of any encoder, or in an .npz file",
     "finetune": "train the whole network on all or some of the labels",
@@ -79,14 +80,15 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parse(command: str, arguments: list[str]) -> dict[str, Any]:
-    """The flags that were given, as keywords for the command's function."""
-    from crl_lightning.workflows import settings
+    """Return the flags that were given, as keywords for the command's function."""
+    from crl_lightning.config import parsing, settings
+    from crl_lightning.methods import method_class
 
     owner = "pretrain" if command == "inspect" else command  # whose flags it takes
     schema = getattr(crl_lightning, f"{owner.title()}Config", None)
     if schema is None:  # the function's own arguments are its flags
-        parser = settings.function_parser(getattr(crl_lightning, command), prog=f"crl {command}")
-        with settings.reporting_mistakes():
+        parser = parsing.function_parser(getattr(crl_lightning, command), prog=f"crl {command}")
+        with parsing.reporting_mistakes():
             return parser.parse_args(arguments, defaults=False).as_dict()
     arguments = [
         word.replace("--method", "--method.name", 1)
@@ -103,19 +105,31 @@ def _parse(command: str, arguments: list[str]) -> dict[str, Any]:
     for name in ("--config", "--out", "--init_from"):
         early.add_argument(name)
     early.add_argument("--method.name", dest="method")
-    with settings.reporting_mistakes():
+    with parsing.reporting_mistakes():
         known, others = early.parse_known_args(arguments)
         given = {name: value for name, value in vars(known).items() if value is not None}
         given = settings.merge(settings.read_settings(given.pop("config", None)), given)
         if command == "finetune" and arguments and not arguments[0].startswith("-"):
             given["run"] = arguments[0]
         has_options = any(word.startswith("--method.") for word in others)
-        method = settings.method_name(given, inherited=has_options)
+        named = parsing.method_name(given) or (_stored_method(given) if has_options else None)
+        method = method_class(named or parsing.DEFAULT_METHOD)
         about = schema.__doc__.splitlines()[0] if owner == command else _INSPECT
-        parser = settings.build_parser(schema, method, prog=f"crl {command}", description=about)
+        parser = parsing.build_parser(schema, method, prog=f"crl {command}", description=about)
         recipes = ", ".join(settings.recipe_names())
         parser.add_argument("--config", help=f"A YAML file, or a recipe for pretrain: {recipes}.")
         return parser.parse_args(_switched_on(arguments, parser), defaults=False).as_dict()
+
+
+def _stored_method(given: dict[str, Any]) -> str | None:
+    """Return the name of the method of the run that a command resumes or starts from."""
+    for key in (key for key in ("out", "init_from", "run") if given.get(key)):
+        with suppress(UserError):  # the command itself will say what is wrong
+            source = crl_lightning.Run(str(given[key])).source()
+            return (source.pretraining.config.method if key == "init_from" else source.method)[
+                "name"
+            ]
+    return None
 
 
 def _switched_on(arguments: list[str], parser: argparse.ArgumentParser) -> list[str]:

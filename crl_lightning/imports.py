@@ -15,6 +15,11 @@ def class_path(cls: type) -> str:
     return f"{cls.__module__}.{cls.__qualname__}"
 
 
+def object_name(value: object) -> str:
+    """Return the name that a config holds in place of a Python object."""
+    return OBJECT + class_path(type(value))
+
+
 def import_class[T](path: str, base: type[T]) -> type[T]:
     """Import `package.module.Class`. Anything but a subclass of `base` is refused, never called."""
     try:

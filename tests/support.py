@@ -22,11 +22,11 @@ import torch.distributed as dist
 from PIL import Image
 from torch import nn
 
+from crl_lightning.config.hardware import Hardware
+from crl_lightning.engine.launch import launch
 from crl_lightning.evaluation import bounds, suite, watch
 from crl_lightning.networks import Encoder, build_encoder
 from crl_lightning.reporting import charts
-from crl_lightning.workflows.hardware import Hardware
-from crl_lightning.workflows.launch import launch
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
@@ -218,3 +218,7 @@ def crl(*arguments, **options):
 
 def same_weights(first, second):
     return first.keys() == second.keys() and all(torch.equal(first[k], second[k]) for k in first)
+
+
+def checkpoint_of(run):
+    return torch.load(run.checkpoint_path, weights_only=True)

@@ -23,8 +23,10 @@ from crl_lightning.callbacks import (
     gradient_cache,
 )
 from crl_lightning.callbacks.compiling import Compile
+from crl_lightning.config.hardware import Hardware
 from crl_lightning.data import UnlabeledDataModule, load_corpus
 from crl_lightning.devices import Later, Stopwatch
+from crl_lightning.engine.trainer import make_trainer
 from crl_lightning.evaluation import linear
 from crl_lightning.evaluation.features import Features
 from crl_lightning.evaluation.probing import fit_probe
@@ -32,10 +34,9 @@ from crl_lightning.losses import nt_xent
 from crl_lightning.methods import SimCLR, trainable
 from crl_lightning.networks import build_encoder
 from crl_lightning.optim import OptimizerConfig
-from crl_lightning.workflows.hardware import Hardware
 from tests.gpus import EMULATED, host_waits, needs_gpus
 from tests.stopping import STOPPABLE, stopped_at
-from tests.support import noise, read_metrics, tiny_encoder, write_classes
+from tests.support import checkpoint_of, noise, read_metrics, tiny_encoder, write_classes
 
 pytestmark = [*needs_gpus(1), pytest.mark.usefixtures("brisk")]
 OFF = {"wandb.mode": "disabled"}
@@ -71,7 +72,7 @@ def test_small_images_live_on_the_gpu_and_large_ones_are_cropped_by_workers(
 def test_the_main_job_on_one_gpu(photos, tmp_path, method, compiled):
     settings = {"method": method, "epochs": 5, "devices": 1, "trainer.compile": compiled}
     run = crl.pretrain(data=photos, out=tmp_path / "a", **settings, **OFF)
-    assert run.checkpoint["config"]["encoder"] == "resnet18"
+    assert checkpoint_of(run)["config"]["encoder"] == "resnet18"
     assert crl.probe(run, out=tmp_path / "b", devices=1, **OFF).summary["probe/top1"] > 0.8
     diagnosis = crl.diagnose(run, out=tmp_path / "c", devices=1).summary
     assert diagnosis["bound/L_mu"] == pytest.approx(run.summary["bound/L_mu"], abs=0.01)
@@ -175,7 +176,7 @@ def test_a_batch_too_large_for_the_gpu_finds_its_chunks(limit_memory, tmp_path, 
     settings |= {"data": data, "devices": 1, "monitor.enabled": not EMULATED, **OFF}
     limit_memory(megabytes)
     run = crl.pretrain(out=tmp_path / "a", **settings)
-    assert 8 < run.checkpoint["config"]["trainer"]["chunk_size"] < 2 * batch
+    assert 8 < checkpoint_of(run)["config"]["trainer"]["chunk_size"] < 2 * batch
     with pytest.raises(crl.UserError, match="out of memory"):
         crl.pretrain(out=tmp_path / "b", **settings, trainer={"chunk_size": 2 * batch})
 
@@ -188,7 +189,7 @@ def test_a_stopped_run_with_dropout_resumes_on_the_gpu(photos, tmp_path, monkeyp
     with stopped_at(monkeypatch, 6):
         crl.pretrain(out=tmp_path / "b", **settings)
     resumed = crl.pretrain(out=tmp_path / "b", devices=1)
-    states = [run.checkpoint["state_dict"] for run in (straight, resumed)]
+    states = [run.state.weights for run in (straight, resumed)]
     torch.testing.assert_close(*states, rtol=1e-3, atol=1e-4)
     assert 0 < read_metrics(resumed)[-3]["train/grad_norm"] < 100
 
@@ -229,7 +230,7 @@ def test_the_host_waits_for_the_gpu_only_at_logged_steps(tmp_path, optimizer, si
     last, log = LastCheckpoint(tmp_path / "last.ckpt", every_seconds=1e6), TrainingLog(10)
     callbacks = [SeedEachStep(), log, last, SaveOnSignal(last), Strict()]
     try:
-        Hardware("cuda", 1, 1, "bf16-mixed").trainer(max_steps=10, callbacks=callbacks).fit(
+        make_trainer(Hardware("cuda", 1, 1, "bf16-mixed"), callbacks, max_steps=10).fit(
             method, data
         )
     finally:
@@ -274,12 +275,12 @@ def test_cuda_graphs_train_what_eager_steps_do(photos, tmp_path, monkeypatch):
 
 
 def test_two_ranks_on_gpus_stop_together_one_step_after_a_signal(photos, tmp_path, monkeypatch):
-    shared = Hardware("cuda", 2, 1, "bf16-mixed", rehearsal="gloo")
+    shared = Hardware("cuda", 2, 1, "bf16-mixed", shared_backend="gloo")
     monkeypatch.setattr(Hardware, "choose", lambda *_: shared)
     settings = {**STOPPABLE, "data": photos, "out": tmp_path, "optimizer.name": "muon"}
     with stopped_at(monkeypatch, 6, rank=1):
         crl.pretrain(**settings)
-    assert crl.Run(tmp_path).checkpoint["global_step"] == 7
+    assert crl.Run(tmp_path).state.step == 7
     assert crl.pretrain(**settings).summary["step"] == 14
 
 
@@ -334,7 +335,7 @@ def test_a_device_without_float64_is_never_given_any(
 def test_views_that_wait_on_the_host_train_what_those_on_the_gpu_do(photos, tmp_path, monkeypatch):
     settings = {"data": photos, "encoder": "small_cnn", "max_steps": 3, "devices": 1, **OFF}
     settings |= {"trainer": {"chunk_size": 8, "precision": "32-true"}, "optimizer.name": "sgd"}
-    expected = crl.pretrain(out=tmp_path / "a", **settings).checkpoint["state_dict"]
+    expected = crl.pretrain(out=tmp_path / "a", **settings).state.weights
     monkeypatch.setattr(gradient_cache, "_VIEWS_SHARE", 0)
-    found = crl.pretrain(out=tmp_path / "b", **settings).checkpoint["state_dict"]
+    found = crl.pretrain(out=tmp_path / "b", **settings).state.weights
     torch.testing.assert_close(found, expected, rtol=1e-2, atol=1e-3)

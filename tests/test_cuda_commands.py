@@ -12,7 +12,7 @@ import torch
 
 import crl_lightning as crl
 from crl_lightning.callbacks import gradient_cache
-from crl_lightning.workflows.hardware import Hardware
+from crl_lightning.config.hardware import Hardware
 from tests.gpus import host_waits, needs_gpus
 from tests.support import briskly, on_ranks
 

@@ -13,14 +13,15 @@ import torch
 from torch._dynamo import utils as dynamo
 
 import crl_lightning as crl
+from crl_lightning.config.hardware import Hardware
 from crl_lightning.data import UnlabeledDataModule
+from crl_lightning.engine.trainer import make_trainer
 from crl_lightning.methods import SimCLR
 from crl_lightning.networks import build_encoder
 from crl_lightning.networks.batchnorm import batch_norms
-from crl_lightning.workflows.hardware import Hardware
 from tests.gpus import EMULATED, host_waits, needs_gpus
 from tests.stopping import wait_until
-from tests.support import on_ranks
+from tests.support import checkpoint_of, on_ranks
 
 pytestmark = needs_gpus(2)
 
@@ -42,7 +43,7 @@ def test_the_first_gradient_is_the_same_on_one_two_and_eight_gpus(
         job |= {"out": tmp_path / str(devices), "wandb.mode": "disabled", "monitor.enabled": False}
         with monkeypatch.context() as patch:  # the supervisor has counted its GPUs already
             patch.setattr(torch.cuda, "device_count", lambda: devices)
-            (optimizer,) = crl.pretrain(devices=devices, **job).checkpoint["optimizer_states"]
+            (optimizer,) = checkpoint_of(crl.pretrain(devices=devices, **job))["optimizer_states"]
         return torch.cat(
             [each["momentum_buffer"].flatten() for each in optimizer["state"].values()]
         )
@@ -73,7 +74,7 @@ def compiled_step(photos, encoder):
     group, third = torch.distributed.group.WORLD, Third()
     method = SimCLR(build_encoder(encoder, 16))
     method.compile_networks()
-    trainer = Hardware("cuda", 2, 1, "bf16-mixed").trainer(max_steps=3, callbacks=[third])
+    trainer = make_trainer(Hardware("cuda", 2, 1, "bf16-mixed"), [third], max_steps=3)
     trainer.fit(method, UnlabeledDataModule(photos, image_size=16, batch_size=16))
     graphs = dynamo.counters["stats"]["unique_graphs"], dict(dynamo.counters["graph_break"])
     return graphs, third.waits, third.collectives, len(batch_norms(method))
@@ -126,7 +127,7 @@ def test_the_main_job_on_eight_gpus_is_stopped_resumed_scored_and_exported(
     assert process.returncode == 143, errors
     assert "4 steps of 256" in output
     assert "8 x cuda, bf16-mixed, compiled" in output or not EMULATED
-    step = crl.Run(out).checkpoint["global_step"]
+    step = crl.Run(out).state.step
     assert f"saved at step {step} of 4" in output
     assert step < 4
 

@@ -5,7 +5,8 @@ import yaml
 
 from crl_lightning import PretrainConfig, Run
 from crl_lightning.cli import main
-from crl_lightning.workflows.settings import merge, parse_settings
+from crl_lightning.config.parsing import parse_settings
+from crl_lightning.config.settings import merge
 from tests.support import ROOT, write_classes
 
 

@@ -121,9 +121,9 @@ class ViewsConfig:
         )
         return self.size or image_size
 
-    def check_for(self, image_size: int | None, has_pipeline: bool = False) -> None:
+    def check_for(self, image_size: int | None) -> None:
         """Refuse settings that would have no effect, on inputs without a size."""
-        asked = has_pipeline or replace(self, enabled=True) != ViewsConfig()
+        asked = replace(self, enabled=True) != ViewsConfig()
         require(image_size is not None or not asked, "Views are for images. Leave --views out.")
 
     def filled(self, defaults: Mapping[str, Any]) -> ViewsConfig:

@@ -84,7 +84,8 @@ class SplitRecord:
     def state_dict(self) -> dict[str, Any]:
         """The record as tensors, for a checkpoint."""
         names = (field.name for field in fields(self) if field.name != "levels")
-        state: dict[str, Any] = {name: torch.as_tensor(getattr(self, name)) for name in names}
+        # Copies, as torch will not save empty arrays of several types that share an address.
+        state: dict[str, Any] = {name: torch.tensor(getattr(self, name)) for name in names}
         return state | {"levels": self.levels and self.levels._asdict()}
 
     @classmethod

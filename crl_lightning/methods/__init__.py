@@ -1,5 +1,8 @@
 """One LightningModule a file."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from crl_lightning.errors import require
 from crl_lightning.imports import import_class
 from crl_lightning.methods.autoencoder import Autoencoder
@@ -14,6 +17,7 @@ from crl_lightning.methods.reconstructor import Reconstructor
 from crl_lightning.methods.regularized import RegularizationConfig, Regularized
 from crl_lightning.methods.simclr import SimCLR
 from crl_lightning.networks import Encoder, TextEncoder
+from crl_lightning.optim import OptimizerConfig
 
 __all__ = [
     "METHODS",
@@ -47,6 +51,14 @@ def method_class(name: str) -> type[Method]:
         return METHODS[name]
     require("." in name, f"Unknown method {name}. Use {', '.join(METHODS)}, or a class path.")
     return import_class(name, Method)
+
+
+def build_method(
+    settings: Mapping[str, Any], encoder: Encoder, optimizer: OptimizerConfig
+) -> Method:
+    """Return the method that the `method` section of a config describes, around `encoder`."""
+    options = dict(settings)
+    return method_class(options.pop("name")).build(encoder, optimizer, **options)
 
 
 def usual_method(encoder: Encoder) -> str:

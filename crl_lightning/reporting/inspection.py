@@ -61,17 +61,17 @@ def describe(survey: Survey) -> dict[str, str]:
 def print_inspection(found: Inspection) -> None:
     """Print the counts, with the first few names of each list."""
     for flag, survey in found.sources.items():
-        terminal.print_facts({flag: survey.name, **describe(survey)})
+        terminal.announce({flag: survey.name, **describe(survey)})
         terminal.say("")
     duplicates = found.duplicates
     counts = (
         f"{len(duplicates.across_splits):,} across splits, "
         f"{len(duplicates.across_classes):,} across classes, {len(duplicates.others):,} others"
     )
-    terminal.print_facts({"duplicates": counts})
+    terminal.announce({"duplicates": counts})
     for copies in duplicates.across_splits[:_NAMED]:
-        terminal.print_facts({"": _some([f"{copy.name} ({copy.split})" for copy in copies])})
-    terminal.print_facts(found.training)
+        terminal.announce({"": _some([f"{copy.name} ({copy.split})" for copy in copies])})
+    terminal.announce(found.training)
     for problem in found.problems:
         terminal.say(f"\n{problem}")
     terminal.say(f"\nSaved {found.path}")

@@ -6,6 +6,7 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
+from crl_lightning.cluster import global_rank
 from crl_lightning.console import Console
 from crl_lightning.evaluation.advice import advise
 from crl_lightning.reporting.glossary import (
@@ -38,10 +39,11 @@ def say(text: str) -> None:
     _console().print(text, soft_wrap=True)
 
 
-def print_facts(facts: Mapping[str, Any]) -> None:
-    """Print names and values in two columns."""
-    for name, value in facts.items():
-        say(f"{name:<10} {value}")
+def announce(facts: Mapping[str, Any]) -> None:
+    """Print names and values in two columns, once for all ranks."""
+    if global_rank() == 0:
+        for name, value in facts.items():
+            say(f"{name:<10} {value}")
 
 
 def print_results(summary: Mapping[str, Any]) -> None:

@@ -13,7 +13,7 @@ from torchvision.transforms.v2 import functional as TF
 
 from crl_lightning.augment import StandardViews, ViewsConfig, color, geometry
 from crl_lightning.augment.randomness import derive_keys, normal
-from crl_lightning.workflows.hardware import can_compile
+from crl_lightning.engine.trainer import can_compile
 
 ADJUST = [TF.adjust_brightness, TF.adjust_contrast, TF.adjust_saturation, TF.adjust_hue]
 EVERYTHING = ViewsConfig(jitter_strength=1.0, blur=0.5, crop_scale=(0.08, 1.0))

@@ -23,8 +23,7 @@ from crl_lightning.networks import build_encoder
 from crl_lightning.networks.decoders import ConvolutionalDecoder
 from crl_lightning.networks.patches import encode_visible, from_patches, pick, to_patches
 from crl_lightning.optim import OptimizerConfig
-from crl_lightning.workflows.settings import restore_method
-from tests.support import QUICK, plain_trainer, tiny_encoder, tiny_vit
+from tests.support import QUICK, checkpoint_of, plain_trainer, tiny_encoder, tiny_vit
 
 pytestmark = pytest.mark.usefixtures("brisk")
 
@@ -48,7 +47,9 @@ def test_the_linear_recipe_finds_pca_on_faint_grey_images(tmp_path):
     assert run.summary["health/explained"] == pytest.approx(
         pca.explained_variance_ratio_.sum(), abs=0.005
     )
-    weight = restore_method(run, run.encoder())[0].decoder[0].weight.detach().view(3, 64, 16)
+    weight = (
+        run.source().restore_method(run.encoder())[0].decoder[0].weight.detach().view(3, 64, 16)
+    )
     projector = (weight[0] @ weight[0].pinverse()).numpy()
     assert np.linalg.norm(pca.components_[:12] @ projector, axis=1).min() > 0.99
     codes = np.load(crl.embed(run, data=tmp_path / "faint.npy", out=tmp_path / "e.npz"))
@@ -164,11 +165,11 @@ def test_chunks_give_the_whole_batchs_gradient(build):
 def test_a_masked_run_has_bounds_but_no_positives_and_exports_a_plain_vit(photos, tmp_path):
     settings = {**QUICK, "method": "masked", "encoder_args.depth": 1, "max_steps": 2}
     run = crl.pretrain(data=photos, out=tmp_path / "a", **settings)
-    config, summary = run.checkpoint["config"], run.summary
+    config, summary = checkpoint_of(run)["config"], run.summary
     assert (config["views"]["jitter"], config["views"]["flip"]) == (0, 0.5)
     assert summary["bound/L_mu"] <= summary["bound/lemma_bound"]
     assert not {"health/retrieval", "bound/L_aug_k"} & summary.keys()
-    positions = F.normalize(run.encoders().untrained.backbone.pos_embed[0, 1:], dim=1)
+    positions = F.normalize(run.source().encoders().untrained.backbone.pos_embed[0, 1:], dim=1)
     assert positions[0] @ positions[1] > max(0.9, positions[0] @ positions[-1])
     again = crl.diagnose(run, out=tmp_path / "b").summary
     assert again["health/explained"] == pytest.approx(summary["health/explained"])
@@ -177,7 +178,7 @@ def test_a_masked_run_has_bounds_but_no_positives_and_exports_a_plain_vit(photos
     assert type(names["model"]) is timm.models.VisionTransformer
     names["model"].load_state_dict(weights, strict=True)
     after = crl.pretrain(init_from=run, method="simclr", epochs=0, out=tmp_path / "c", **QUICK)
-    assert after.checkpoint["config"]["views"]["jitter"] == 0.8
+    assert checkpoint_of(after)["config"]["views"]["jitter"] == 0.8
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from torch import nn
 from torchvision import models
 from torchvision.transforms.v2 import functional as TF
 
+from crl_lightning import PretrainConfig
 from crl_lightning.errors import UserError
 from crl_lightning.methods import SimCLR
 from crl_lightning.networks import Encoder, build_encoder
@@ -15,7 +16,7 @@ from crl_lightning.networks.batchnorm import (
 )
 from crl_lightning.networks.small import PatchConv
 from crl_lightning.optim import OptimizerConfig, build_optimizer
-from crl_lightning.workflows.run import Run, describe_encoder
+from crl_lightning.runs.source import ModelSource
 from tests.support import tiny_vit
 
 
@@ -166,10 +167,10 @@ def test_torchvisions_weights_load_as_in_its_own_builder(name, tmp_path, monkeyp
     torch.testing.assert_close(encoder(images), expected, rtol=1e-4, atol=1e-6)
 
     file.write_bytes(b"damaged")
-    spec = describe_encoder(encoder, f"torchvision:{name}.default", None, {})
-    run = Run(tmp_path)
-    run.checkpoint = {"encoder": spec}
-    assert torch.equal(run.start().eval()(images), encoder(images))
+    source = ModelSource.of_encoder(
+        encoder, PretrainConfig(encoder=f"torchvision:{name}.default"), True
+    )
+    assert torch.equal(source.untrained().eval()(images), encoder(images))
     with pytest.raises(UserError, match="Cannot get the weights"):
         build_encoder(f"torchvision:{name}.default", 32)
 

@@ -122,7 +122,9 @@ def test_a_run_from_a_published_model_needs_it_no_more(masked, articles, tmp_pat
         crl.pretrain(out=tmp_path / "b", **settings, **FP32)
     assert not (tmp_path / "ran").exists()
     shutil.rmtree(folder)
-    assert same_weights(run.encoders().untrained.state_dict(), masked.encoder().state_dict())
+    assert same_weights(
+        run.source().encoders().untrained.state_dict(), masked.encoder().state_dict()
+    )
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ import crl_lightning as crl
 from crl_lightning.data import load_corpus
 from crl_lightning.networks import build_encoder
 from crl_lightning.networks.text.pooling import POOLING_FILE, Pooling
-from tests.support import QUICK, text_encoder
+from tests.support import QUICK, checkpoint_of, text_encoder
 
 pytestmark = pytest.mark.usefixtures("brisk")
 FP32 = {**QUICK, "trainer.precision": "32-true"}
@@ -91,9 +91,10 @@ def test_a_models_pooling_is_followed_stored_and_exported(headless, articles, tm
     assert json.loads((folder / POOLING_FILE).read_bytes())["pooling_mode_cls_token"] is True
     assert json.loads((tmp_path / "model.json").read_bytes())["preprocessing"]["pooling"] == "cls"
 
+    checkpoint = checkpoint_of(averaged)
     for name in ("pooling", "new_head"):  # which earlier releases did not store
-        del averaged.checkpoint["encoder"]["args"][name]
-    torch.save(averaged.checkpoint, averaged.checkpoint_path)
+        del checkpoint["encoder"]["args"][name]
+    torch.save(checkpoint, averaged.checkpoint_path)
     torch.testing.assert_close(features(averaged.path), states.mean(dim=1))
 
 
@@ -106,7 +107,7 @@ def test_a_head_that_the_weights_lack_trains_at_a_new_networks_rate(
         optimizer = {"weight_decay": 0, "lr_scaling": "none"}
         settings = {"data": articles, "method": "masked", "max_steps": 1, "optimizer": optimizer}
         run = command(out=tmp_path / name, **settings | start, **FP32)
-        after, before = (encoder.state_dict() for encoder in run.encoders())
+        after, before = (encoder.state_dict() for encoder in run.source().encoders())
         steps = [float((after[key] - before[key]).abs().max()) for key in (DENSE, QUERY)]
         return steps, "head       new" in capsys.readouterr().out
 

@@ -1,0 +1,169 @@
+"""`crl diagnose`."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from crl_lightning.cluster import global_rank
+from crl_lightning.commands.reading import named_run, reading_rules, refuse_idle_range, scored_like
+from crl_lightning.config.given import Given
+from crl_lightning.config.hardware import Hardware
+from crl_lightning.config.resolve import requested_config
+from crl_lightning.config.schema import DiagnoseConfig
+from crl_lightning.data import load_corpus
+from crl_lightning.data.catalog import open_catalog
+from crl_lightning.data.corpus import check_classes
+from crl_lightning.data.embeddings import read_embeddings
+from crl_lightning.data.positives import EXAMPLES, POSITIVES, Positives, distinct_rows
+from crl_lightning.data.samplers import Rho
+from crl_lightning.data.sources.listing import canonical
+from crl_lightning.engine.launch import launch, running_on
+from crl_lightning.engine.scoring import Assessment, Objective
+from crl_lightning.errors import require
+from crl_lightning.evaluation.bounds import Setting
+from crl_lightning.evaluation.embeddings import Embeddings
+from crl_lightning.evaluation.representation import DEFAULT_NEGATIVES, Contrast
+from crl_lightning.evaluation.verdict import verdict_alone
+from crl_lightning.evaluation.watch import method_setting
+from crl_lightning.global_state import keeping_global_state
+from crl_lightning.reporting.data_facts import describe_data
+from crl_lightning.reporting.terminal import announce
+from crl_lightning.runs.folder import choose_folder
+from crl_lightning.runs.run import Run
+from crl_lightning.runs.writer import ResultWriter, conclude
+
+
+@keeping_global_state()
+def diagnose(
+    run: str | os.PathLike[str] | None = None,
+    *,
+    config: DiagnoseConfig | str | os.PathLike[str] | None = None,
+    encoder: nn.Module | None = None,
+    **settings: Any,
+) -> Run:
+    """Write the bounds, certificates, health and verdict of a run, or of a file of embeddings.
+
+    Args:
+        run: A run's folder or checkpoint, or the `Run` that `pretrain` returned.
+        config: A YAML file or a `DiagnoseConfig`.
+        encoder: The module, if the run's cannot be rebuilt from its class path.
+        settings: Fields of `DiagnoseConfig` that override `config`.
+    """
+    given = Given.read(DiagnoseConfig, config, settings, run=run, encoder=encoder)
+    asked = requested_config(given)
+    require(
+        bool(asked.run) != bool(asked.embeddings) and not str(asked.run).endswith(".npz"),
+        "Give either a run's folder, or --embeddings and an .npz file.",
+    )
+    asked = replace(asked, out=choose_folder(asked.out, "diagnose"))
+    if asked.embeddings:
+        return _diagnose_file(asked)
+    with running_on(asked.devices, asked.trainer) as hardware:
+        return _diagnose_run(given, asked, hardware)
+
+
+def _diagnose_file(config: DiagnoseConfig) -> Run:
+    require(
+        config.data is None, "--data goes with a run. The labels of embeddings are in their file."
+    )
+    file = read_embeddings(Path(str(config.embeddings)), config.normalize)
+    if classes := file.catalog.classes:
+        check_classes(file.catalog, "Correct its labels, or leave them out.")
+    embeddings = Embeddings.split(file, config.split_seed)
+    limit = 1.0 if config.normalize else config.norm_limit
+    default = Setting(1.0, Contrast(DEFAULT_NEGATIVES), norm_limit=limit)
+    setting = _chosen_setting(default, config, classes)
+    with ResultWriter.open(config, embeddings.corpus) as writer:
+        rows, width = file.values.shape
+        announce({"embeddings": f"{rows:,} x {width:,}, {len(classes):,} classes"})
+        check = embeddings.check()
+        verdict = verdict_alone(check)
+        scores = {
+            k if k.startswith("health/") else f"monitor/{k}": v for k, v in check.scores.items()
+        }
+        scores |= embeddings.bounds(setting) | embeddings.certificates(setting, config.certificate)
+        if global_rank() == 0:
+            writer.findings(file.names).add(verdict, check)
+        writer.write_summary(scores | verdict.words | verdict.scores)
+        return conclude(writer.folder)
+
+
+def _diagnose_run(given: Given[DiagnoseConfig], asked: DiagnoseConfig, hardware: Hardware) -> Run:
+    require(
+        not asked.normalize and asked.norm_limit is None,
+        "--normalize and --norm_limit go with --embeddings. A run's own method decides both.",
+    )
+    run = named_run(asked)
+    config, source = scored_like(asked, run), run.source(given.module)
+    encoders = source.encoders()
+    method, before = source.restore_method(encoders.trained)
+    require(config.data is not None, "There is no data. Give --data.")
+    rules = reading_rules(config, source.split)
+    catalog = open_catalog(given.source_with_splits(config), rules=rules)
+    refuse_idle_range(config, catalog)
+    corpus = load_corpus(
+        catalog,
+        catalog if catalog.classes and asked.data else None,
+        split_seed=config.split_seed,
+        inherited=source.split,
+        earlier_data=run.unsearched_data(catalog.name),
+    )
+    ranks = (before.devices or 1) * (before.trainer.num_nodes or 1)
+    contrast = method.contrast(before.batch_size or 2, ranks)
+    setting = _chosen_setting(method_setting(method, contrast), config, catalog.classes)
+    positives = None
+    if setting.contrast.of_views:  # other positives come from groups that this data need not have
+        rows = distinct_rows(catalog, corpus.unreported_rows(), EXAMPLES)
+        size = encoders.trained.image_size
+        positives = Positives.of_images(catalog, rows, before.views, size, POSITIVES)
+    assessment = Assessment(
+        corpus,
+        encoders,
+        source.pretraining.stage,
+        hardware,
+        config,
+        source.pretraining.unknown_history,
+        Objective(method, setting, before.views, positives),
+        batch_size=config.batch_size,
+    )
+    with ResultWriter.open(config, corpus) as writer:
+        announce({"run": config.run, **describe_data(corpus), "hardware": hardware})
+        launch(partial(_score, assessment, writer), hardware)
+        return conclude(writer.folder)
+
+
+def _score(assessment: Assessment, writer: ResultWriter) -> None:
+    """Run on each rank."""
+    scores, verdict, _ = assessment(writer.findings())
+    facts = {"step": assessment.stage.step, "used_labels": writer.test_set.used_labels}
+    writer.write_summary(facts | scores | verdict.words | verdict.scores)
+
+
+def _chosen_setting(default: Setting, config: DiagnoseConfig, classes: Sequence[str]) -> Setting:
+    contrast = default.contrast
+    return replace(
+        default,
+        temperature=config.temperature or default.temperature,
+        contrast=contrast._replace(images=config.k, views=1) if config.k else contrast,
+        loss=config.loss or default.loss,
+        mode=config.mode,
+        rho=_class_weights(config.rho, classes),
+    )
+
+
+def _class_weights(rho: Rho, classes: Sequence[str]) -> Tensor | None:
+    if not isinstance(rho, Mapping):
+        return torch.ones(len(classes), dtype=torch.float64) if rho == "uniform" else None
+    declared = {canonical(str(name)): weight for name, weight in rho.items()}
+    odd = sorted(declared.keys() ^ set(classes))
+    require(not odd, f"rho and the data differ in the classes {odd[:5]}. Give each class a weight.")
+    weights = np.array([declared[name] for name in classes], float)
+    require(((weights > 0) & np.isfinite(weights)).all(), "rho needs positive weights.")
+    return torch.from_numpy(weights)

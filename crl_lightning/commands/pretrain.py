@@ -1,0 +1,165 @@
+"""`crl pretrain`."""
+
+import copy
+import os
+from dataclasses import replace
+from functools import partial
+from typing import Any, cast
+
+import pytorch_lightning as pl
+
+from crl_lightning.callbacks import Monitor, StopOnPlateau
+from crl_lightning.commands.pretrain_start import PretrainStart
+from crl_lightning.config.defaults import default_optimizer
+from crl_lightning.config.plugins import build_plugins
+from crl_lightning.config.resolve import resolve_config
+from crl_lightning.config.schema import PretrainConfig
+from crl_lightning.data import Corpus
+from crl_lightning.engine.launch import launch, running_on
+from crl_lightning.engine.scoring import Assessment, Objective
+from crl_lightning.engine.training import Training, ignored_settings
+from crl_lightning.evaluation.verdict import Verdict
+from crl_lightning.evaluation.watch import Check, method_setting
+from crl_lightning.global_state import keeping_global_state
+from crl_lightning.imports import OBJECT
+from crl_lightning.methods import Method, build_method, method_class
+from crl_lightning.networks import Encoder, build_encoder
+from crl_lightning.networks.backbones import is_class_path, is_pretrained
+from crl_lightning.networks.weights import weights_digest
+from crl_lightning.randomness import seed_torch
+from crl_lightning.reporting.terminal import announce
+from crl_lightning.reporting.tracking import log_examples
+from crl_lightning.runs.folder import choose_folder, locked
+from crl_lightning.runs.run import Run
+from crl_lightning.runs.source import Encoders
+from crl_lightning.runs.state import EncoderSpec, RunState, Stage
+from crl_lightning.runs.writer import RunWriter, conclude
+
+
+@keeping_global_state()
+def pretrain(config: PretrainConfig | str | os.PathLike[str] | None = None, **settings: Any) -> Run:
+    """Pretrain an encoder, and score it beside the untrained one.
+
+    Args:
+        config: A recipe's name, a YAML file or a `PretrainConfig`.
+        settings: Fields of `PretrainConfig` that override it. A section is a dict or a config
+            object; `data` and `labeled` may be Datasets, `method` a name, `encoder` a module,
+            `views["albumentations"]` a pipeline, and `callbacks` and `loggers` lists of
+            Lightning's. A module is copied, not changed.
+    """
+    start = PretrainStart.read(config, settings, resuming=True)
+    plugins = build_plugins(start.config)
+    with running_on(start.config.devices, start.config.trainer) as hardware:
+        if start.earlier is not None:
+            with locked(start.earlier.path):  # a second job is refused before its long scan
+                if start.finished_without_data:
+                    return conclude(start.earlier.path, already_finished=True)
+
+        # Read and split the data, and choose the settings that depend on it.
+        corpus = start.load_corpus()
+        resolved = resolve_config(start.given, start.stored, corpus, hardware)
+        by_recipe = _recipe_chose_optimizer(start, resolved)
+
+        # Build the encoder, the method and its DataModule.
+        seed_torch(resolved.seed)
+        encoder, spec = _first_encoder(start, resolved, corpus)
+        if resolved.freeze_batchnorm:
+            encoder.freeze_batchnorm()
+        optimizer = default_optimizer(resolved, encoder)
+        method = build_method(resolved.method, encoder, optimizer)
+        if start.earlier is None:
+            start.given.refuse_ignored_flags(ignored_settings(method, resolved.trainer))
+        inherited = _inherit_head(method, start.parent) if start.parent else {}
+        data = method.datamodule(
+            corpus,
+            image_size=resolved.image_size,
+            batch_size=resolved.batch_size,
+            views=resolved.views,
+            seed=resolved.seed,
+            workers=resolved.trainer.workers,
+            preload=resolved.trainer.cache,
+            ranks=hardware.ranks,
+            accelerator=hardware.accelerator,
+        )
+
+        # Take the folder, train and score on every rank, and report.
+        out = choose_folder(resolved.out, resolved.method["name"].rpartition(".")[2])
+        final = replace(resolved, out=out, optimizer=optimizer, batch_size=data.batch_size)
+        is_object = spec.name.startswith(OBJECT) and not final.init_from
+        state = RunState.new(final, spec, corpus, weights_digest(encoder) if is_object else "")
+        state = replace(state, ancestry=start.ancestry, default_optimizer=by_recipe)
+        with RunWriter.open_run(state, corpus, start.earlier) as writer:
+            if not writer.finished:
+                training = Training(final, hardware, method, data, writer, *plugins)
+                announce(training.facts(final.method["name"]) | inherited)
+                launch(partial(_train_and_score, training), hardware)
+            return conclude(writer.folder, writer.finished)
+
+
+def _recipe_chose_optimizer(start: PretrainStart, config: PretrainConfig) -> bool:
+    """Return whether the optimiser is a default recipe's, which the user never named."""
+    unnamed = start.given.value("optimizer.name") is None and config.optimizer.name is not None
+    return unnamed and (start.stored is None or start.stored.default_optimizer)
+
+
+def _first_encoder(
+    start: PretrainStart, config: PretrainConfig, corpus: Corpus
+) -> tuple[Encoder, EncoderSpec]:
+    """Return the encoder before this run's first step, and how to build it again."""
+    name, size, module = cast(str, config.encoder), config.image_size, start.given.module
+    # A module that is given again must show that it has the weights which the run began with.
+    if start.earlier and (module is None or config.init_from):
+        return start.earlier.source(module).untrained(), start.earlier.state.encoder
+    if start.parent is not None:
+        return start.parent.source(module).continued(size, config.stem, config.encoder_args)
+    if module is not None:
+        encoder = Encoder(copy.deepcopy(module), cast(int, size)).train()
+    else:
+        encoder = build_encoder(name, size, config.stem, config.encoder_args, corpus.training_texts)
+        if not is_pretrained(name) and not is_class_path(name):
+            method_class(config.method["name"]).initialize(encoder)
+    return encoder, EncoderSpec.of(encoder, name, config.stem, config.encoder_args)
+
+
+def _inherit_head(method: Method, parent: Run) -> dict[str, str]:
+    """Load the parent's head if it fits, and return a line that says what was taken."""
+    taken = "encoder and head" if parent.source().load_head(method) else "encoder, with a new head,"
+    return {
+        "start": f"the {taken} of {os.fspath(parent)} at step {parent.state.history().stage.step:,}"
+    }
+
+
+def _train_and_score(training: Training[PretrainConfig, Method]) -> None:
+    """Run on each rank."""
+    config, method, data, writer = training.config, training.module, training.data, training.writer
+    history, findings = writer.state.history(), writer.findings()
+    with training.logging(findings) as loggers:
+
+        def follow(verdict: Verdict, check: Check | None) -> None:
+            findings.follow(verdict, check)
+            if check is not None:
+                log_examples(loggers, config.wandb, check)
+
+        monitor = Monitor(config.monitor.every_n_steps, follow, history.stage.warm)
+        monitoring: list[pl.Callback] = [monitor] * config.monitor.enabled
+        monitoring += [StopOnPlateau(monitor)] * config.monitor.stop_on_plateau
+        step, logged = training.fit(loggers, monitor, monitoring)
+        if step < training.steps:
+            cause = "on a plateau" if config.monitor.stop_on_plateau else "by a callback"
+            announce({"stopped": f"{cause}, at step {step:,} of {training.steps:,}"})
+        if config.trainer.progress:
+            announce({"scoring": "the trained and the untrained encoder"})
+
+        untrained = copy.deepcopy(method.encoder)
+        untrained.load_state_dict(writer.state.encoder.untrained)
+        setting = method_setting(method, method.contrast(data.batch_size, training.hardware.ranks))
+        scores, verdict, _ = Assessment(
+            data.corpus,
+            Encoders(method.encoder, untrained),
+            Stage(step, method.warmup_steps, finished=True, warm=history.stage.warm),
+            training.hardware,
+            config,
+            history.unknown_history,
+            Objective(method, setting, data.views, data.positives()),
+        )(findings, monitor)
+        writer.finish(loggers, step, scores, verdict, logged, monitor.verdict)

@@ -1,0 +1,171 @@
+"""`crl probe`."""
+
+import os
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from crl_lightning.callbacks import ClassifierMonitor, LastCheckpoint
+from crl_lightning.cluster import global_rank
+from crl_lightning.commands.supervised_start import Inputs, SupervisedStart, datamodule_options
+from crl_lightning.config.given import Given
+from crl_lightning.config.hardware import Hardware
+from crl_lightning.config.resolve import resolve_supervised, resolve_views
+from crl_lightning.config.schema import ProbeConfig
+from crl_lightning.data import SupervisedDataModule
+from crl_lightning.data.corpus import check_classes
+from crl_lightning.data.embeddings import read_embeddings
+from crl_lightning.data.forms import describe_form
+from crl_lightning.distributed import copy_from_rank_zero
+from crl_lightning.engine.launch import launch, running_on
+from crl_lightning.engine.scoring import Assessment
+from crl_lightning.engine.trainer import make_trainer
+from crl_lightning.engine.training import Training, ignored_settings
+from crl_lightning.evaluation.embeddings import OUTSIDE, Embeddings
+from crl_lightning.evaluation.verdict import verdict_alone
+from crl_lightning.global_state import keeping_global_state
+from crl_lightning.methods import (
+    LinearProbe,
+)
+from crl_lightning.reporting.data_facts import describe_data
+from crl_lightning.reporting.terminal import announce
+from crl_lightning.runs.checkpoint import CHECKPOINT
+from crl_lightning.runs.run import Run
+from crl_lightning.runs.writer import ResultWriter, RunWriter, conclude
+
+_EPOCHS = 90
+
+
+@keeping_global_state()
+def probe(
+    run: str | os.PathLike[str] | None = None,
+    *,
+    config: ProbeConfig | str | os.PathLike[str] | None = None,
+    encoder: nn.Module | str | None = None,
+    **settings: Any,
+) -> Run:
+    """Score the frozen features of a run, of an encoder, or in a file of embeddings.
+
+    Args:
+        run: A run's folder or checkpoint, or the `Run` that `pretrain` returned.
+        config: A YAML file or a `ProbeConfig`.
+        encoder: In place of a run, a name or a module. With a run, the module, if the run's
+            cannot be rebuilt from its class path.
+        settings: Fields of `ProbeConfig` that override `config`.
+    """
+    start = SupervisedStart.read(
+        Given.read(ProbeConfig, config, settings, run=run, encoder=encoder)
+    )
+    asked = start.config
+    with running_on(1 if asked.embeddings else asked.devices, asked.trainer) as hardware:
+        if asked.embeddings:
+            return _probe_file(asked, hardware)
+        inputs = start.open(hardware)
+        resolved, corpus, source = inputs.config, inputs.corpus, inputs.source
+        assessment = Assessment(
+            corpus,
+            source.encoders(),
+            source.pretraining.stage,
+            hardware,
+            resolved,
+            source.pretraining.unknown_history,
+            penalty=resolved.penalty,
+            folds=resolved.folds,
+            label_curve=resolved.label_curve,
+            batch_size=resolved.batch_size if resolved.protocol == "solved" else None,
+            described=f"{resolved.encoder} {resolved.stem} {resolved.encoder_args}",
+        )
+        if resolved.protocol == "sgd":
+            return _probe_by_sgd(start, inputs, assessment)
+        state = inputs.first_state(resolved, source.spec, corpus)
+        with RunWriter.open_run(state, corpus, start.earlier) as writer:
+            if not writer.finished:
+                trained = assessment.encoders.trained
+                what = {"run": resolved.run} if resolved.run else {"encoder": resolved.encoder}
+                labels = {"size": describe_form(trained.form), **describe_data(corpus)}
+                announce({**what, **trained.facts(), **labels, "hardware": hardware})
+                launch(partial(_solve, assessment, writer), hardware)
+            return conclude(writer.folder, writer.finished)
+
+
+def _solve(assessment: Assessment, writer: RunWriter) -> None:
+    """Run on each rank."""
+    findings, classes = writer.findings(), writer.state.classes
+    with writer.logging(findings) as loggers:
+        scores, verdict, head = assessment(findings)
+        assert head is not None
+        # A Trainer saves it, so that `LinearProbe.load_from_checkpoint` reads the file too.
+        checkpoint = LastCheckpoint(writer.folder / CHECKPOINT, writer.checkpoint_entries())
+        trainer = make_trainer(assessment.hardware, [checkpoint])
+        module = LinearProbe(
+            assessment.encoders.trained, len(classes), assessment.penalty, assessment.folds
+        )
+        module.classes, module.trainer = classes, trainer
+        trainer.strategy.connect(module)
+        module.set_solution(head, scores["probe/penalty"])
+        checkpoint.save(trainer)
+        writer.finish(loggers, 0, scores, verdict)
+
+
+def _probe_by_sgd(
+    start: SupervisedStart[ProbeConfig], inputs: Inputs[ProbeConfig], assessment: Assessment
+) -> Run:
+    corpus, hardware, encoder = inputs.corpus, assessment.hardware, assessment.encoders.trained
+    config = resolve_supervised(inputs.config, corpus, hardware, _EPOCHS)
+    config = replace(config, optimizer=config.optimizer.completed())
+    if start.earlier is None:
+        views = resolve_views(start.given, inputs.source.pretraining.config, encoder)
+        config = replace(config, views=views)
+    data = SupervisedDataModule(corpus, **datamodule_options(config, encoder, hardware))
+    module = LinearProbe(encoder, len(data.classes), optimizer=config.optimizer)
+    if start.earlier is None:
+        start.given.refuse_ignored_flags(ignored_settings(module, config.trainer))
+    state = inputs.first_state(config, inputs.source.spec, corpus)
+    with RunWriter.open_run(state, corpus, start.earlier) as writer:
+        if not writer.finished:
+            training = Training(config, hardware, module, data, writer)
+            announce(training.facts("linear probe"))
+            launch(partial(_train_and_score, training, assessment), hardware)
+        return conclude(writer.folder, writer.finished)
+
+
+def _train_and_score(training: Training[ProbeConfig, LinearProbe], assessment: Assessment) -> None:
+    """Run on each rank."""
+    findings = training.writer.findings()
+    with training.logging(findings) as loggers:
+        monitor = ClassifierMonitor(training.config.check_every_n_steps, compare=True)
+        step, logged = training.fit(loggers, monitor, [monitor])
+        module = training.module.to(assessment.device.device)
+        copy_from_rank_zero(module.buffers())
+        scores, verdict, _ = replace(assessment, head=module.linear_head())(findings)
+        if monitor.verdict and monitor.verdict.bad:  # the layer is what predict and export use
+            verdict = monitor.verdict
+            if global_rank() == 0:
+                findings.add(verdict._replace(step=findings.step))
+        training.writer.finish(loggers, step, scores, verdict, logged)
+
+
+def _probe_file(config: ProbeConfig, hardware: Hardware) -> Run:
+    file = read_embeddings(Path(str(config.embeddings)))
+    check_classes(file.catalog, "Save them as the array labels.")
+    embeddings = Embeddings.split(file, config.split_seed, as_declared=True)
+    corpus, (rows, width) = embeddings.corpus, file.values.shape
+    with ResultWriter.open(config, corpus) as writer:
+        announce({"embeddings": f"{rows:,} x {width:,}", **describe_data(corpus)})
+        findings = writer.findings(file.names)
+        with writer.logging(findings) as loggers:
+            device = torch.device(hardware.accelerator)
+            fitted, reported = embeddings.probe(device, config.penalty, config.folds)
+            scores = reported.facts | reported.frozen(fitted, config.seed, config.label_curve)
+            scores |= reported.certificates(fitted.head, OUTSIDE, config.certificate)
+            check = embeddings.check()
+            scores |= {k: v for k, v in check.scores.items() if k.startswith("health/")}
+            findings.note_answers(reported, fitted.head)
+            if global_rank() == 0:
+                findings.add(verdict_alone(check), check)
+            writer.finish(loggers, 0, scores, verdict_alone(check))
+        return conclude(writer.folder)

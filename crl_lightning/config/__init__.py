@@ -1,0 +1,1 @@
+"""The settings of the commands: their dataclasses, their parsing and their defaults."""

@@ -1,0 +1,106 @@
+"""Pretraining settings that are chosen from the data and the machine."""
+
+import math
+from dataclasses import replace
+from typing import cast
+
+from crl_lightning.augment.pipeline import UserPipeline
+from crl_lightning.config.hardware import Hardware
+from crl_lightning.config.schema import PretrainConfig
+from crl_lightning.config.settings import Settings, read_settings
+from crl_lightning.data import Corpus
+from crl_lightning.data.batch_size import default_batch_size
+from crl_lightning.methods import method_class
+from crl_lightning.networks import default_stem
+from crl_lightning.networks.backbones import is_class_path, is_pretrained
+from crl_lightning.networks.batchnorm import batch_norms
+from crl_lightning.networks.encoder import Encoder
+from crl_lightning.optim import OptimizerConfig
+
+_EPOCHS, _CPU_EXAMPLES = 100, 500_000
+# The jobs on which the quick recipe was measured to win, and those that were published.
+_QUICK_SIZES, _QUICK_EXAMPLES, _FEWEST_IMAGES = range(28, 33), range(140_000, 600_001), 40_000
+_LONG = {"cifar10_resnet18": (200, 40_000), "imagenet_resnet50": (100, 100_000)}  # epochs, images
+
+
+def default_recipe(
+    asked: PretrainConfig, usual: PretrainConfig, images: int, hardware: Hardware
+) -> Settings:
+    """Return the settings of the recipe that suits the job, which is `usual` without one.
+
+    None suits if the user `asked` for a learning rate or a weight decay, as that is for AdamW.
+    """
+    own = asked.optimizer.name, asked.optimizer.lr, asked.optimizer.weight_decay
+    if own != (None, None, None) or usual.method["name"] != "simclr" or usual.image_size is None:
+        return {}
+    batch = usual.batch_size or default_batch_size(
+        images, hardware.ranks, accelerator=hardware.accelerator
+    )
+    by_steps = usual.max_steps and usual.max_steps * batch
+    by_epochs = usual.epochs and usual.epochs * images
+    examples = min(limit for limit in (by_steps, by_epochs) if limit is not None)
+    standard_views = usual.views.enabled and usual.views.albumentations is None
+    if (
+        hardware.accelerator == "cpu"
+        and asked.encoder is None
+        and standard_views
+        and usual.image_size in _QUICK_SIZES
+        and examples in _QUICK_EXAMPLES
+        and images >= _FEWEST_IMAGES
+    ):
+        return _parts_of("cifar10_cpu", "encoder", "method", "optimizer", "views")
+    name = "cifar10_resnet18" if usual.stem == "small" else "imagenet_resnet50"
+    epochs, fewest = _LONG[name]
+    untrained_resnet = default_stem(cast(str, usual.encoder), usual.image_size) is not None
+    if untrained_resnet and images >= fewest and examples >= epochs * images:
+        natural = standard_views and usual.views.preset == "natural"
+        return _parts_of(name, "method", "optimizer", *["views"] * natural)
+    return {}
+
+
+def _parts_of(recipe: str, *sections: str) -> Settings:
+    return {name: value for name, value in read_settings(recipe).items() if name in sections}
+
+
+def with_defaults(config: PretrainConfig, corpus: Corpus, hardware: Hardware) -> PretrainConfig:
+    """Return the config with its defaults filled in, except the batch size and the optimiser."""
+    device, inputs, pipeline = hardware.accelerator, corpus.data.inputs, config.views.albumentations
+    method = method_class(config.method["name"])
+    asked = config.image_size or (
+        None if pipeline is None else UserPipeline(pipeline).output_size()
+    )
+    usual = method.suggestions(inputs, asked, device)
+    encoder, args = config.encoder or usual["encoder"], config.encoder_args
+    if config.encoder is None:
+        asked, args = asked or usual.get("image_size"), usual.get("encoder_args", {}) | args
+    size, epochs = inputs.usual_size(encoder, device, asked), config.epochs
+    if epochs is None and config.max_steps is None:
+        epochs = usual.get("epochs", affordable_epochs(_EPOCHS, len(corpus.pretrain_rows), device))
+    config.views.check_for(size)
+    frozen = is_pretrained(encoder) if config.freeze_batchnorm is None else config.freeze_batchnorm
+    return replace(
+        config,
+        encoder=encoder,
+        encoder_args=args,
+        stem=config.stem or default_stem(encoder, size),
+        freeze_batchnorm=frozen,
+        image_size=size,
+        epochs=epochs,
+        views=config.views.filled(method.default_views).for_size(size),
+        trainer=hardware.recorded_in(config.trainer),
+    )
+
+
+def default_optimizer(config: PretrainConfig, encoder: Encoder) -> OptimizerConfig:
+    """Return the optimiser's config with a learning rate that suits the encoder."""
+    # The usual one undoes pretrained weights, and collapses a ViT, which has no BatchNorm.
+    name = cast(str, config.encoder)
+    if is_pretrained(name):
+        return config.optimizer.completed(slower=40 / encoder.pace)
+    usual = is_class_path(name) or batch_norms(encoder)
+    return config.optimizer.completed(slower=(1 if usual else 4) / encoder.pace)
+
+
+def affordable_epochs(epochs: int, images: int, device: str) -> int:
+    """Return `epochs`, or fewer if they would take a CPU too long."""
+    return min(epochs, math.ceil(_CPU_EXAMPLES / max(1, images))) if device == "cpu" else epochs

@@ -1,0 +1,170 @@
+"""The ranks that torchrun or Slurm started: they wait for a slow one, and not for a dead one.
+
+A collective cannot tell the two apart, so they meet and watch each other through torch's store.
+"""
+
+import os
+import secrets
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+import torch.distributed as dist
+
+from crl_lightning import signals
+from crl_lightning.distributed import gather_objects
+from crl_lightning.errors import UserError, brief
+from crl_lightning.signals import Stopped
+
+BEAT_SECONDS = 1.0
+SILENT_BEATS = 60  # counted, not timed, so that a job can be suspended
+_GRACE_SECONDS = 5  # for the main thread to notice a failure itself, and close its logs
+_SAVING_BEATS = 60  # for the ranks to finish a step and save, once their launcher is gone
+_POLL_SECONDS = 0.05
+_FAILURE = "failure"
+_HOW_TO_RESUME = "Run the same command again to resume from the last checkpoint."
+
+
+class _Failure(NamedTuple):
+    """Why the job ends, and with which exit status."""
+
+    status: int
+    message: str
+
+    @property
+    def error(self) -> BaseException:
+        if self.status > 128:
+            return Stopped(self.status - 128)
+        return UserError(self.message) if self.status == 2 else ChildProcessError(self.message)
+
+
+_STORE_LOST = _Failure(1, f"The first node has ended, or cannot be reached. {_HOW_TO_RESUME}")
+
+
+class ProcessGroup:
+    """Watches the other ranks of the job. Every rank must make one.
+
+    One thread sends heartbeats through the store. A call to that hangs when a link is cut, so a
+    second thread, which never uses it, keeps the time.
+    """
+
+    def __init__(self) -> None:
+        self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
+        prefix = gather_objects(secrets.token_hex(8))[0]  # the store can outlive an attempt
+        store = dist.distributed_c10d._get_default_store()
+        # A connection of its own, as torch blocks the usual one while it waits for a key.
+        self._store = dist.PrefixStore(prefix, store.clone())
+        self._meetings, self._unanswered = 0, 0
+        self._failure: _Failure | None = None
+        self._parted, self._left = threading.Event(), threading.Event()
+        self._beater = threading.Thread(target=self._beat, daemon=True)
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Meanwhile, the failure of any rank ends this process too."""
+        self._beater.start()
+        threading.Thread(target=self._watch, args=[os.getppid()], daemon=True).start()
+        try:
+            yield
+            self._leave()
+        except BaseException as error:
+            if isinstance(error, Stopped) and error.step is not None:
+                if self._failure is None:
+                    self._leave()  # or the launcher might kill rank 0 as it closes the logs
+            elif isinstance(error, RuntimeError) and (other := self._cause_of(error)):
+                raise other.error from error
+            else:
+                self._report(_status(error), f"Rank {self.rank} has ended: {_cause(error)}.")
+            raise
+        finally:
+            self._parted.set()
+            self._beater.join(_GRACE_SECONDS)
+            self._left.set()
+
+    def meet(self) -> None:
+        """Wait for the other ranks, for as long as they live."""
+        self._meetings += 1
+        name = f"meeting-{self._meetings}"
+        arriving = 1
+        while not (failure := self._ask()):
+            with suppress(dist.DistError):
+                if self._store.add(name, arriving) == self.ranks:
+                    return
+            arriving = 0
+            time.sleep(_POLL_SECONDS)
+        raise failure.error
+
+    def _leave(self) -> None:
+        self.meet()
+        self._parted.set()
+        self._beater.join()
+        # Rank 0 may be the store's host, so it goes last.
+        with suppress(dist.DistError):
+            gone, deadline = self._store.add("gone", 1), time.monotonic() + _GRACE_SECONDS
+            while not self.rank and gone < self.ranks and time.monotonic() < deadline:
+                time.sleep(_POLL_SECONDS)
+                gone = self._store.add("gone", 0)
+
+    def _cause_of(self, error: RuntimeError) -> _Failure | None:
+        """Return the failure of another rank, if `error` is that of a collective that lost it."""
+        if not self._ask() and (isinstance(error, dist.DistError) or "gloo" in str(error)):
+            self._report(1, f"Rank {self.rank} has lost its link to another rank. {_HOW_TO_RESUME}")
+        return self._failure
+
+    def _report(self, status: int, message: str) -> None:
+        if self._failure is None:
+            self._failure = _Failure(status, message)
+            with suppress(dist.DistError):
+                self._store.compare_set(_FAILURE, "", f"{status} {message}")
+
+    def _ask(self) -> _Failure | None:
+        """Return the first failure that any rank has reported."""
+        try:
+            if self._failure is None and self._store.check([_FAILURE]):
+                status, _, message = self._store.get(_FAILURE).decode().partition(" ")
+                self._failure = _Failure(int(status), message)
+        except dist.DistError:
+            self._failure = _STORE_LOST
+        return self._failure
+
+    def _beat(self) -> None:
+        neighbor, heard, silence = (self.rank + 1) % self.ranks, 0, 0
+        while not self._ask():
+            with suppress(dist.DistError):
+                self._store.add(f"beats-{self.rank}", 1)
+                beats = self._store.add(f"beats-{neighbor}", 0)
+                heard, silence, self._unanswered = beats, silence + 1 if beats == heard else 0, 0
+            if silence > SILENT_BEATS:
+                self._report(1, f"Rank {neighbor} has stopped answering. {_HOW_TO_RESUME}")
+            if self._parted.wait(BEAT_SECONDS):
+                return
+
+    def _watch(self, launcher: int) -> None:
+        """End the process after a failure, unless the main thread ends it first."""
+        while self._failure is None and self._unanswered <= SILENT_BEATS:
+            if os.getppid() != launcher:
+                signals.ask_to_stop(signal.SIGHUP)
+            self._unanswered += 1
+            if self._left.wait(BEAT_SECONDS):
+                return
+        # A store that has closed may have ended with torchrun alone, and the ranks can still save.
+        saving = self._failure is _STORE_LOST and signals.ask_to_stop(signal.SIGHUP)
+        if not self._left.wait(_SAVING_BEATS * BEAT_SECONDS if saving else _GRACE_SECONDS):
+            failure = self._failure or _STORE_LOST
+            with suppress(OSError):
+                print(f"crl: {failure.message}", file=sys.stderr, flush=True)
+            os._exit(failure.status)  # the main thread is in a collective that will never return
+
+
+def _status(error: BaseException) -> int:
+    if isinstance(error, Stopped):
+        return 128 + error.number
+    return 2 if isinstance(error, UserError) else 1
+
+
+def _cause(error: BaseException) -> str:
+    return f"it got signal {error.number}" if isinstance(error, Stopped) else brief(error)

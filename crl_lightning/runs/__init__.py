@@ -1,0 +1,1 @@
+"""A run on disk: its state, its migrations, its lock and its recovery."""

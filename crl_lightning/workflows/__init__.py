@@ -1,1 +1,0 @@
-"""The Python API: one function a command."""
