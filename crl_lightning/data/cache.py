@@ -84,11 +84,14 @@ def has_entry(source: str, kind: str, version: bytes) -> bool:
 
 
 @contextmanager
-def optional_entry(source: str, kind: str, version: bytes = b"") -> Iterator[Path | None]:
-    """`entry`, for work that can go on without: a failure is a warning, and gives no path."""
+def optional_entry(source: str, kind: str, version: bytes, large: bool) -> Iterator[Path | None]:
+    """`entry`, for work that can go on without. It gives no path unless that work is `large`.
+
+    A failure is a warning, and gives no path either.
+    """
     with ExitStack() as stack:
         try:
-            path = stack.enter_context(entry(source, kind, version))
+            path = stack.enter_context(entry(source, kind, version)) if large else None
         except CacheError as error:
             log.warning("Going on without a cache. %s", error)
             path = None

@@ -25,7 +25,7 @@ def settle_levels(name: str, items: Items, levels: Levels, check: bool) -> tuple
     With `check`, a span that is decided already must suit them.
     """
     sample = _sample(items)
-    if bands := {each.values.shape[2] for each in sample if each.values.ndim == 3} - {1, 3}:
+    if bands := {each.values.shape[2] for each in sample} - {1, 3}:
         log.warning(
             "%s has images of %d bands. Using up to three, as red, green and blue.",
             name,
@@ -34,7 +34,7 @@ def settle_levels(name: str, items: Items, levels: Levels, check: bool) -> tuple
     deep = [each for each in sample if each.values.dtype != np.uint8]
     floats = [each for each in deep if each.values.dtype.kind == "f"]
     integers = [each for each in deep if each.values.dtype.kind != "f"]
-    whole, decided = None if floats and integers else items.value_extremes(), levels
+    whole = None if floats and integers else items.value_extremes()
 
     def settled(own: list[Deep], span: Span | None, other: Span | None) -> Span | None:
         if own and span is None:  # the same scans are often saved in both kinds of number
@@ -48,8 +48,8 @@ def settle_levels(name: str, items: Items, levels: Levels, check: bool) -> tuple
         return span
 
     levels = levels._replace(
-        integers=settled(integers, decided.integers, decided.floats),
-        floats=settled(floats, decided.floats, decided.integers),
+        integers=settled(integers, levels.integers, levels.floats),
+        floats=settled(floats, levels.floats, levels.integers),
     )
     return levels, bool(deep)
 

@@ -5,7 +5,7 @@ A large source's facts are remembered, so that later commands read only the file
 
 import hashlib
 import time
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -65,7 +65,7 @@ def scan(name: str, items: Items, limit: float, thorough: bool = False) -> Facts
 
     large = stamped.sum() >= REMEMBERED_FILES or sizes.sum() >= _REMEMBERED_BYTES
     kind, version = f"scan {decoded}", f"{decode.VERSION} {items.levels}".encode()
-    with cache.optional_entry(name, kind, version) if large else nullcontext() as path:
+    with cache.optional_entry(name, kind, version, large) as path:
         if path:
             recall(path, keys, facts)
         unknown = np.flatnonzero(facts[:, -1] == 0)

@@ -1,5 +1,6 @@
 """Room for features: on the device if they fit, else in memory, else in a file that is streamed."""
 
+import functools
 import os
 import tempfile
 
@@ -12,11 +13,12 @@ from crl_lightning.data.parallel import host_memory, local_ranks
 
 MEMORY_SHARE = 0.125  # for one array on all of a node's ranks; a probe holds up to four
 _DEVICE_SHARE = 0.25
+_host_memory = functools.cache(host_memory)  # which reads several files
 
 
 def memory_limit() -> float:
     """The bytes of the largest array that this process keeps in memory."""
-    return MEMORY_SHARE * host_memory() / local_ranks()
+    return MEMORY_SHARE * _host_memory() / local_ranks()
 
 
 def allocate(

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ import numpy as np
 from crl_lightning.data import cache, decode
 from crl_lightning.data.catalog import Catalog
 from crl_lightning.data.near import documents, pictures
-from crl_lightning.data.parallel import parallel_map, processes
+from crl_lightning.data.parallel import parallel_map, processes, runs
 from crl_lightning.data.record import SIGNATURE_BYTES, SplitRecord
 from crl_lightning.data.scan import REMEMBERED_FILES, recall, remember
 from crl_lightning.data.text.documents import Documents
@@ -109,11 +109,7 @@ def find_near_copies(catalogs: Sequence[Catalog], earlier: SplitRecord) -> NearC
         version.update(array)
     kind = f"near copies {[catalog.name for catalog in catalogs]} {len(earlier.hashes)}"
     large = entries.new.sum() >= REMEMBERED_FILES
-    with (
-        cache.optional_entry(catalogs[0].name, kind, version.digest())
-        if large
-        else nullcontext() as path
-    ):
+    with cache.optional_entry(catalogs[0].name, kind, version.digest(), large) as path:
         pairs = None
         if path:
             with suppress(OSError, ValueError, EOFError):  # without it, they are searched for
@@ -133,11 +129,7 @@ def _signatures(catalog: Catalog, rows: np.ndarray) -> np.ndarray:
     table = np.zeros((len(keys), SIGNATURE_BYTES // 8 + 1), np.int64)
     version = _VERSION + repr(catalog.levels).encode()
     large = len(rows) >= REMEMBERED_FILES or _volumes(catalog, rows).sum() >= _REMEMBERED_VOLUME
-    with (
-        cache.optional_entry(catalog.name, "signatures", version)
-        if large
-        else nullcontext() as path
-    ):
+    with cache.optional_entry(catalog.name, "signatures", version, large) as path:
         if path:
             recall(path, keys, table)
         if (unknown := table[:, -1] == 0).any():
@@ -157,8 +149,9 @@ def _mapped(
 ) -> np.ndarray:
     """Return `function` of the `rows`, which are read in their stored order and in parallel."""
     order, inputs = np.argsort(rows), catalog.inputs
-    load = np.maximum(1 / _CHUNK, _volumes(catalog, rows[order]) / _CHUNK_VOLUME).cumsum()
-    chunks = np.split(rows[order], np.flatnonzero(np.diff(load.astype(int))) + 1)
+    rows = rows[order]
+    parts = runs(len(rows), _CHUNK, _volumes(catalog, rows) / _CHUNK_VOLUME)
+    chunks = [rows[part.start : part.stop] for part in parts]
     most = 1 if getattr(inputs, "pixels", None) is not None else processes(inputs.items)
-    parts = list(parallel_map(partial(function, inputs), chunks, "Looking for copies", most))
-    return np.concatenate(parts)[np.argsort(order)]
+    found = parallel_map(partial(function, inputs), chunks, "Looking for copies", most)
+    return np.concatenate(list(found))[np.argsort(order)]

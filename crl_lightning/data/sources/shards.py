@@ -9,7 +9,7 @@ import tarfile
 import zlib
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple, cast
@@ -163,7 +163,7 @@ def _remembered(source: str, shards: list[Path], literal: bool) -> list[Any]:
     stamps = [Stamp.of(shard, shard.stat()) for shard in shards]
     large = sum(stamp.size for stamp in stamps) >= _REMEMBERED_BYTES
     version = repr([stamps, literal]).encode()
-    with cache.optional_entry(source, "members 2", version) if large else nullcontext() as path:
+    with cache.optional_entry(source, "members 2", version, large) as path:
         if path and path.exists():
             return json.loads(path.read_bytes())
         read = partial(_contents, literal=literal)
