@@ -15,7 +15,7 @@ import numpy as np
 from common import print_table
 from PIL import Image
 
-from crl_lightning.data.catalog import Catalog, open_catalog
+from crl_lightning.data.catalog import Catalog, Rules, open_catalog
 from crl_lightning.data.near.search import find_near_copies
 from crl_lightning.data.record import SplitRecord
 from crl_lightning.data.units import link
@@ -51,15 +51,19 @@ def planted(source: str, scratch: Path) -> None:
     print_table([f"{len(chosen):,} copies among {len(originals):,} images", "Joined"], rows)
 
 
-def timed(source: str) -> list[str]:
-    """Return the share that is joined, and the seconds of the scan and the search at two starts."""
-    seconds = []
-    for _ in range(2):
-        started = time.perf_counter()
-        catalog = open_catalog(source)
-        scanned = time.perf_counter()
-        (sets,) = sets_of(catalog)
-        seconds += [scanned - started, time.perf_counter() - scanned]
+def timed(source: str, scratch: Path) -> list[str]:
+    """Return the share that is joined, and the seconds without and with a search, at two starts.
+
+    The scan makes most signatures, so a scan that makes none is the baseline.
+    """
+    open_catalog(source, rules=Rules(sign=False))  # so that neither pays for the disk or imports
+    seconds, caches = [], [tempfile.mkdtemp(dir=scratch) for _ in range(2)]
+    for search in (False, True) * 2:
+        os.environ["CRL_CACHE_DIR"], started = caches[search], time.perf_counter()
+        catalog = open_catalog(source, rules=Rules(sign=search))
+        if search:
+            (sets,) = sets_of(catalog)
+        seconds.append(time.perf_counter() - started)
     sets = sets[np.unique(catalog.pictures, return_index=True)[1]]  # exact copies count once
     joined = (np.bincount(sets)[sets] > 1).mean()
     return [f"{len(catalog):,}", f"{joined:.2%}", *(f"{each:.2f} s" for each in seconds)]
@@ -90,8 +94,8 @@ def main() -> None:
             return
         if arguments.part == "scale":
             sources = [write_blends(sources[0], n, scratch / str(n)) for n in arguments.counts]
-        header = ["", "Inputs", "Joined", "First scan", "Search", "Second scan", "Search"]
-        print_table(header, [[Path(source).name, *timed(source)] for source in sources])
+        header = ["", "Inputs", "Joined", "First scan", "With search", "Second scan", "With search"]
+        print_table(header, [[Path(source).name, *timed(source, scratch)] for source in sources])
 
 
 if __name__ == "__main__":

@@ -36,7 +36,7 @@ class Rules(NamedTuple):
     """How to read a source. See `list_source` for `encoding` and `literal`.
 
     With `preload`, small images are decoded once. With `check_range`, a pixel range in `levels`
-    must suit the source.
+    must suit the source. With `sign`, the scan prepares for a search for near copies.
     """
 
     encoding: str | None = None
@@ -44,6 +44,7 @@ class Rules(NamedTuple):
     levels: Levels | None = UNDECIDED
     preload: bool = True
     check_range: bool = True
+    sign: bool = True
 
 
 @dataclass(frozen=True)
@@ -113,13 +114,13 @@ def open_catalog(
     inputs: Inputs
     levels, deep = rules.levels, False
     if listing.items.holds_text:
-        inputs = documents = Documents.read(name, cast(TextItems, listing.items))
+        inputs = documents = Documents.read(name, cast(TextItems, listing.items), rules.sign)
         hashes, decoded = [documents.hashes, documents.likenesses, documents.hashes], True
     else:
         if levels is not None:
             levels, deep = settle_levels(name, listing.items, levels, rules.check_range)
         listing.items.use(levels)
-        inputs, hashes, decoded = _read_images(name, listing.items, thorough, rules.preload)
+        inputs, hashes, decoded = _read_images(name, listing.items, thorough, rules)
     rows, groups = inputs.indices, listing.groups
     members = np.flatnonzero(np.isin(groups.rows, rows))
     return Catalog(
@@ -164,20 +165,21 @@ def open_catalogs(
 
 
 def _read_images(
-    name: str, items: Items, thorough: bool, preload: bool
+    name: str, items: Items, thorough: bool, rules: Rules
 ) -> tuple[Images, list[np.ndarray], bool]:
     """The readable ones, their three hashes, and whether all were decoded."""
     ledger = Ledger(name, len(items))
-    facts = scan(name, items, len(items) if thorough else ledger.limit, thorough)
+    facts = scan(name, items, len(items) if thorough else ledger.limit, thorough, rules.sign)
     problems = [f"{items.name(index)} ({reason})" for index, reason in facts.problems.items()]
     if thorough and len(problems) < len(items):
         ledger.problems = dict.fromkeys(problems)
     else:
         ledger.add(problems)
     rows = np.flatnonzero(facts.sizes[:, 0] > 0)
-    images = Images(items, rows, facts.sizes[rows], ledger, contents=facts.contents[rows])
+    known = {"contents": facts.contents[rows], "signatures": facts.signatures[rows]}
+    images = Images(items, rows, facts.sizes[rows], ledger, **known)
     return (
-        _preloaded(images) if preload else images,
+        _preloaded(images) if rules.preload else images,
         [hashes[rows] for hashes in facts[:3]],
         facts.decoded,
     )

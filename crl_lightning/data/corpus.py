@@ -119,6 +119,7 @@ def load_corpus(
     """
     inherited = inherited or SplitRecord.empty()
     rules = rules or Rules(encoding, levels=inherited.levels)
+    rules = rules._replace(sign=resumed is None or not resumed.searched)
 
     def check_labels(scored: Catalog) -> None:
         require(not scored.doubt, f"{scored.name} {scored.doubt}")

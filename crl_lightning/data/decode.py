@@ -92,6 +92,13 @@ def decode(
         return as_shown(stored, profile, levels)
 
 
+def is_plain(content: bytes, pixels: np.ndarray, at_least: Size) -> bool:
+    """Whether neither a profile nor `at_least` can change the `pixels` that `decode` gave."""
+    reducible = content.startswith(b"\xff\xd8") and min(pixels.shape[:2]) >= 2 * min(at_least)
+    # Every profile holds the first mark, but a PNG compresses it.
+    return not (reducible or b"acsp" in content or b"iCCP" in content)
+
+
 def deep_values(content: bytes) -> Deep | None:
     """Return the values of a file that has more than 8 bits, or a band that is not alpha."""
     with open_image(io.BytesIO(content)) as stored:

@@ -1,6 +1,6 @@
 """What images and documents have in common."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,12 +11,16 @@ from crl_lightning.data.unreadable import Ledger
 
 @dataclass(frozen=True)
 class Inputs:
-    """Those of a source's items that can be used: row i is `items`' `indices[i]`."""
+    """Those of a source's items that can be used: row i is `items`' `indices[i]`.
+
+    `signatures` [N, 48] holds those that were made while reading, and zeros for the others.
+    """
 
     items: Items
     indices: np.ndarray
     sizes: np.ndarray
     ledger: Ledger
+    signatures: np.ndarray | None = field(default=None, kw_only=True)
 
     largest_batch: ClassVar[int] = 256  # by default, in training
 

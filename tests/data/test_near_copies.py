@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageCms
 from scipy.ndimage import gaussian_filter
 
 import crl_lightning as crl
 from crl_lightning.data import load_corpus, scan
-from crl_lightning.data.catalog import open_catalog
+from crl_lightning.data.catalog import Rules, open_catalog
 from crl_lightning.data.near import pictures, search
 from crl_lightning.data.near.joining import joinable
 from crl_lightning.data.record import Role, SplitRecord
@@ -114,6 +114,24 @@ def test_nearly_identical_documents_share_a_unit(tmp_path):
     units = units_of(write_csv(tmp_path / "t.csv", ["text"], rows)).reshape(40, 3)
     assert (units[:, 0] == units[:, 1]).all()
     assert len(np.unique(units)) == 80
+    documents = open_catalog(tmp_path / "t.csv").documents
+    np.testing.assert_array_equal(documents.signatures, documents.sign(np.arange(120)))
+
+
+@pytest.mark.parametrize("decoded_files", [0, 1000])
+def test_the_scans_signatures_are_those_of_a_second_reading(tmp_path, monkeypatch, decoded_files):
+    monkeypatch.setattr(scan, "DECODED_FILES", decoded_files)
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    swapped = srgb.replace(b"rXYZ", b"?XYZ").replace(b"gXYZ", b"rXYZ").replace(b"?XYZ", b"gXYZ")
+    forms = itertools.product([32, 72, 203], [None, swapped], ["jpg", "png", "tif"])
+    for seed, (side, profile, suffix) in enumerate(forms):
+        scene(seed, side).save(tmp_path / f"{seed}.{suffix}", icc_profile=profile)
+    unsigned = open_catalog(tmp_path, rules=Rules(sign=False))
+    assert not unsigned.inputs.signatures.any()
+    expected = search.find_near_copies([unsigned], SplitRecord.empty())
+    monkeypatch.delattr(pictures, "signatures")
+    found = search.find_near_copies([open_catalog(tmp_path)], SplitRecord.empty())
+    np.testing.assert_allclose(found.signatures, expected.signatures, atol=1)
 
 
 def test_a_second_start_reads_no_image_and_searches_for_nothing(tmp_path, monkeypatch, cache_dir):

@@ -1,11 +1,8 @@
 """Finding documents that share most of their text, by MinHash (Broder, 1997)."""
 
-import unicodedata
-
 import numpy as np
 
 from crl_lightning.data.record import SIGNATURE_BYTES
-from crl_lightning.data.text.documents import Documents
 from crl_lightning.data.units import copies
 
 _PHRASE = 16  # bytes, or about three words; unlike words, they need no spaces between them
@@ -15,13 +12,8 @@ _MIXER = np.uint64(0x9E3779B97F4A7C15)
 _MULTIPLIERS = np.cumprod(np.full(SIGNATURE_BYTES, _MIXER))[:, None]
 
 
-def signatures(documents: Documents, rows: np.ndarray) -> np.ndarray:
-    """Return int8 [N, 48]. Two agree in about the share of their phrases that both have."""
-    return np.array([_signature(text) for text in documents.texts(rows)], np.int8)
-
-
-def _signature(text: str) -> np.ndarray:
-    content = " ".join(unicodedata.normalize("NFKC", text).casefold().split()).encode()
+def signature(content: bytes) -> np.ndarray:
+    """Return int8 [48]. Two agree in about the share of their phrases that both texts have."""
     if len(content) < _PHRASE:
         return np.zeros(SIGNATURE_BYTES, np.int8)
     halves = np.ndarray(len(content) - 7, "<u8", content, strides=[1])  # one at every byte

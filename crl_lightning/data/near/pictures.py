@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -10,13 +11,15 @@ from scipy.spatial import KDTree
 from torch import Tensor
 
 from crl_lightning.augment.geometry import resize_into
-from crl_lightning.data.images import Images
 from crl_lightning.data.parallel import cores_per_rank
 from crl_lightning.data.unreadable import Unreadable
 
+if TYPE_CHECKING:  # the scan imports this module
+    from crl_lightning.data.images import Images
+
 SIDE = 32  # of a thumbnail
 NEIGHBORS = 3
-_DECODED = 48, 48  # the least size at which a JPEG is decoded for it
+DECODED = 48, 48  # the least size at which a JPEG is decoded for it
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _SCALE = 127  # a signature's length
 _FLAT = 100  # the length of the coefficients of a pattern of about half a grey level
@@ -27,8 +30,10 @@ _APPROXIMATION = 8  # keeps the search near linear, and misses about 1% of shift
 # What may remain of the detail after alignment. It is less among many images that look alike.
 _RESIDUE, _RESIDUE_IN_A_CROWD = 0.2, 0.14
 _CENTRES = torch.arange(3.0 - SIDE // 2, SIDE // 2 - 2, 2)  # of the pixels that are compared
+(_SLOPES,) = torch.gradient(torch.eye(len(_CENTRES)), dim=0)
 _MOST_WARP = torch.tensor([1.3, 1.3, 0.3, 0.3])  # in pixels: a shift, and a zoom at the edge
 _BLUR, _MOST_GAIN, _NOISE_FLOOR, _ROUNDS = 0.9, 0.2, 7, 3
+_HOPELESS = 0.5  # a residue that the last round of alignment does not bring within the limit
 _PAIRS_AT_ONCE, _PAIRS_READ_AT_ONCE = 2**9, 2**17
 
 
@@ -57,18 +62,35 @@ def thumbnails(images: Images, rows: np.ndarray) -> np.ndarray:
         images.items.announce(images.indices[rows].tolist())
         for target, row in zip(colors, rows.tolist(), strict=True):
             with suppress(Unreadable):  # training names it
-                pixels = images.open(row, _DECODED)
-                if pixels.shape == target.shape:
-                    target[:] = pixels
-                else:
-                    resize_into(target, np.require(pixels, requirements="W"))
+                shrink_into(target, images.open(row, DECODED))
+    return _grey(colors)
+
+
+def shrink_into(target: np.ndarray, pixels: np.ndarray) -> None:
+    """Fill in a thumbnail in colour, which is uint8 [32, 32, 3]."""
+    if pixels.shape == target.shape:
+        target[:] = pixels
+    else:
+        resize_into(target, np.require(pixels, requirements="W"))
+
+
+def _grey(colors: np.ndarray) -> np.ndarray:
     grey = torch.from_numpy(colors).reshape(-1, 3).float() @ torch.from_numpy(_LUMA)
     return grey.round_().byte().view(-1, SIDE, SIDE).numpy()
 
 
 def signatures(images: Images, rows: np.ndarray) -> np.ndarray:
     """Return int8 [N, 48]: Fourier coefficients, scaled to one length. A flat image has zeros."""
-    grey = torch.from_numpy(thumbnails(images, rows)).flatten(1).float()
+    return _signed(thumbnails(images, rows))
+
+
+def sign(colors: np.ndarray) -> np.ndarray:
+    """Return the same from thumbnails in colour."""
+    return _signed(_grey(colors))
+
+
+def _signed(small: np.ndarray) -> np.ndarray:
+    grey = torch.from_numpy(small).flatten(1).float()
     coefficients = grey @ torch.from_numpy(_WAVES)
     lengths = coefficients.norm(dim=1, keepdim=True)
     return (_SCALE * coefficients / lengths).where(lengths > _FLAT, 0).round().char().numpy()
@@ -118,26 +140,37 @@ def residue(first: Tensor, second: Tensor) -> Tensor:
     difference only in its own place. A shift and a zoom on each axis are found by the method of
     Lucas and Kanade, and each image is moved by half of them.
     """
-    warp, across = torch.zeros(len(first), 4), _CENTRES / (SIDE / 2)
-    for _ in range(_ROUNDS):
-        one, other = _sampled(first, warp), _sampled(second, -warp)
-        mean = (one + other) / 2
-        down, right = torch.gradient(mean, dim=(1, 2))
-        terms = [down, right, down * across[:, None], right * across, mean, one - other]
-        stacked = torch.stack(terms, dim=1).flatten(2)
-        causes, difference = (stacked - stacked.mean(dim=2, keepdim=True)).split([5, 1], dim=1)
-        fit = torch.linalg.solve(causes @ causes.mT + torch.eye(5), causes @ difference.mT)
-        warp = (warp - 0.8 * fit[:, :4, 0]).clamp(-_MOST_WARP, _MOST_WARP)
-    left = difference[:, 0] - causes[:, 4] * fit[:, 4].clamp(-_MOST_GAIN, _MOST_GAIN)
-    contrast = stacked[:, :2].square().sum(dim=1)
+    warp = torch.zeros(4)  # one for all pairs, so that they share the first round's weights
+    hopeful, residues = torch.arange(len(first)), torch.empty(len(first))
+    for number in range(1, _ROUNDS + 1):
+        if number == _ROUNDS:
+            hopeful = hopeful[residues < _HOPELESS]
+            first, second, warp = first[hopeful], second[hopeful], warp[hopeful]
+        residues[hopeful], step = _compared(_sampled(first, warp), _sampled(second, -warp))
+        warp = (warp - 0.8 * step).clamp(-_MOST_WARP, _MOST_WARP)
+    return residues
+
+
+def _compared(one: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the residues of sampled images, and the warps [N, 4] that best explain them."""
+    mean, across = (one + other) / 2, _CENTRES / (SIDE / 2)
+    # As products with a matrix, the differences take a fraction of the time of `torch.gradient`.
+    down, right = _SLOPES @ mean, mean @ _SLOPES.T
+    terms = [down, right, down * across[:, None], right * across, mean, one - other]
+    stacked = torch.stack(terms, dim=1).flatten(2)
+    stacked -= stacked.mean(dim=2, keepdim=True)
+    products = stacked[:, :5] @ stacked.mT
+    fit = torch.linalg.solve(products[..., :5] + torch.eye(5), products[..., 5])
+    left = stacked[:, 5] - stacked[:, 4] * fit[:, 4:].clamp(-_MOST_GAIN, _MOST_GAIN)
+    contrast = (down.square() + right.square()).flatten(1)
     floor = contrast.mean(dim=1, keepdim=True).clamp(1e-4, _NOISE_FLOOR**2)
-    return (left.square() / (contrast + floor)).mean(dim=1).sqrt()
+    return (left.square() / (contrast + floor)).mean(dim=1).sqrt(), fit[:, :4]
 
 
 def _sampled(images: Tensor, warp: Tensor) -> Tensor:
     """Return the images blurred, warped and halved, without their border."""
-    centres = _CENTRES + warp[:, :2, None] + warp[:, 2:, None] * _CENTRES / (SIDE / 2)
+    centres = _CENTRES + warp[..., :2, None] + warp[..., 2:, None] * _CENTRES / (SIDE / 2)
     offsets = (torch.arange(SIDE) - (SIDE - 1) / 2 - centres[..., None]) / _BLUR
     # Smaller weights would be denormal floats, which slow a CPU to a crawl.
-    rows, columns = (-0.5 * offsets.square().clamp(max=50)).softmax(dim=3).unbind(dim=1)
-    return rows @ images @ columns.mT
+    rows, columns = offsets.square_().clamp_(max=50).mul_(-0.5).softmax(dim=-1).unbind(dim=-3)
+    return rows @ (images @ columns.mT)

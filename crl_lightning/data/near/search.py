@@ -56,7 +56,10 @@ class _Entries:
         self.signatures[known] = earlier.signatures[signed]
         self.new = ~self.signatures.any(axis=1)
         for source, catalog in enumerate(catalogs):
-            if (own := self.new & (self.sources == source)).any():
+            own = self.new & (self.sources == source)
+            if catalog.inputs.signatures is not None:
+                self.signatures[own] = catalog.inputs.signatures[self.rows[own]]
+            if (own := own & ~self.signatures.any(axis=1)).any():
                 self.signatures[own] = _signatures(catalog, self.rows[own])
 
     def thumbnails(self, entries: np.ndarray) -> np.ndarray:
@@ -122,8 +125,8 @@ def find_near_copies(catalogs: Sequence[Catalog], earlier: SplitRecord) -> NearC
 
 
 def _signatures(catalog: Catalog, rows: np.ndarray) -> np.ndarray:
-    """Return those of `rows`. A large source's are remembered by content."""
-    sign = documents.signatures if isinstance(catalog.inputs, Documents) else pictures.signatures
+    """Return those of `rows`, by reading them again. A large source's are remembered by content."""
+    sign = Documents.sign if isinstance(catalog.inputs, Documents) else pictures.signatures
     keys, firsts, places = np.unique(catalog.contents[rows], True, True)
     # The last column tells a flat image from one that has not been read.
     table = np.zeros((len(keys), SIGNATURE_BYTES // 8 + 1), np.int64)

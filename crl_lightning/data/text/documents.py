@@ -9,7 +9,9 @@ import numpy as np
 import torch
 
 from crl_lightning.data.inputs import Inputs
+from crl_lightning.data.near.documents import signature
 from crl_lightning.data.progress import shown
+from crl_lightning.data.record import SIGNATURE_BYTES
 from crl_lightning.data.scan import content_hash
 from crl_lightning.data.sources.texts import TextItems
 from crl_lightning.data.text.tokens import CHECKED_TOKENS, Tokens, sentence_ids, tokenized
@@ -38,13 +40,18 @@ class Documents(Inputs):
     largest_batch = 32
 
     @classmethod
-    def read(cls, name: str, items: TextItems) -> Documents:
-        """Read each of the source's items once."""
+    def read(cls, name: str, items: TextItems, signing: bool = False) -> Documents:
+        """Read each of the source's items once. With `signing`, they get their signatures too."""
         ledger, problems = Ledger(name, len(items), "documents"), []
         facts = np.zeros((len(items), 3), np.int64)
+        signed = np.zeros((len(items), SIGNATURE_BYTES), np.int8)
         for index in shown(iter(range(len(items))), len(items), "Checking documents", False):
             try:
-                facts[index] = _identify(_clean(items.text(index)))
+                text = _clean(items.text(index))
+                likeness = _likeness(text)
+                facts[index] = len(text), content_hash(text.encode()), content_hash(likeness)
+                if signing:
+                    signed[index] = signature(likeness)
             except (OSError, ValueError) as error:
                 problems.append(f"{items.name(index)} ({brief(error)})")
                 if len(problems) > ledger.limit:
@@ -55,7 +62,7 @@ class Documents(Inputs):
         if empty := len(items) - len(kept) - len(problems):
             log.warning("Skipping %d empty of %d documents.", empty, len(items))
         sizes, hashes, likenesses = facts[kept].T
-        return cls(items, kept, sizes, ledger, hashes, likenesses, empty)
+        return cls(items, kept, sizes, ledger, hashes, likenesses, empty, signatures=signed[kept])
 
     def text(self, row: int) -> str:
         """A document, as it was when the source was read."""
@@ -73,6 +80,10 @@ class Documents(Inputs):
     def texts(self, rows: np.ndarray) -> Iterator[str]:
         """Those of `rows`, one at a time."""
         return map(self.text, rows.tolist())
+
+    def sign(self, rows: np.ndarray) -> np.ndarray:
+        """Return the signatures of `rows`, by reading them again."""
+        return np.array([signature(_likeness(text)) for text in self.texts(rows)])
 
     def tokens(self, form: TextForm) -> Tokens:
         """All the documents' tokens, from the cache if they are there."""
@@ -120,6 +131,5 @@ def _clean(text: str) -> str:
     return unicodedata.normalize("NFC", text.strip())
 
 
-def _identify(text: str) -> tuple[int, int, int]:
-    likeness = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
-    return len(text), content_hash(text.encode()), content_hash(likeness.encode())
+def _likeness(text: str) -> bytes:
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).encode()
