@@ -69,6 +69,7 @@ def list_source(source: Source, encoding: str | None = None, literal: bool = Fal
         name_of(source) not in apart or not is_path(source),
         "--val and --test must not be the labelled data itself.",
     )
+    apart = [file for name in apart for file in (_expand(name) if is_shard(name) else [name])]
     base = _list(source.base, encoding, literal, apart)
     return source.listing(base, lambda part: _list(part, encoding, literal))
 
@@ -76,7 +77,7 @@ def list_source(source: Source, encoding: str | None = None, literal: bool = Fal
 def _list(
     source: Source, encoding: str | None, literal: bool, apart: Sequence[str] = ()
 ) -> Listing:
-    """A folder's listing leaves out the folders that are read `apart`."""
+    """The listing leaves out the folders and shards that are read `apart`."""
     name = name_of(source)
     if not is_path(source):
         return list_dataset(name, source)
@@ -102,7 +103,9 @@ def _list(
             return list_shards(name, path, shards, literal)
         return list_folder(path, files, encoding, literal)
     if is_shard(name):
-        matches = [name] if path.exists() else _expand(name)
+        matches = _expand(name)
+        inside = tuple(os.path.join(place, "") for place in apart)
+        matches = [m for m in matches if not os.path.join(m, "").startswith(inside)] or matches
         root = os.path.commonpath([os.path.dirname(match) for match in matches])
         shards = [os.path.relpath(match, root) for match in matches]
         return list_shards(name, Path(root), shards, literal)
@@ -118,6 +121,8 @@ def _list(
 
 def _expand(pattern: str) -> list[str]:
     """The files of `shard-{000..099}.tar` or `shard-*.tar`."""
+    if os.path.exists(pattern):
+        return [pattern]
     try:
         parts = braceexpand(pattern, escape=False)
     except ValueError as error:

@@ -59,13 +59,13 @@ def count_suffixes(names: Iterable[str]) -> Counter[str]:
 
 
 def files_in(root: Path, apart: Sequence[str]) -> tuple[Path, list[str]]:
-    """Return `root` and its files, without those in the folders that are read `apart`.
+    """Return `root` and its files, without those that are read `apart`.
 
     If that leaves one folder of class folders, it is the training set, and takes the root's place.
     """
     inside = (Path(place) for place in apart if Path(place).is_relative_to(root))
     prefixes = tuple(f"{place.relative_to(root).as_posix()}/" for place in inside)
-    files = [file for file in walk(root) if not file.startswith(prefixes)]
+    files = [file for file in walk(root) if not f"{file}/".startswith(prefixes)]
     tops = {file.partition("/")[0] for file in files if "/" in file} if prefixes else set()
     return files_in(root / tops.pop(), apart) if len(tops) == 1 else (root, files)
 

@@ -90,6 +90,7 @@ def join(parts: dict[str, Listing]) -> Listing:
         Groups(np.concatenate(rows), *groups),
         sum((listing.ignored for listing in listings), Counter[str]()),
         all(listing.groups_are_folders or not listing.groups.names for listing in listings),
+        next((listing.doubt for listing in listings if listing.doubt), ""),
     )
 
 

@@ -38,6 +38,7 @@ class Parts:
                 listing.items.holds_text == base.items.holds_text,
                 f"--{name} and the labelled data must both be images, or both be text.",
             )
+            listing.doubt = listing.doubt and f"has a --{name} that {listing.doubt}"
             listing.splits = np.full(len(listing.items), int(split))
             if listing.groups_are_folders:  # clips are often numbered anew in each split
                 groups = [f"{name}/{group}" for group in listing.groups.names]

@@ -92,7 +92,7 @@ def list_shards(source: str, root: Path, names: Sequence[str], literal: bool) ->
     places = [
         f"{os.path.dirname(names[s])}/{name}" for (s, _), name in zip(found, inner, strict=True)
     ]
-    labels, splits, folders, _ = interpret(places, literal)
+    labels, splits, folders, doubt = interpret(places, literal)
     if any(member.label for _, member in found):
         labels = ["" if m.label in MISSING_LABELS and not literal else m.label for _, m in found]
         folders = []
@@ -115,6 +115,8 @@ def list_shards(source: str, root: Path, names: Sequence[str], literal: bool) ->
         Groups.of(Names.of(folders if by_folder else groups)),
         count_suffixes(name for _, others in contents for name in others),
         by_folder,
+        f"{doubt} Folders inside one shard must be unpacked first."
+        * (bool(doubt) and not splits.any()),
     )
 
 

@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 import webdataset
 
+from crl_lightning.data import load_corpus
 from crl_lightning.data.catalog import Rules, open_catalog
 from crl_lightning.data.sources import shards
+from crl_lightning.data.sources.parts import Parts
 from crl_lightning.errors import UserError
 from tests.support import all_pixels, encoded, label_names, noise, write_classes, write_tar
 
@@ -174,3 +176,21 @@ def test_a_folder_around_each_shards_files_is_no_class(tmp_path, layout, classes
         names = [layout.format(shard=shard, kind=kind) for kind in ("cat", "dog")]
         write_tar(tmp_path / f"{shard}.tar", dict(zip(names, (A, B), strict=True)))
     assert open_catalog(tmp_path).classes == classes
+
+
+@pytest.mark.parametrize(
+    ("data", "test"),
+    [("files", "files/holdout"), ("tars", "tars/hold*.tar"), ("tars/*.tar", "tars/holdout.tar")],
+)
+def test_a_possible_test_set_is_refused_until_it_is_the_one_named(tmp_path, data, test):
+    (tmp_path / "tars").mkdir()
+    for seed, name in enumerate(["train", "holdout"]):
+        folder = write_classes(tmp_path / "files" / name, {"a": 5, "b": 5 - seed}, seed=seed)
+        with tarfile.open(tmp_path / "tars" / f"{name}.tar", "w") as archive:
+            archive.add(folder, name)
+    data, other = tmp_path / data, write_classes(tmp_path / "other", {"a": 2, "b": 2}, seed=2)
+    for source in (data, Parts(data, val=other), Parts(other, test=data)):
+        with pytest.raises(UserError, match="same folders in train/ and holdout/"):
+            load_corpus(source)
+    labeled = load_corpus(Parts(data, test=tmp_path / test)).labeled
+    assert (labeled.classes, np.bincount(labeled.splits).tolist()) == (["a", "b"], [10, 0, 9])
