@@ -1,6 +1,7 @@
 """Deciding a run's pixel range from its data, and noticing later data that does not suit it."""
 
 import logging
+from collections.abc import Iterator
 from contextlib import suppress
 
 import numpy as np
@@ -22,9 +23,16 @@ _TOO_DARK, _TOO_BRIGHT = 1 / 250, 8  # a typical image's brightest value, as a s
 def settle_levels(name: str, items: Items, levels: Levels, check: bool) -> tuple[Levels, bool]:
     """Return `levels` with any span that the items need, and whether they need one.
 
-    With `check`, a span that is decided already must suit them.
+    With `check`, a span that is decided already must suit them. Without it, the `levels`
+    are final, as they are when a user gives them or a run resumes.
     """
-    sample = _sample(items)
+    if not check and not levels.spans:
+        return levels, False
+    sample = []
+    for each in _sample(items):
+        sample.append(each)
+        if not check and each.values.dtype != np.uint8:
+            break
     if bands := {each.values.shape[2] for each in sample} - {1, 3}:
         log.warning(
             "%s has images of %d bands. Using up to three, as red, green and blue.",
@@ -54,9 +62,9 @@ def settle_levels(name: str, items: Items, levels: Levels, check: bool) -> tuple
     return levels, bool(deep)
 
 
-def _sample(items: Items) -> list[Deep]:
-    """Return some values of some items, as they are stored. 8-bit files are left out."""
-    sample, read = [], 0
+def _sample(items: Items) -> Iterator[Deep]:
+    """Yield some values of some items, as they are stored. 8-bit files are left out."""
+    read = 0
     spread = np.arange(_SAMPLED) * _GOLDEN_RATIO % 1  # however few are taken, they lie far apart
     for index in dict.fromkeys((spread * len(items)).astype(int).tolist()):
         if read > _SAMPLED_BYTES:
@@ -70,8 +78,7 @@ def _sample(items: Items) -> list[Deep]:
                 values = np.atleast_3d(found.values)
                 pixels = values.reshape(-1, values.shape[2])
                 some = pixels[:: 1 + len(pixels) // _SAMPLED_VALUES].copy()
-                sample.append(found._replace(values=some[None]))
-    return sample
+                yield found._replace(values=some[None])
 
 
 def _span(sample: list[Deep], whole: np.ndarray | None = None) -> Span:
@@ -85,7 +92,9 @@ def _span(sample: list[Deep], whole: np.ndarray | None = None) -> Span:
     span = value_span(ends)
     if span == SIXTEEN_BITS and values.dtype.kind != "f":
         usual = np.quantile(values, 1 - _HOT_PIXELS)
-        return TWELVE_BITS if TWELVE_BITS[1] / 16 < usual <= TWELVE_BITS[1] else span
+        # Reflectances, and 13 or 14 bits, would be nearly black on the scale of 16 bits.
+        if TWELVE_BITS[1] / 16 < usual <= SIXTEEN_BITS[1] / 2:
+            return 0.0, max(TWELVE_BITS[1], float(np.ceil(usual)))
     return span
 
 

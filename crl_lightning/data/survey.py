@@ -9,6 +9,7 @@ import numpy as np
 from crl_lightning.data import units
 from crl_lightning.data.catalog import Catalog
 from crl_lightning.data.corpus import Corpus
+from crl_lightning.data.levels import Span
 from crl_lightning.data.positives import distinct_rows
 from crl_lightning.data.record import Role, SplitRecord
 from crl_lightning.data.sources.listing import UNLABELED, Declared
@@ -23,6 +24,7 @@ class Survey:
     """One source. `classes` counts each class's train, val and test images; None is no label.
 
     `sizes` are the commonest, as (height, width, images). `grey` and `dark` are shares of a sample.
+    `pixel_ranges` hold black and white, where the images have more than 8 bits.
     """
 
     name: str
@@ -36,6 +38,7 @@ class Survey:
     dark: float
     unreadable: list[str]
     ignored: dict[str, int]
+    pixel_ranges: list[Span]
 
     @classmethod
     def of(cls, catalog: Catalog) -> Survey:
@@ -69,6 +72,7 @@ class Survey:
             dark=dark,
             unreadable=list(images.ledger.problems),
             ignored=dict(catalog.ignored.most_common()),
+            pixel_ranges=catalog.levels.spans if catalog.deep and catalog.levels else [],
         )
 
 

@@ -51,6 +51,9 @@ def describe(survey: Survey) -> dict[str, str]:
         if commonest == survey.images
         else f"shorter side {least:,} to {most:,}, median {median:,}; "
         f"the commonest is {width} x {height} ({commonest:,})",
+        "pixels": "; in floating point, ".join(
+            f"{low:g} is black and {high:g} is white" for low, high in survey.pixel_ranges
+        ),
         "unreadable": f"{len(survey.unreadable):,}"
         + f": {_some(survey.unreadable)}" * bool(survey.unreadable),
         "ignored": _some([f"{n:,} {suffix or 'other'}" for suffix, n in survey.ignored.items()]),
