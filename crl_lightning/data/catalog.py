@@ -9,12 +9,13 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from crl_lightning.augment.config import SMALL_IMAGE_SIZE
+from crl_lightning.data import cache
 from crl_lightning.data.images import Images
 from crl_lightning.data.inputs import Inputs
 from crl_lightning.data.levels import UNDECIDED, Levels
 from crl_lightning.data.parallel import MEMORY_BUDGET, local_ranks
 from crl_lightning.data.ranges import settle_levels
-from crl_lightning.data.scan import scan
+from crl_lightning.data.scan import scan, signature_entry
 from crl_lightning.data.sources import Source, list_source, name_of
 from crl_lightning.data.sources.folder import IMAGE_SUFFIXES
 from crl_lightning.data.sources.listing import Groups, Items, Listing, Names
@@ -114,7 +115,8 @@ def open_catalog(
     inputs: Inputs
     levels, deep = rules.levels, False
     if listing.items.holds_text:
-        inputs = documents = Documents.read(name, cast(TextItems, listing.items), rules.sign)
+        signing = rules.sign and not cache.has_entry(*signature_entry(name, levels))
+        inputs = documents = Documents.read(name, cast(TextItems, listing.items), signing)
         hashes, decoded = [documents.hashes, documents.likenesses, documents.hashes], True
     else:
         if levels is not None:

@@ -93,10 +93,12 @@ def decode(
 
 
 def is_plain(content: bytes, pixels: np.ndarray, at_least: Size) -> bool:
-    """Whether neither a profile nor `at_least` can change the `pixels` that `decode` gave."""
-    reducible = content.startswith(b"\xff\xd8") and min(pixels.shape[:2]) >= 2 * min(at_least)
+    """Whether the `pixels` that `decode` gave show the same as with a profile and `at_least`."""
+    height, width = pixels.shape[:2]
+    reducible = content.startswith(b"\xff\xd8") and min(height, width) >= 2 * min(at_least)
+    padded = reducible and (height % 8 or width % 8)  # reducing it rounds its sides up
     # Every profile holds the first mark, but a PNG compresses it.
-    return not (reducible or b"acsp" in content or b"iCCP" in content)
+    return not (padded or b"acsp" in content or b"iCCP" in content)
 
 
 def deep_values(content: bytes) -> Deep | None:

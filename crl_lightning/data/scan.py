@@ -159,6 +159,11 @@ def _identify(
     return of_stored, of_picture, of_content, *size
 
 
+def signature_entry(name: str, levels: Levels | None) -> tuple[str, str, bytes]:
+    """Return the cache's key for a source's signatures."""
+    return name, "signatures", f"1/{decode.VERSION}{levels!r}".encode()
+
+
 def recall(path: Path, keys: np.ndarray, facts: np.ndarray) -> None:
     """Fill in the `facts` of those `keys` that the cached table at `path` has."""
     with suppress(OSError, ValueError, EOFError):  # without it, everything is read

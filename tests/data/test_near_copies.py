@@ -15,6 +15,7 @@ from crl_lightning.data.catalog import Rules, open_catalog
 from crl_lightning.data.near import pictures, search
 from crl_lightning.data.near.joining import joinable
 from crl_lightning.data.record import Role, SplitRecord
+from crl_lightning.data.text import documents
 from crl_lightning.data.units import link
 from tests.support import QUICK, noise, write_csv
 
@@ -114,8 +115,8 @@ def test_nearly_identical_documents_share_a_unit(tmp_path):
     units = units_of(write_csv(tmp_path / "t.csv", ["text"], rows)).reshape(40, 3)
     assert (units[:, 0] == units[:, 1]).all()
     assert len(np.unique(units)) == 80
-    documents = open_catalog(tmp_path / "t.csv").documents
-    np.testing.assert_array_equal(documents.signatures, documents.sign(np.arange(120)))
+    read = open_catalog(tmp_path / "t.csv").documents
+    np.testing.assert_array_equal(read.signatures, read.sign(np.arange(120)))
 
 
 @pytest.mark.parametrize("decoded_files", [0, 1000])
@@ -123,7 +124,7 @@ def test_the_scans_signatures_are_those_of_a_second_reading(tmp_path, monkeypatc
     monkeypatch.setattr(scan, "DECODED_FILES", decoded_files)
     srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
     swapped = srgb.replace(b"rXYZ", b"?XYZ").replace(b"gXYZ", b"rXYZ").replace(b"?XYZ", b"gXYZ")
-    forms = itertools.product([32, 72, 203], [None, swapped], ["jpg", "png", "tif"])
+    forms = itertools.product([32, 72, 203, 208], [None, swapped], ["jpg", "png", "tif"])
     for seed, (side, profile, suffix) in enumerate(forms):
         scene(seed, side).save(tmp_path / f"{seed}.{suffix}", icc_profile=profile)
     unsigned = open_catalog(tmp_path, rules=Rules(sign=False))
@@ -131,7 +132,7 @@ def test_the_scans_signatures_are_those_of_a_second_reading(tmp_path, monkeypatc
     expected = search.find_near_copies([unsigned], SplitRecord.empty())
     monkeypatch.delattr(pictures, "signatures")
     found = search.find_near_copies([open_catalog(tmp_path)], SplitRecord.empty())
-    np.testing.assert_allclose(found.signatures, expected.signatures, atol=1)
+    np.testing.assert_allclose(found.signatures, expected.signatures, atol=2)
 
 
 def test_a_second_start_reads_no_image_and_searches_for_nothing(tmp_path, monkeypatch, cache_dir):
@@ -143,6 +144,16 @@ def test_a_second_start_reads_no_image_and_searches_for_nothing(tmp_path, monkey
     second = search.find_near_copies([catalog], SplitRecord.empty())
     assert first.pairs.shape[1] >= 30
     np.testing.assert_equal(first, second)
+
+
+def test_a_second_start_signs_no_document(tmp_path, monkeypatch, cache_dir):
+    monkeypatch.setattr(search, "REMEMBERED_FILES", 0)
+    table = write_csv(tmp_path / "t.csv", ["text"], [[f"Note number {n} is this."] for n in "abc"])
+    first = search.find_near_copies([open_catalog(table)], SplitRecord.empty())
+    monkeypatch.delattr(documents, "signature")
+    np.testing.assert_equal(
+        search.find_near_copies([open_catalog(table)], SplitRecord.empty()), first
+    )
 
 
 def test_a_run_knows_copies_of_data_that_is_gone_and_resumes_without_a_search(

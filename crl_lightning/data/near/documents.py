@@ -16,7 +16,7 @@ def signature(content: bytes) -> np.ndarray:
     """Return int8 [48]. Two agree in about the share of their phrases that both texts have."""
     if len(content) < _PHRASE:
         return np.zeros(SIGNATURE_BYTES, np.int8)
-    halves = np.ndarray(len(content) - 7, "<u8", content, strides=[1])  # one at every byte
+    halves = np.ndarray(len(content) - 7, "<u8", content, strides=[1]).copy()  # one at every byte
     phrases = np.sort(_mixed(_mixed(halves[:-8]) + halves[8:]))
     phrases = phrases[np.append(True, phrases[1:] != phrases[:-1])][:_SAMPLED]
     least = (_MULTIPLIERS * _mixed(phrases)).min(axis=1)
@@ -24,8 +24,10 @@ def signature(content: bytes) -> np.ndarray:
 
 
 def _mixed(values: np.ndarray) -> np.ndarray:
-    values = (values ^ values >> 32) * _MIXER
-    return (values ^ values >> 29) * _MIXER
+    for shift in (32, 29):
+        values = values ^ values >> shift
+        values *= _MIXER
+    return values
 
 
 def pairs(signed: np.ndarray, asking: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

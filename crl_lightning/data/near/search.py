@@ -13,7 +13,7 @@ from crl_lightning.data.catalog import Catalog
 from crl_lightning.data.near import documents, pictures
 from crl_lightning.data.parallel import parallel_map, processes, runs
 from crl_lightning.data.record import SIGNATURE_BYTES, SplitRecord
-from crl_lightning.data.scan import REMEMBERED_FILES, recall, remember
+from crl_lightning.data.scan import REMEMBERED_FILES, recall, remember, signature_entry
 from crl_lightning.data.text.documents import Documents
 from crl_lightning.data.units import link
 
@@ -56,10 +56,7 @@ class _Entries:
         self.signatures[known] = earlier.signatures[signed]
         self.new = ~self.signatures.any(axis=1)
         for source, catalog in enumerate(catalogs):
-            own = self.new & (self.sources == source)
-            if catalog.inputs.signatures is not None:
-                self.signatures[own] = catalog.inputs.signatures[self.rows[own]]
-            if (own := own & ~self.signatures.any(axis=1)).any():
+            if (own := self.new & (self.sources == source)).any():
                 self.signatures[own] = _signatures(catalog, self.rows[own])
 
     def thumbnails(self, entries: np.ndarray) -> np.ndarray:
@@ -125,22 +122,30 @@ def find_near_copies(catalogs: Sequence[Catalog], earlier: SplitRecord) -> NearC
 
 
 def _signatures(catalog: Catalog, rows: np.ndarray) -> np.ndarray:
-    """Return those of `rows`, by reading them again. A large source's are remembered by content."""
-    sign = Documents.sign if isinstance(catalog.inputs, Documents) else pictures.signatures
+    """Return those of `rows`. A large source's are remembered by content."""
     keys, firsts, places = np.unique(catalog.contents[rows], True, True)
     # The last column tells a flat image from one that has not been read.
     table = np.zeros((len(keys), SIGNATURE_BYTES // 8 + 1), np.int64)
-    version = _VERSION + repr(catalog.levels).encode()
     large = len(rows) >= REMEMBERED_FILES or _volumes(catalog, rows).sum() >= _REMEMBERED_VOLUME
-    with cache.optional_entry(catalog.name, "signatures", version, large) as path:
+    with cache.optional_entry(*signature_entry(catalog.name, catalog.levels), large) as path:
         if path:
             recall(path, keys, table)
         if (unknown := table[:, -1] == 0).any():
-            table[unknown, :-1] = _mapped(sign, catalog, rows[firsts[unknown]]).view(np.int64)
+            table[unknown, :-1] = _signed(catalog, rows[firsts[unknown]]).view(np.int64)
             table[:, -1] = 1
             if path:
                 remember(path, np.column_stack([keys, table]))
     return table[places, :-1].view(np.int8)
+
+
+def _signed(catalog: Catalog, rows: np.ndarray) -> np.ndarray:
+    """Return the scan's signatures of `rows`, and read again the inputs that it left unsigned."""
+    sign = Documents.sign if isinstance(catalog.inputs, Documents) else pictures.signatures
+    known = catalog.inputs.signatures
+    signed = np.zeros((len(rows), SIGNATURE_BYTES), np.int8) if known is None else known[rows]
+    if (missing := ~signed.any(axis=1)).any():
+        signed[missing] = _mapped(sign, catalog, rows[missing])
+    return signed
 
 
 def _volumes(catalog: Catalog, rows: np.ndarray) -> np.ndarray:
