@@ -1,6 +1,7 @@
 """CSV and TSV files with a `path` column, and optionally `label`, `group` and `split`."""
 
 import os
+import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,7 @@ def read_manifest(file: Path, encoding: str | None = None, literal: bool = False
         if not path:
             raise UserError(f"{file}, line {line} has no path. Fill it in or delete the row.")
         path = os.path.normpath(path.replace("\\", "/"))
+        path = path if literal else _as_stored(file.parent, path)
         label = canonical(label) if literal else label_from(from_text(label))
         row = rows.setdefault(path, len(rows))
         if row == len(labels):
@@ -43,3 +45,11 @@ def read_manifest(file: Path, encoding: str | None = None, literal: bool = False
         np.array(splits, np.int64),
         Groups(np.array(members, np.int64), *Names.of(groups)),
     )
+
+
+def _as_stored(root: Path, path: str) -> str:
+    """Return the spelling that exists. macOS writes an accent apart from its letter."""
+    if path.isascii():
+        return path
+    spellings = path, *(unicodedata.normalize(form, path) for form in ("NFC", "NFD"))
+    return next((each for each in spellings if os.path.lexists(root / each)), path)

@@ -59,3 +59,10 @@ def test_an_ambiguous_file_is_refused_with_its_cause(tmp_path, content, message)
     (tmp_path / "m.csv").write_bytes(content)
     with pytest.raises(UserError, match=message):
         read_manifest(tmp_path / "m.csv")
+
+
+@pytest.mark.parametrize(("listed", "stored"), [("\xe9", "e\u0301"), ("e\u0301", "\xe9")])
+def test_a_path_is_found_however_its_accents_are_composed(tmp_path, listed, stored):
+    (tmp_path / f"{stored}.png").write_bytes(b"content")
+    (tmp_path / "m.csv").write_text(f"path\n{listed}.png\n", encoding="utf-8")
+    assert read_manifest(tmp_path / "m.csv").items.read(0) == b"content"
