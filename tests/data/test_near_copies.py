@@ -130,7 +130,7 @@ def test_the_scans_signatures_are_those_of_a_second_reading(tmp_path, monkeypatc
     unsigned = open_catalog(tmp_path, rules=Rules(sign=False))
     assert not unsigned.inputs.signatures.any()
     expected = search.find_near_copies([unsigned], SplitRecord.empty())
-    monkeypatch.delattr(pictures, "signatures")
+    monkeypatch.delattr(search, "_mapped")
     found = search.find_near_copies([open_catalog(tmp_path)], SplitRecord.empty())
     np.testing.assert_allclose(found.signatures, expected.signatures, atol=2)
 
