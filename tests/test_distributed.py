@@ -138,7 +138,7 @@ def training_facts(photos, five_tests):
         "watched": train_with_batchnorm(photos, [Monitor(1)]),
         "unwatched": train_with_batchnorm(photos, []),
         "late": late_saves(photos, five_tests.parent / "late.ckpt"),
-        "views": data.on_after_batch_transfer(batch, 0),
+        "views": data.on_after_batch_transfer(batch, 0).views,
         "rows": batch.rows,
         "keys": batch.keys,
         "probe": (scores, probe.test_features.rows, probe.head.state_dict()),

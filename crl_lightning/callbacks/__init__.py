@@ -1,4 +1,4 @@
-"""Callbacks. They work under any Trainer, and know a module only through a protocol."""
+"""Callbacks that work under any Trainer, and know a module only through a protocol."""
 
 from crl_lightning.callbacks.checkpoint import AtomicCheckpointIO, LastCheckpoint
 from crl_lightning.callbacks.classifier_monitor import ClassifierMonitor

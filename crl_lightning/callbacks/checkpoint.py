@@ -1,4 +1,4 @@
-"""Keeping the latest state on disk, whole, and a few earlier ones beside it."""
+"""Saving the latest checkpoint atomically, and keeping a few earlier ones beside it."""
 
 import copy
 import os
@@ -24,9 +24,9 @@ _USUAL_SECONDS = 300
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
-    """Lightning's own writer stages files elsewhere and copies them, and can hide a failure.
+    """Writes a checkpoint beside its target and then renames it, with every tensor on the CPU.
 
-    This one also stores every tensor as a CPU's.
+    Lightning's own writer stages the file elsewhere and copies it, and can hide a failure.
     """
 
     def save_checkpoint(
@@ -58,7 +58,7 @@ def _on_host(checkpoint: dict[str, Any]) -> dict[str, Any]:
 
 
 class LastCheckpoint(pl.Callback):
-    """Saves to `path` after the first step, by time, by epoch and at the end, whatever metrics do.
+    """Saves to `path` after the first step, at intervals and at the end, whatever the metrics.
 
     Numbers that are not finite never replace the file. List it after the callbacks whose state it
     should hold.
@@ -68,8 +68,8 @@ class LastCheckpoint(pl.Callback):
         extra: Entries to add to each checkpoint.
         every_seconds: The time between saves. By default it saves after each epoch and every five
             minutes, but no more often than keeps saving well under 1% of the time.
-        milestones: If given, `checkpoints/` beside the file keeps so many spaced ones, the one
-            before the latest, and the last that `monitor` found healthy.
+        milestones: If given, `checkpoints/` beside the file keeps this many evenly spaced
+            checkpoints, the one before the latest, and the last that `monitor` found healthy.
         monitor: The source of the verdicts.
     """
 
@@ -145,7 +145,7 @@ class LastCheckpoint(pl.Callback):
         return self.monitor.healthy_step if self.monitor else None
 
     def last_healthy(self) -> Path | None:
-        """The newest file from before a check that found nothing wrong."""
+        """Return the newest checkpoint that was saved no later than the last good verdict."""
         files = self.history.files() | ({self._saved_at: self.path} if self._saved_at else {})
         steps = [step for step in files if step <= (self._healthy_step or 0)]
         return files[max(steps)] if steps else None

@@ -1,4 +1,4 @@
-"""A classifier's accuracy on the monitoring split as it trains, and a verdict."""
+"""A classifier's accuracy on the validation set as it trains, and a verdict."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ class ClassifierMonitor(Judging):
     With functional regularisation, it logs `regularization/...` too.
 
     Args:
-        every_n_steps: The interval; by default from `check_interval`.
+        every_n_steps: The interval; by default one at which evaluating takes 5% of the time.
         listener: Called on rank 0 with each verdict.
         compare: Whether verdicts compare with a linear probe of the encoder as it starts, which is
             kept as `frozen_head`. Otherwise they compare with guessing the commonest class.
@@ -47,7 +47,7 @@ class ClassifierMonitor(Judging):
         head, self._frozen_hits = state_dict["frozen_head"], state_dict["frozen_hits"]
         self.frozen_head = head and LinearHead(**head)
 
-    def begin(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+    def prepare(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         data = pretraining_data(trainer, self)
         device = Device.of(trainer, data.workers)
         self._exam = exam = Exam(data.corpus, data.form, device, self._frozen_hits)
@@ -64,7 +64,7 @@ class ClassifierMonitor(Judging):
         super().on_train_end(trainer, pl_module)
         self._exam = None
 
-    def look(self, trainer: pl.Trainer, pl_module: pl.LightningModule, finished: bool) -> None:
+    def evaluate(self, trainer: pl.Trainer, pl_module: pl.LightningModule, finished: bool) -> None:
         step = trainer.global_step
         if self._exam is None or (self.verdict and self.verdict.step == step):
             return

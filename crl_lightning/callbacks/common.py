@@ -1,4 +1,4 @@
-"""What the callbacks read from a Trainer and write to it."""
+"""Helpers by which the callbacks read from a Trainer and log to it."""
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -8,6 +8,7 @@ import torch
 from pytorch_lightning.loggers import Logger, WandbLogger
 
 from crl_lightning.data import PretrainDataModule
+from crl_lightning.data.pretraining import attached_data
 from crl_lightning.errors import UserError
 from crl_lightning.evaluation.verdict import Verdict
 
@@ -22,17 +23,14 @@ def log_metrics(trainer: pl.Trainer, metrics: Mapping[str, float]) -> None:
 
 
 def pretraining_data(trainer: pl.Trainer, callback: pl.Callback) -> PretrainDataModule:
-    """The DataModule being fitted."""
-    data = getattr(trainer, "datamodule", None)
-    if not isinstance(data, PretrainDataModule):
-        raise UserError(
-            f"{type(callback).__name__} needs an UnlabeledDataModule or a LatentClassDataModule."
-        )
+    """Return the Trainer's DataModule, for a callback that cannot work with another loader."""
+    if (data := attached_data(trainer)) is None:
+        raise UserError(f"{type(callback).__name__} needs one of this package's DataModules.")
     return data
 
 
 def optimizer_tensors(trainer: pl.Trainer) -> list[torch.Tensor]:
-    """What the optimisers keep between steps."""
+    """Return the tensors of the optimisers' state."""
     states = [state for optimizer in trainer.optimizers for state in optimizer.state.values()]
     return [value for state in states for value in state.values() if torch.is_tensor(value)]
 

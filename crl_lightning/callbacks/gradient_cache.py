@@ -8,9 +8,11 @@ from typing import Any, cast
 import pytorch_lightning as pl
 import torch
 
-from crl_lightning.callbacks.common import optimizer_tensors, pretraining_data
+from crl_lightning.callbacks.common import optimizer_tensors
 from crl_lightning.data.parallel import host_memory, local_ranks
+from crl_lightning.data.pretraining import attached_data
 from crl_lightning.distributed import gather_objects
+from crl_lightning.errors import require
 from crl_lightning.networks import Encoder
 from crl_lightning.networks.batchnorm import batch_norms
 
@@ -29,7 +31,8 @@ class GradientCache(pl.Callback):
 
     Args:
         chunk_size: The most views in a chunk; by default a resumed run's own, or else what fits.
-        listener: Called with the size and each rank's views a step, if there are several chunks.
+            With your own loader, it must be given.
+        listener: Called with the chunk size and a process's views per step, if it uses chunks.
     """
 
     def __init__(
@@ -46,7 +49,11 @@ class GradientCache(pl.Callback):
         self._at_once = state_dict["at_once"]
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        data, encoder = pretraining_data(trainer, self), cast(Encoder, pl_module.encoder)
+        data, encoder = attached_data(trainer), cast(Encoder, pl_module.encoder)
+        if data is None:
+            require(self.chunk_size, "With your own loader, give GradientCache a chunk_size.")
+            encoder.chunk_size = self.chunk_size
+            return
         views, view_bytes = data.views_per_step // trainer.world_size, data.feed.view_bytes
         room = min(gather_objects(_room(trainer)))  # every rank must make as many passes
         on_host = views * view_bytes > _VIEWS_SHARE * room and pl_module.device.type == "cuda"
@@ -78,12 +85,13 @@ class GradientCache(pl.Callback):
 
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         if stage == "fit":
-            data = pretraining_data(trainer, self)
-            cast(Encoder, pl_module.encoder).chunk_size = data.views_at_once = None
+            cast(Encoder, pl_module.encoder).chunk_size = None
+            if (data := attached_data(trainer)) is not None:
+                data.views_at_once = None
 
 
 def _room(trainer: pl.Trainer) -> float:
-    """The bytes that one rank can spend on views and activations."""
+    """Return the bytes that one process can spend on views and activations."""
     device = trainer.strategy.root_device
     weights = sum(p.nbytes for p in trainer.lightning_module.parameters() if p.requires_grad)
     if device.type != "cuda":

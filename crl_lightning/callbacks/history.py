@@ -8,7 +8,7 @@ _NAME = re.compile(r"step-(\d+)\.ckpt")
 
 
 def spaced(steps: list[int], count: int, end: int) -> list[int]:
-    """At most `count` of the sorted `steps`, spread as evenly between 0 and `end` as they allow."""
+    """Return at most `count` of the sorted `steps`, spread most evenly between 0 and `end`."""
     steps = list(steps)
     while len(steps) > count:
         edges = [0, *steps, end]
@@ -17,18 +17,18 @@ def spaced(steps: list[int], count: int, end: int) -> list[int]:
 
 
 class History:
-    """Files named by their step. Those with any other name are left alone."""
+    """Keeps earlier checkpoints, named by their step. It leaves files of other names alone."""
 
     def __init__(self, latest: Path) -> None:
         self.latest, self.folder = latest, latest.parent / "checkpoints"
 
     def files(self) -> dict[int, Path]:
-        """By step, oldest first."""
+        """Return the checkpoints by their step, oldest first."""
         matches = ((_NAME.fullmatch(path.name), path) for path in self.folder.glob("step-*"))
         return dict(sorted((int(match[1]), path) for match, path in matches if match))
 
     def keep(self, step: int) -> None:
-        """Have the latest file, which holds `step`, outlive its replacement. Nothing is copied."""
+        """Link the latest checkpoint, which holds `step`, so that it outlasts the next save."""
         path = self.folder / f"step-{step:08}.ckpt"
         if path.exists() or not self.latest.exists():
             return

@@ -1,4 +1,4 @@
-"""What the callbacks that give verdicts share: when they check, and whom they tell."""
+"""The base class of the callbacks that evaluate at intervals and publish a verdict."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -13,40 +13,40 @@ from crl_lightning.evaluation.verdict import Verdict
 from crl_lightning.evaluation.watch import Check
 
 Listener = Callable[[Verdict, Check | None], None]
-TRAINING_PER_CHECK = 20
-_FEWEST_STEPS = 50  # with very large batches, a check's fixed costs outweigh its images
+_TRAINING_PER_EVALUATION = 20
+_FEWEST_STEPS = 50  # with very large batches, an evaluation's fixed costs outweigh its images
 _SCORING_VOLUME = 32**2
 _FORWARD_SHARE = 0.5
 _GPU_SPEEDUP = 16  # an estimate, in pixels a second, for the usual encoder of each device
 
 
 def check_interval(encoded: int, scored: int, per_step: int, gpus: int = 0) -> int:
-    """Steps that are at least `TRAINING_PER_CHECK` times the work of a check.
+    """Return a number of steps that is at least twenty times the work of one evaluation.
 
     `encoded` and `per_step` count pixels or tokens. Encoding one is counted as half of training on
     one, and scoring an example as training on 1,024 on a CPU. The probe and the bounds take as long
     with any number of `gpus`, while training gets faster with each.
     """
     work = _FORWARD_SHARE * encoded + scored * _SCORING_VOLUME * max(1, _GPU_SPEEDUP * gpus)
-    return max(_FEWEST_STEPS, math.ceil(TRAINING_PER_CHECK * work / per_step))
+    return max(_FEWEST_STEPS, math.ceil(_TRAINING_PER_EVALUATION * work / per_step))
 
 
 class Judging(pl.Callback):
-    """A subclass defines `begin`, which sets `interval`, and `look`."""
+    """Calls a subclass's `evaluate` every `interval` steps, and at the end of training."""
 
     def __init__(self, every_n_steps: int | None, listener: Listener | None) -> None:
         self.every_n_steps, self.listener, self.interval = every_n_steps, listener, 1
-        self.healthy_step: int | None = None  # of the latest check that found nothing wrong
+        self.healthy_step: int | None = None  # the step of the latest good verdict
         self.latest: dict[str, float] = {}
         self.verdict: Verdict | None = None
         self.checking = Stopwatch()
 
-    def begin(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        """Prepare the checks, as training starts."""
+    def prepare(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        """Load what `evaluate` needs and set `interval`, as training starts."""
         raise NotImplementedError
 
-    def look(self, trainer: pl.Trainer, pl_module: pl.LightningModule, finished: bool) -> None:
-        """Check the module, unless that has been done at this step."""
+    def evaluate(self, trainer: pl.Trainer, pl_module: pl.LightningModule, finished: bool) -> None:
+        """Evaluate the module, unless that has been done at this step."""
         raise NotImplementedError
 
     def state_dict(self) -> dict[str, Any]:
@@ -60,7 +60,7 @@ class Judging(pl.Callback):
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         with self.checking.timing(trainer.strategy.root_device):
-            self.begin(trainer, pl_module)
+            self.prepare(trainer, pl_module)
 
     def on_train_batch_end(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any
@@ -70,11 +70,11 @@ class Judging(pl.Callback):
             trainer.global_step % self.interval == 0 and remaining >= self.interval
         ):
             with self.checking.timing(trainer.strategy.root_device):
-                self.look(trainer, pl_module, finished=remaining == 0)
+                self.evaluate(trainer, pl_module, finished=remaining == 0)
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         with self.checking.timing(trainer.strategy.root_device):
-            self.look(trainer, pl_module, finished=True)  # in case training was stopped early
+            self.evaluate(trainer, pl_module, finished=True)  # in case training was stopped early
 
     def on_exception(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException
@@ -89,8 +89,8 @@ class Judging(pl.Callback):
         verdict: Verdict,
         check: Check | None = None,
     ) -> None:
-        """Log `scores` under `monitor/`, and make rank 0's verdict everybody's."""
-        # Rounding could part the ranks at a threshold, and they must all stop or all go on.
+        """Log `scores` under `monitor/`, and give every process the verdict of rank 0."""
+        # Near a threshold, processes could round differently, yet all must stop or all go on.
         verdict = trainer.strategy.broadcast(verdict)
         self.latest = {f"monitor/{k}": v for k, v in {**scores, **verdict.scores}.items()}
         log_metrics(trainer, self.latest)

@@ -1,16 +1,19 @@
-"""Health, scores, bounds and a verdict, from step 0."""
+"""Evaluating a pretraining as it runs: health, scores, bounds and a verdict."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import pytorch_lightning as pl
 
-from crl_lightning.callbacks.common import pretraining_data
 from crl_lightning.callbacks.judging import Judging, Listener, check_interval
-from crl_lightning.errors import UserError
+from crl_lightning.data.pretraining import attached_data, global_batch_size
+from crl_lightning.errors import UserError, require
 from crl_lightning.evaluation.extraction import Device
+from crl_lightning.evaluation.loaders import LoaderEvaluator
 from crl_lightning.evaluation.representation import Representation
 from crl_lightning.evaluation.verdict import Judge
-from crl_lightning.evaluation.watch import Check, Watch, method_setting
+from crl_lightning.evaluation.watch import FIT_IMAGES, SCORED_IMAGES, Check, Watch, method_setting
+from crl_lightning.optim import REFERENCE_BATCH_SIZE
 from crl_lightning.protocols import implements
 
 
@@ -21,19 +24,32 @@ class Monitor(Judging):
     one, and a bad one raises a W&B alert. Without labels it measures health alone.
 
     Args:
-        every_n_steps: The interval; by default from `check_interval`.
-        listener: Called on rank 0 with each verdict, and its check unless training diverged.
-        warm: Whether the encoder starts trained, so that verdicts do not call it untrained.
+        every_n_steps: The interval; by default one at which evaluating takes 5% of the time.
+        listener: Called on rank 0 with each verdict, and with its scores unless training diverged.
+        warm: Whether the encoder starts with pretrained weights, so is not called untrained.
+        train_loader: Your own (images, labels) to fit classifiers on, in place of the DataModule's.
+        val_loader: Your own (images, labels) to score them on. Do not give the test set.
     """
 
     def __init__(
-        self, every_n_steps: int | None = None, listener: Listener | None = None, warm: bool = False
+        self,
+        every_n_steps: int | None = None,
+        listener: Listener | None = None,
+        warm: bool = False,
+        *,
+        train_loader: Iterable[Any] | None = None,
+        val_loader: Iterable[Any] | None = None,
     ) -> None:
         super().__init__(every_n_steps, listener)
+        require(
+            (train_loader is None) == (val_loader is None),
+            "Give Monitor both a train_loader and a val_loader, or neither.",
+        )
+        self.train_loader, self.val_loader = train_loader, val_loader
         self.judge = Judge(warm)
         self.check: Check | None = None
-        self._watch: Watch | None = None
-        self._usual_interval: int | None = None  # kept, since a plateau is counted in checks
+        self._evaluator: Watch | LoaderEvaluator | None = None
+        self._usual_interval: int | None = None  # saved, since a plateau is counted in evaluations
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {
@@ -47,37 +63,50 @@ class Monitor(Judging):
         if state_dict.get("verdict"):
             self.judge.load_state_dict(state_dict["judge"])
 
-    def begin(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        data, form = pretraining_data(trainer, self), _method(pl_module).encoder.form
+    def prepare(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        data, encoder = attached_data(trainer), _method(pl_module).encoder
         if trainer.global_step == 0:
             self.judge, self.verdict = Judge(self.judge.warm), None
-        device = Device.of(trainer, data.workers)
-        self._watch = watch = Watch(
-            data.corpus, form, data.positives(), device, self.judge.cross_validated
-        )
+        device = Device.of(trainer, data.workers if data else None)
+        if self.train_loader is not None and self.val_loader is not None:
+            self._evaluator = LoaderEvaluator(self.train_loader, self.val_loader, device)
+            each, scored = encoder.largest_input().numel() // 3, FIT_IMAGES + SCORED_IMAGES
+            work = each * scored * trainer.world_size, scored, 2 * each * _batch_size(trainer)
+        elif data is not None:
+            self._evaluator = watch = Watch(
+                data.corpus, encoder.form, data.positives(), device, self.judge.cross_validated
+            )
+            work = watch.volume, watch.scored, data.volume_per_step
+        else:
+            raise UserError(
+                "With your own training loader, give Monitor labelled images too: "
+                "Monitor(train_loader=..., val_loader=...)."
+            )
         if trainer.global_step == 0 or self._usual_interval is None:
             gpus = trainer.world_size * (pl_module.device.type != "cpu")
-            self._usual_interval = check_interval(
-                watch.volume, watch.scored, data.volume_per_step, gpus
-            )
+            self._usual_interval = check_interval(*work, gpus)
         self.interval = self.every_n_steps or self._usual_interval
         self.check = None
         if trainer.global_step == 0:
-            self.look(trainer, pl_module, finished=False)
+            self.evaluate(trainer, pl_module, finished=False)
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         super().on_train_end(trainer, pl_module)
-        self._watch = None
+        self._evaluator = None
 
-    def look(self, trainer: pl.Trainer, pl_module: pl.LightningModule, finished: bool) -> None:
+    def evaluate(self, trainer: pl.Trainer, pl_module: pl.LightningModule, finished: bool) -> None:
         step, method = trainer.global_step, _method(pl_module)
-        if self._watch is None or (self.check is not None and self.check.step == step):
+        if self._evaluator is None or (self.check is not None and self.check.step == step):
             return
-        contrast = method.contrast(pretraining_data(trainer, self).batch_size, trainer.world_size)
+        contrast = method.contrast(_batch_size(trainer), trainer.world_size)
         setting = method_setting(method, contrast)
-        self.check = check = self._watch.check(step, method.encoder, method, setting)
+        self.check = check = self._evaluator.check(step, method.encoder, method, setting)
         verdict = self.judge.verdict(check, method.warmup_steps, finished)
         self.publish(trainer, check.scores, verdict, check)
+
+
+def _batch_size(trainer: pl.Trainer) -> int:
+    return global_batch_size(trainer) or REFERENCE_BATCH_SIZE
 
 
 def _method(module: pl.LightningModule) -> Representation:

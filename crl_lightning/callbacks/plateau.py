@@ -5,17 +5,18 @@ from typing import Any
 
 import pytorch_lightning as pl
 
+from crl_lightning import _compat
 from crl_lightning.callbacks.monitor import Monitor
 from crl_lightning.evaluation.verdict import PLATEAUED
 
 
 class StopOnPlateau(pl.Callback):
-    """Anneals the rate linearly to zero, and then stops. List it after its `monitor`.
+    """Anneals the learning rate linearly to zero, and then stops. List it after its `monitor`.
 
     Args:
         monitor: The source of the verdicts.
-        patience: How many checks in a row must say "plateaued".
-        anneal: The steps over which the rate falls, as a share of the steps taken until then.
+        patience: How many evaluations in a row must say "plateaued".
+        anneal: The length of the annealing, as a share of the steps taken until then.
     """
 
     def __init__(self, monitor: Monitor, patience: int = 3, anneal: float = 0.1) -> None:
@@ -53,7 +54,7 @@ class StopOnPlateau(pl.Callback):
     def _shorten(self, trainer: pl.Trainer) -> None:
         # Unlike `should_stop`, this tells the other callbacks which step is the last.
         if self._state["end"] is not None:
-            trainer.fit_loop.epoch_loop.max_steps = self._state["end"]
+            _compat.set_max_steps(trainer, self._state["end"])
 
 
 def _groups(trainer: pl.Trainer) -> list[dict[str, Any]]:

@@ -14,7 +14,7 @@ class SaveOnSignal(pl.Callback):
     """After a signal to any rank, every rank saves at the same step and raises `SystemExit`.
 
     The status is 128 plus the signal. Lightning's own handler exits 0, and deadlocks if the ranks
-    hear the signal a step apart. List this after its `checkpoint`.
+    receive the signal a step apart. List this after its `checkpoint`.
     """
 
     def __init__(self, checkpoint: LastCheckpoint) -> None:

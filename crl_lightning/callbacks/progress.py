@@ -20,7 +20,7 @@ _SECONDS_PER_LINE = 30
 
 
 class Progress(pl.Callback):
-    """Shows the whole run's steps, the latest loss, rate and kNN score, and the time left.
+    """Shows the whole run's steps, the latest loss, speed and kNN score, and the time left.
 
     With a `monitor`, it also prints the verdicts between the first step and the last.
     """

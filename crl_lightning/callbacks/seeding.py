@@ -7,25 +7,26 @@ from typing import Any
 import numpy as np
 import pytorch_lightning as pl
 
+from crl_lightning import _compat
 from crl_lightning.randomness import keeping_random_state, seed_torch
 
 
 class SeedEachStep(pl.Callback):
     """Seeds torch, NumPy and Python from `seed`, the rank and the batch, so a resume is exact.
 
-    The streams that it found are given back after training.
+    It restores the generators' earlier states after training.
     """
 
     def __init__(self, seed: int = 0) -> None:
-        self.seed, self._borrowed = seed, ExitStack()
+        self.seed, self._restoring = seed, ExitStack()
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._borrowed.enter_context(keeping_random_state(pl_module.device))
+        self._restoring.enter_context(keeping_random_state(pl_module.device))
 
     def on_train_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any
     ) -> None:
-        position = [self.seed, trainer.global_rank, trainer.fit_loop.total_batch_idx]
+        position = [self.seed, trainer.global_rank, _compat.batches_begun(trainer) - 1]
         seeds = np.random.SeedSequence(position).generate_state(4).tolist()
         seed_torch(seeds[0])
         np.random.seed(seeds[1])
@@ -34,7 +35,7 @@ class SeedEachStep(pl.Callback):
             seed_torch(seeds[3], pl_module.device)
 
     def on_train_end(self, *_: Any) -> None:
-        self._borrowed.close()
+        self._restoring.close()
 
     def on_exception(self, *_: Any) -> None:
-        self._borrowed.close()
+        self._restoring.close()

@@ -1,4 +1,4 @@
-"""Where the time of training goes."""
+"""Measuring how long each part of training takes."""
 
 import time
 from typing import Any
@@ -39,7 +39,7 @@ class TimeSpent(pl.Callback):
             self._add(dict.fromkeys(("input", "views", "model"), "first_step"))
 
     def seconds(self) -> dict[str, float]:
-        """Each part's total so far."""
+        """Return the seconds spent on each part so far."""
         self._add({})
         return dict(self._spent)
 

@@ -10,6 +10,7 @@ from crl_lightning.data.pretraining import (
 )
 from crl_lightning.data.regularized import RegularizedDataModule
 from crl_lightning.data.supervised import SupervisedDataModule
+from crl_lightning.data.view_batch import ViewBatch
 
 __all__ = [
     "Corpus",
@@ -20,5 +21,6 @@ __all__ = [
     "RegularizedDataModule",
     "SupervisedDataModule",
     "UnlabeledDataModule",
+    "ViewBatch",
     "load_corpus",
 ]

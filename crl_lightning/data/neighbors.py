@@ -1,4 +1,4 @@
-"""Runs of consecutive sentences."""
+"""Sampling spans of consecutive sentences."""
 
 from typing import Any, cast
 
@@ -12,9 +12,9 @@ from crl_lightning.errors import require
 
 
 class NeighborSampler(ShuffledSampler):
-    """Once an epoch, a run from each of `sentences` but a document's last.
+    """Draws, once an epoch, a span that starts at each sentence but a document's last.
 
-    Its `slots` are consecutive, and those past the document's end are `ABSENT`.
+    A span has `slots` consecutive sentences, and those past the document's end are `ABSENT`.
     """
 
     def __init__(self, sentences: np.ndarray, firsts: np.ndarray, slots: int) -> None:
@@ -22,7 +22,7 @@ class NeighborSampler(ShuffledSampler):
         super().__init__(sentences[sentences + 1 < self.ends(sentences)])
 
     def ends(self, sentences: np.ndarray) -> np.ndarray:
-        """The sentence after the last of each one's document."""
+        """Return, for each sentence, the number of the first sentence after its document."""
         return self.firsts[np.searchsorted(self.firsts, sentences, "right")]
 
     def draw(self, seed: int, epoch: int, index: int, batch_size: int) -> np.ndarray:
@@ -32,7 +32,7 @@ class NeighborSampler(ShuffledSampler):
 
 
 class NeighborDataModule(PretrainDataModule):
-    """ids [`span`, N, L] of consecutive sentences. Other arguments as the base class's."""
+    """Gives token ids [`span`, N, L] of consecutive sentences. See `PretrainDataModule`."""
 
     unit = "sentences"
 

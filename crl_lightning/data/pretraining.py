@@ -1,7 +1,4 @@
-"""DataModules for pretraining. The training step receives views [slots, N, 3, S, S] in [0, 1].
-
-For text it receives ids [slots, N, L].
-"""
+"""DataModules for pretraining, which give the training step a `ViewBatch`."""
 
 import itertools
 import math
@@ -15,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler
 
-from crl_lightning import distributed
+from crl_lightning import _compat, distributed
 from crl_lightning.augment import ViewsConfig
 from crl_lightning.data.batch_size import check_batch_size, default_batch_size
 from crl_lightning.data.corpus import Corpus, load_corpus
@@ -32,33 +29,13 @@ from crl_lightning.data.positives import EXAMPLES, POSITIVES, Positives, distinc
 from crl_lightning.data.samplers import LatentClassSampler, Rho, Sampler, ShuffledSampler, view_keys
 from crl_lightning.data.sources import Source
 from crl_lightning.data.text.feed import Unit
-from crl_lightning.devices import Stopwatch, to_device, wait_for
+from crl_lightning.data.view_batch import ViewBatch, loader_batch_size
+from crl_lightning.devices import Stopwatch, to_device
 from crl_lightning.errors import require
 from crl_lightning.networks import Form
 
-_PASSES_THAT_REPAY = 3  # building a cache costs one pass, and the writing
+_PASSES_WORTH_CACHING = 3  # building a cache costs one pass, and the writing
 _QUICKLY_DECODED_PIXELS = 2**30
-
-
-class HostViews:
-    """Views that are kept on the host while `device` trains: ids of text, or too many images.
-
-    DDP moves any tensor that it can see, so this hides them.
-    """
-
-    def __init__(self, tensor: Tensor, device: torch.device) -> None:
-        self.tensor, self.device = tensor, device
-
-
-def tensor_of(views: Tensor | HostViews, will_read: bool = True) -> Tensor:
-    """Return the views, for code that `will_read` them or else only hands them to the encoder."""
-    if not isinstance(views, HostViews):
-        return views
-    if will_read and not views.tensor.is_floating_point():
-        return to_device(views.tensor, views.device)  # a user's method expects its ids there
-    if will_read:
-        wait_for(views.device)  # whose queue may still be writing the images
-    return views.tensor
 
 
 class PretrainDataModule(pl.LightningDataModule):
@@ -68,24 +45,23 @@ class PretrainDataModule(pl.LightningDataModule):
         data: A source, or a `Corpus` that is already split.
         labeled: Labelled images, whose held-out part is kept out of training.
         image_size: The side of the views.
-        form: In its place, `encoder.form`, which serves text too.
+        form: The encoder's input spec, `encoder.form`, in place of `image_size`. Text needs it.
         batch_size: Examples a step over all ranks; by default chosen from the data.
         views: The augmentations.
         seed: Decides the order and the views.
         workers: Loader processes for each rank; by default none if the images are in memory.
         preload: Whether to decode the images once and keep them, in memory or in the node's cache;
-            by default, if training is long enough to repay that.
+            by default, if training is long enough for that to be faster overall.
         ranks: The number of processes, which the batch must suit.
-        accelerator: Their kind of device. Several GPUs get a larger default batch.
+        accelerator: The kind of device. Several GPUs get a larger default batch.
     """
 
     uses_groups: ClassVar[bool] = False
     unit: ClassVar[Unit] = "documents"  # what a row is, for text
     views_per_image: int = 1
-    views_at_once: int | None = None  # set by `GradientCache`, as is the next
+    views_at_once: int | None = None  # `GradientCache` sets this and `views_on_host`
     views_on_host = False
-    passes_per_step = 1  # of the encoder, whose activations are held together
-    latest_keys: Tensor | None = None  # those of the views that were made last
+    passes_per_step = 1  # the encoder passes whose activations are held together
 
     def __init__(
         self,
@@ -114,15 +90,15 @@ class PretrainDataModule(pl.LightningDataModule):
         images = len(self.sampler.rows)
         require(
             images > 1,
-            f"{self.corpus.data.name} leaves {images} image(s) to train on once val, test, their "
-            "copies and their groups are held out. Add training images.",
+            f"{self.corpus.data.name} leaves {images} image(s) to train on once the validation and "
+            "test sets, their copies and their groups are held out. Add training images.",
         )
         usual = default_batch_size(images, ranks, self.feed.largest_batch, accelerator)
         self.batch_size = usual if batch_size is None else int(batch_size)
         self.check_ranks(ranks)
         self.seed, self.workers, self.preload = int(seed), workers, preload
         self._resumed_at, self._kept = 0, False
-        self.waiting, self.making_views = Stopwatch(), Stopwatch()  # both of this rank
+        self.waiting, self.making_views = Stopwatch(), Stopwatch()  # both time this process
 
     @property
     def image_size(self) -> int:
@@ -130,12 +106,12 @@ class PretrainDataModule(pl.LightningDataModule):
         return self.feed.image_size
 
     def examples(self) -> Examples:
-        """What a sampler may draw."""
+        """Return the examples that a sampler may draw."""
         corpus = self.corpus
         return self.feed.examples(corpus.pretrain_rows, corpus.data.hashes, corpus.groups)
 
     def describe(self) -> dict[str, str]:
-        """The `amount` that is trained on, and its `form`, in words."""
+        """Return the `amount` of training data and its `form`, in words."""
         corpus, noun = self.corpus, self.corpus.data.inputs.ledger.noun
         amount = f"{len(corpus.pretrain_rows):,} of {len(corpus.data):,} {noun}"
         if self.feed.noun != noun:
@@ -143,15 +119,15 @@ class PretrainDataModule(pl.LightningDataModule):
         return {"amount": amount, "form": describe_form(self.form)}
 
     def build_sampler(self) -> Sampler:
-        """What a batch is made of."""
+        """Return the sampler that chooses each batch's rows."""
         raise NotImplementedError
 
     def positives(self) -> Positives | None:
-        """A fixed sample of what training treats as alike, if anything: here, an image's views."""
+        """Return a fixed sample of positive pairs, or None if training has no positives."""
         return self._sample(POSITIVES) if self.views_per_step > self.batch_size else None
 
     def sample_views(self) -> Tensor:
-        """One view each of a fixed batch of training images, on the CPU: [N, 3, S, S]."""
+        """Return one view of each of a fixed sample of training images, on the CPU."""
         sample = self._sample(1)
         return sample.render(sample[0], torch.device("cpu"))[0]
 
@@ -163,7 +139,7 @@ class PretrainDataModule(pl.LightningDataModule):
 
     @property
     def steps_per_epoch(self) -> int:
-        """Whole batches only: a short last one would have too few negatives."""
+        """The number of full batches. A short last one would have too few negatives."""
         return len(self.sampler.rows) // self.batch_size
 
     @property
@@ -173,13 +149,13 @@ class PretrainDataModule(pl.LightningDataModule):
 
     @property
     def volume_per_step(self) -> int:
-        """About how many pixels or tokens those have."""
+        """About how many pixels or tokens the encoder sees in a step, over all ranks."""
         return self.views_per_step * self.feed.volume
 
     def keep(self, steps: float, ranks: int) -> None:
-        """Choose once where the decoded images are kept for so many steps, and put them there.
+        """Preload the decoded images into memory or the cache, if that speeds up `steps` steps.
 
-        `ranks` share the node. Memory is each one's own, and the cache is common to them.
+        `ranks` processes share the node. Each has its own copy in memory, but they share the cache.
         """
         if self._kept or self.preload is False or self.feed.in_memory:
             return
@@ -192,14 +168,14 @@ class PretrainDataModule(pl.LightningDataModule):
         # The cache also spares the next start, which matters where decoding takes long.
         heavy = catalog.images.sizes.prod(axis=1, dtype=np.int64).sum() > _QUICKLY_DECODED_PIXELS
         worthwhile = (heavy or not fits) and (slow or not store.is_full_size)
-        build = passes >= _PASSES_THAT_REPAY
+        build = passes >= _PASSES_WORTH_CACHING
         if worthwhile and store.keep_on_disk(catalog.name, catalog.contents, build):
             return
         if fits and passes > 1:
             store.keep_in_memory(rows)
 
     def worker_count(self, accelerator: str, ranks: int) -> int:
-        """The loader processes of each of `ranks`."""
+        """Return the number of loader workers for each of `ranks` processes."""
         feed, wanted = self.feed, self.workers
         if wanted is None:
             # A CPU has nothing else to do while it crops, but a GPU would wait.
@@ -216,15 +192,15 @@ class PretrainDataModule(pl.LightningDataModule):
         check_batch_size(self.batch_size, examples, ranks, self.feed.noun, "--batch_size")
 
     def compile(self) -> None:
-        """Compile the device's share of the views."""
+        """Compile the augmentations that run on the device."""
         if self.feed.views is not None:
             self.feed.views.compile()
 
     def batches_done(self) -> int:
-        """The position in the run. Lightning's own epoch count is unreliable after a resume."""
+        """Return the batches done so far. Lightning's epoch count is unreliable after a resume."""
         assert self.trainer is not None
         # Workers may start before Lightning has restored its count.
-        return self.trainer.fit_loop.total_batch_idx + 1 or self._resumed_at
+        return _compat.batches_begun(self.trainer) or self._resumed_at
 
     def setup(self, stage: str) -> None:
         self._resumed_at = 0
@@ -259,7 +235,7 @@ class PretrainDataModule(pl.LightningDataModule):
         self.teardown("fit")
 
     def batches(self, keep_on: torch.device | None = None) -> Any:
-        """This rank's batches by (epoch, index). `keep_on` is a device that may hold the images."""
+        """Return this process's batches by (epoch, index). Images may be kept on `keep_on`."""
         self.check_ranks(distributed.world_size())
         if keep_on is not None:
             self.feed.keep_on(keep_on, self.sampler.rows)
@@ -283,15 +259,15 @@ class PretrainDataModule(pl.LightningDataModule):
             return batch if self._part_size else self.feed.sent(batch, device)
 
     def on_after_batch_transfer(self, batch: ImageBatch, dataloader_idx: int) -> Any:
-        with self.making_views.timing(self._device):
-            return self._views_of(batch)
+        device, shape = self._device, (self.views_per_image * self.sampler.slots, -1)
+        with self.making_views.timing(device):
+            views = self._make_views(batch, device).unflatten(0, shape)
+        rows = to_device(batch.rows, device).expand(self.views_per_image, -1).reshape(shape)
+        return ViewBatch(views, batch.keys.reshape(shape), rows, device=device)
 
-    def _views_of(self, batch: ImageBatch) -> Tensor | HostViews:
-        shape, self.latest_keys = (self.views_per_image * self.sampler.slots, -1), batch.keys
-        device = self._device
+    def _make_views(self, batch: ImageBatch, device: torch.device) -> Tensor:
         if not self._part_size:
-            views = self.feed.on_device(batch).unflatten(0, shape)
-            return HostViews(views, device) if views.is_cpu and device.type != "cpu" else views
+            return self.feed.on_device(batch)
         size, on_host = self.image_size, self.views_on_host
         views = torch.empty(
             (*batch.keys.shape, 3, size, size),
@@ -303,8 +279,7 @@ class PretrainDataModule(pl.LightningDataModule):
             made = self.feed.on_device(self.feed.sent(part, device))
             for target, source in zip(place, made.chunk(len(place)), strict=True):
                 target.copy_(source, non_blocking=True)
-        views = views.flatten(0, 1).unflatten(0, shape)
-        return HostViews(views, device) if on_host else views
+        return views.flatten(0, 1)
 
     def state_dict(self) -> dict[str, Any]:
         return {"batches_done": self.batches_done()}
@@ -314,7 +289,7 @@ class PretrainDataModule(pl.LightningDataModule):
 
 
 class UnlabeledDataModule(PretrainDataModule):
-    """Each image once an epoch, as `views_per_image` views. Other arguments as the base class's."""
+    """Gives each image once an epoch, as `views_per_image` views. See `PretrainDataModule`."""
 
     unit = "windows"
 
@@ -327,7 +302,7 @@ class UnlabeledDataModule(PretrainDataModule):
 
 
 class LatentClassDataModule(PretrainDataModule):
-    """Tuples drawn from groups: see `LatentClassSampler`. Other arguments as the base class's."""
+    """Gives the tuples that a `LatentClassSampler` draws from groups. See `PretrainDataModule`."""
 
     uses_groups, unit = True, "sentences"
 
@@ -356,8 +331,22 @@ class LatentClassDataModule(PretrainDataModule):
         return Positives(self.corpus.data, self.feed, rows, 1, groups, self.form)
 
 
+def attached_data(trainer: pl.Trainer) -> PretrainDataModule | None:
+    """Return the Trainer's DataModule, or None if the user brought a loader of their own."""
+    data = getattr(trainer, "datamodule", None)
+    return data if isinstance(data, PretrainDataModule) else None
+
+
+def global_batch_size(trainer: pl.Trainer) -> int | None:
+    """Return the examples in a batch over all processes, or None if the loader does not say."""
+    if (data := attached_data(trainer)) is not None:
+        return data.batch_size
+    size = loader_batch_size(_compat.train_loader(trainer))
+    return size and size * trainer.world_size
+
+
 class _Batches:
-    """One rank's share of the batch at each (epoch, index). Holds nothing that workers cannot."""
+    """One rank's share of the batch at each (epoch, index). It can be pickled for workers."""
 
     def __init__(self, data: PretrainDataModule, rank: int, ranks: int) -> None:
         self.sampler, self.feed, self.steps = data.sampler, data.feed, data.steps_per_epoch
@@ -378,7 +367,7 @@ class _Batches:
 
 
 class _Positions(DistributedSampler[tuple[int, int]]):
-    """Every (epoch, index) from here on. Lightning leaves a `DistributedSampler` as it is."""
+    """Yields every (epoch, index) from here on. Lightning replaces any other kind of sampler."""
 
     def __init__(self, data: PretrainDataModule) -> None:
         self.data, self.epoch = data, 0

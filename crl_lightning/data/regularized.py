@@ -7,34 +7,27 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from crl_lightning.augment import ViewsConfig
 from crl_lightning.data.batch_size import check_batch_size, default_batch_size
 from crl_lightning.data.corpus import Corpus
 from crl_lightning.data.feeds import ImageBatch
 from crl_lightning.data.positives import SCORING_EPOCH
-from crl_lightning.data.pretraining import HostViews, PretrainDataModule
+from crl_lightning.data.pretraining import PretrainDataModule
 from crl_lightning.data.record import Role
 from crl_lightning.data.spare import set_aside
-from crl_lightning.data.supervised import LabeledViews, SupervisedDataModule
+from crl_lightning.data.supervised import SupervisedDataModule
+from crl_lightning.data.view_batch import ViewBatch
 from crl_lightning.errors import require
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 512
 
 
-class KeyedViews(NamedTuple):
-    """A method's `views`, [slots, N, 3, S, S], and the `keys` that they were made from."""
-
-    views: Tensor | HostViews
-    keys: Tensor
-
-
 class JointViews(NamedTuple):
-    """What a training step receives."""
+    """The two batches that a training step of `Regularized` receives."""
 
-    labeled: LabeledViews
-    unlabeled: KeyedViews
+    labeled: ViewBatch
+    unlabeled: ViewBatch
 
 
 class _JointBatch(NamedTuple):
@@ -47,7 +40,7 @@ class _JointBatch(NamedTuple):
 
 
 class _JointBatches:
-    """Positions count the labelled epochs. The unlabelled images have epochs of their own."""
+    """Pairs of batches by labelled (epoch, index). The unlabelled images have their own epochs."""
 
     def __init__(self, labeled: Any, unlabeled: Any) -> None:
         self.labeled, self.unlabeled = labeled, unlabeled
@@ -60,13 +53,13 @@ class _JointBatches:
 
 
 class RegularizedDataModule(SupervisedDataModule):
-    """`JointViews` for `fit`. Some unlabelled images are held out, to measure the method's loss.
+    """Gives `JointViews`. Some unlabelled images are held out, to measure the method's loss.
 
     Args:
         corpus: From `load_corpus(unlabeled, labeled)`.
         datamodule: The method's `datamodule`.
-        unlabeled_batch_size: Its examples a step over all ranks; by default chosen from the data.
-        unlabeled_views: Its augmentations.
+        unlabeled_batch_size: The unlabelled global batch size; by default chosen from the data.
+        unlabeled_views: The augmentations of the unlabelled images.
         options: The other keywords of `SupervisedDataModule`.
     """
 
@@ -118,7 +111,7 @@ class RegularizedDataModule(SupervisedDataModule):
 
     @property
     def labels_used(self) -> int:
-        """Pairs that are drawn from the labelled images' classes use their labels too."""
+        """How many labels shape the network, those that choose positive pairs included."""
         other, labeled = self.unlabeled.corpus, self.corpus.labeled
         if other.groups is None or not set(labeled.classes) <= set(other.groups.names):
             return super().labels_used
@@ -126,8 +119,8 @@ class RegularizedDataModule(SupervisedDataModule):
         more = ~np.isin(paired, labeled.hashes[self.corpus.pretrain_rows])
         return super().labels_used + int(more.sum())
 
-    def held_out_views(self) -> Iterator[KeyedViews]:
-        """This rank's share of fixed batches that the method's loss is not trained on."""
+    def held_out_views(self) -> Iterator[ViewBatch]:
+        """Yield this process's share of the fixed, held-out batches of unlabelled images."""
         assert self.trainer is not None
         device, held = self.trainer.strategy.root_device, self._held_out
         for batch in self._held_out_batches:
@@ -180,8 +173,8 @@ class RegularizedDataModule(SupervisedDataModule):
         labeled = super().on_after_batch_transfer(batch.labeled, dataloader_idx)
         return JointViews(labeled, self._views(self.unlabeled, batch.unlabeled))
 
-    def _views(self, data: PretrainDataModule, batch: ImageBatch) -> KeyedViews:
+    def _views(self, data: PretrainDataModule, batch: ImageBatch) -> ViewBatch:
         data.trainer, data.making_views = self.trainer, self.making_views
         data.views_at_once, data.views_on_host = self.views_at_once, self.views_on_host
         data.corpus.data.inputs.ledger.add(batch.skipped)
-        return KeyedViews(data.on_after_batch_transfer(batch, 0), batch.keys)
+        return data.on_after_batch_transfer(batch, 0)

@@ -1,11 +1,10 @@
 """Augmented images with their labels, for fine-tuning and for a probe trained by SGD."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 from torch.utils.data import DataLoader
 
 from crl_lightning.augment import ViewsConfig
@@ -13,10 +12,11 @@ from crl_lightning.augment.randomness import uniform
 from crl_lightning.data.corpus import Corpus
 from crl_lightning.data.forms import given_form, training_feed
 from crl_lightning.data.labeled import LabeledBatch, LabeledDataModule
-from crl_lightning.data.pretraining import HostViews, PretrainDataModule
+from crl_lightning.data.pretraining import PretrainDataModule
 from crl_lightning.data.record import Role, SplitRecord
 from crl_lightning.data.samplers import Sampler, ShuffledSampler, place_in_class
 from crl_lightning.data.sources import Source
+from crl_lightning.devices import to_device
 from crl_lightning.errors import require
 from crl_lightning.networks import Form
 
@@ -24,23 +24,16 @@ COLORS_KEPT: dict[str, Any] = {"jitter": 0.0, "grayscale": 0.0, "blur": 0.0}
 _OWN_STREAM = 2**32  # no seed of a split reaches it
 
 
-class LabeledViews(NamedTuple):
-    """One view of each image, [1, N, 3, S, S], and the `labels` [N]."""
-
-    views: Tensor | HostViews
-    labels: Tensor
-
-
 def check_fraction(fraction: float) -> None:
-    """Refuse what is no share of the labels."""
+    """Refuse a `label_fraction` that is not above 0 and at most 1."""
     require(0 < fraction <= 1, f"label_fraction is {fraction}; use a share above 0 and up to 1.")
 
 
 def with_labels(corpus: Corpus, fraction: float = 1.0, seed: int = 0) -> Corpus:
-    """`corpus`, to train on that share of each class's labels, and on one at least.
+    """Return `corpus`, to train on `fraction` of each class's labels, and on one at least.
 
-    The choice goes by content, and a smaller share is part of a larger. Monitoring rows count
-    towards the whole, but are never trained on.
+    Images are chosen by their content, and a smaller fraction is part of a larger one. The
+    validation set counts towards the whole, but is never trained on.
     """
     check_fraction(fraction)
     catalog, rows = corpus.labeled, corpus.rows(Role.TRAIN)
@@ -48,8 +41,8 @@ def with_labels(corpus: Corpus, fraction: float = 1.0, seed: int = 0) -> Corpus:
     missing = [catalog.classes[i] for i in np.setdiff1d(range(len(catalog.classes)), labels)]
     require(
         not missing,
-        f"{catalog.name}: every image of class {', '.join(map(repr, missing[:5]))} is held out "
-        "or monitored on. Add training images.",
+        f"{catalog.name}: every image of class {', '.join(map(repr, missing[:5]))} is in the "
+        "test set or the validation set. Add training images.",
     )
     whole = np.bincount(catalog.labels[corpus.rows(Role.TRAIN, Role.MONITOR)])
     keys = uniform(torch.from_numpy(catalog.hashes[rows]) + _OWN_STREAM + seed, 1)[:, 0].numpy()
@@ -58,7 +51,7 @@ def with_labels(corpus: Corpus, fraction: float = 1.0, seed: int = 0) -> Corpus:
 
 
 class SupervisedDataModule(PretrainDataModule):
-    """`LabeledViews` of the training split for `fit`, and the reported split for `test`.
+    """One labelled view of each training image for `fit`, and the test set for `test`.
 
     Args:
         data: A source with labels, or a `Corpus` that is already split.
@@ -110,6 +103,7 @@ class SupervisedDataModule(PretrainDataModule):
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         if isinstance(batch, LabeledBatch):
             return batch
-        self._labels = self._labels.to(batch.rows.device)
         views = super().on_after_batch_transfer(batch, dataloader_idx)
-        return LabeledViews(views, self._labels[batch.rows])
+        self._labels = to_device(self._labels, views.rows.device)
+        views.labels = self._labels[views.rows[0]]
+        return views

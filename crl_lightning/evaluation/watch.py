@@ -1,4 +1,4 @@
-"""A check: an encoder's health, scores and bounds on small, fixed samples."""
+"""Evaluating an encoder's health, scores and bounds on small, fixed samples."""
 
 from dataclasses import dataclass, field
 from functools import partial
@@ -23,7 +23,7 @@ from crl_lightning.evaluation.features import (
     encode_positives,
 )
 from crl_lightning.evaluation.filling import Filled, Filling, fill_in
-from crl_lightning.evaluation.folds import fold_hits, monitoring_folds
+from crl_lightning.evaluation.folds import Fold, fold_hits, monitoring_folds
 from crl_lightning.evaluation.reconstruction import Pictures, Reconstructing, examine
 from crl_lightning.evaluation.representation import (
     DEFAULT_NEGATIVES,
@@ -44,10 +44,11 @@ JUDGED = ("probe/top1", "knn/top1", "fewshot/5")
 
 @dataclass
 class Check:
-    """What was measured at `step`. `features` are those of a sample of `catalog`, for pictures.
+    """The result of one evaluation, at `step`.
 
-    With labels, `accuracy` [M] holds each scored image's mean of the probe's, kNN's and the
-    5-shot result, and `units` [M] its independent unit. `weights` samples the encoder's.
+    `features` belong to a sample of `catalog`, and serve the report's pictures. With labels,
+    `accuracy` [M] holds each scored image's mean over the probe, kNN and the 5-shot classifier, and
+    `units` [M] holds its group. `weights` is a sample of the encoder's weights.
     """
 
     step: int
@@ -62,9 +63,27 @@ class Check:
     views: Tensor | list[list[str]] | None = None
     filled: list[Filled] = field(default_factory=list)
     reconstructions: Pictures | None = None
-    has_labels: bool = False  # though perhaps too few to monitor on
-    distinct: int = HEALTH_IMAGES  # the examples, copies aside, that health was measured on
-    folds: int = 1  # over which `accuracy` was measured
+    has_labels: bool = False  # there may still be too few for a validation set
+    distinct: int = HEALTH_IMAGES  # how many distinct examples health was measured on
+    folds: int = 1  # how many folds `accuracy` was measured over
+
+    @classmethod
+    def of_health(
+        cls,
+        step: int,
+        encoder: Encoder,
+        method: Representation | None,
+        features: Features,
+        catalog: Catalog,
+    ) -> Check:
+        """Return a result with the health of the features, and of the method's embeddings."""
+        shape = feature_shape(features.values)
+        check = cls(step, {}, shape, catalog, features, weights=_sample_weights(encoder))
+        check.add_health(shape.scores)
+        if method is not None:
+            spread = dimension_spread(embed_all(method, features))
+            check.add_health({"embedding_spread": float(spread.mean())})
+        return check
 
     def add_health(self, scores: dict[str, float]) -> None:
         """Add scores under `health/`."""
@@ -73,19 +92,29 @@ class Check:
     def add_labeled(
         self, corpus: Corpus, features: Features, device: torch.device, cross_validate: bool = True
     ) -> None:
-        """Score the features of `monitored_rows`; `monitored` is then their held-out part."""
+        """Add the scores of the features of `monitored_rows`."""
         folds = monitoring_folds(corpus, features.rows.numpy(), cross_validate)
+        self.add_accuracy(features, folds, device)
+        scored = torch.cat([features.rows[fold.scored] for fold in folds])
+        self.units, self.catalog = torch.from_numpy(corpus.units(scored.numpy())), corpus.labeled
+
+    def add_accuracy(self, features: Features, folds: list[Fold], device: torch.device) -> None:
+        """Add each classifier's accuracy, and keep the validation set's features as `monitored`."""
         hits, self.folds = fold_hits(features, folds, device), len(folds)
         self.scores |= {name: float(each.mean()) for name, each in hits.items()}
         self.accuracy = torch.stack([hits[name] for name in JUDGED]).mean(dim=0)
-        scored = torch.cat([features.rows[fold.scored] for fold in folds])
-        self.units = torch.from_numpy(corpus.units(scored.numpy()))
-        self.catalog, self.features = corpus.labeled, features
-        self.monitored = features.select(folds[0].scored)
+        self.features, self.monitored = features, features.select(folds[0].scored)
+
+    def add_bounds(self, method: Representation | None, setting: Setting | None) -> None:
+        """Add the bounds on the validation set, if there is one."""
+        if method is not None and setting is not None and (validation := self.monitored):
+            sample = Sample(embed_all(method, validation), validation.labels)
+            affordable = max(_FEWEST_TUPLES, _NEGATIVE_SCORES // setting.contrast.k)
+            self.scores |= bound_scores(sample, setting, tuples=min(_MOST_TUPLES, affordable))
 
 
 def monitored_rows(corpus: Corpus) -> np.ndarray:
-    """Rows to fit on and rows to score, of the commonest classes; none unless there are both."""
+    """Return training and validation rows of the commonest classes, or none if either lacks."""
     labels, hashes = corpus.labeled.labels, corpus.labeled.hashes
     fit, scored = corpus.rows(Role.TRAIN), corpus.rows(Role.MONITOR, Role.VALIDATION)
     counts = np.bincount(labels[fit])
@@ -101,7 +130,7 @@ def monitored_rows(corpus: Corpus) -> np.ndarray:
 
 
 def method_setting(method: Representation, contrast: Contrast | None) -> Setting:
-    """The setting in which `method` trains, or a usual one if it has no negatives."""
+    """Return the setting of the bounds for `method`, or a usual one if it has no negatives."""
     negatives, trained = contrast or Contrast(DEFAULT_NEGATIVES), contrast is not None
     return Setting(
         method.temperature, negatives, method.loss, method.norm_limit, contrastive=trained
@@ -109,9 +138,10 @@ def method_setting(method: Representation, contrast: Contrast | None) -> Setting
 
 
 class Watch:
-    """Holds this rank's share of the samples, decoded. Every rank must make one and call it.
+    """Evaluates an encoder on fixed samples of a corpus, of which it holds this process's share.
 
-    Without `cross_validate`, only the held-out rows are scored, however few they are.
+    Every process must make one and call it. Without `cross_validate`, only the validation set is
+    scored, however small it is.
     """
 
     def __init__(
@@ -133,8 +163,8 @@ class Watch:
         labeled = monitored_rows(corpus)
         self._plain, self._labeled = load(corpus.data, plain), load(corpus.labeled, labeled)
         self._views = list(positives.loader(accelerator, workers)) if positives else []
-        self._spare = load(corpus.data, corpus.spare_rows)
-        # The pixels or tokens that a check encodes. Without positives, it restores the sample.
+        self._held_out = load(corpus.data, corpus.spare_rows)
+        # The pixels or tokens that an evaluation encodes. A reconstruction takes a second pass.
         self.volume = corpus.data.inputs.volume(plain, form) * (1 if positives else 2)
         self.volume += corpus.labeled.inputs.volume(labeled, form)
         if positives:
@@ -148,21 +178,16 @@ class Watch:
         method: Representation | None = None,
         setting: Setting | None = None,
     ) -> Check:
-        """Measure `encoder`; with its `method`, the loss's space too; with `setting`, bounds."""
+        """Evaluate `encoder`. A `method` adds its embeddings' health, and a `setting` bounds."""
         copy_from_rank_zero(cast(nn.Module, method or encoder).buffers())  # as DDP's forward does
         plain = self._encode(encoder, self._plain)
-        shape = feature_shape(plain.values)
-        check = Check(step, {}, shape, self.corpus.data, plain, weights=_sample_weights(encoder))
+        check = Check.of_health(step, encoder, method, plain, self.corpus.data)
         check.has_labels = self.corpus.has_labels
         check.distinct = len(np.unique(self.corpus.data.hashes[plain.rows.numpy()]))
-        check.add_health(shape.scores)
-        if method is not None:
-            spread = dimension_spread(embed_all(method, plain))
-            check.add_health({"embedding_spread": float(spread.mean())})
         hashes = torch.from_numpy(self.corpus.data.hashes)
         if implements(method, Filling):
             with self.device.precision():
-                scores, check.filled = fill_in(method, self._spare, hashes)
+                scores, check.filled = fill_in(method, self._held_out, hashes)
             check.add_health(scores)
         if implements(method, Reconstructing):
             with self.device.precision():
@@ -181,10 +206,7 @@ class Watch:
         if self._labeled:
             features = self._encode(encoder, self._labeled)
             check.add_labeled(self.corpus, features, self.device.device, self.cross_validate)
-            if method is not None and setting is not None and (held_out := check.monitored):
-                sample = Sample(embed_all(method, held_out), held_out.labels)
-                affordable = max(_FEWEST_TUPLES, _NEGATIVE_SCORES // setting.contrast.k)
-                check.scores |= bound_scores(sample, setting, tuples=min(_MOST_TUPLES, affordable))
+            check.add_bounds(method, setting)
         return check
 
     def _encode(self, encoder: Encoder, batches: list[LabeledBatch]) -> Features:

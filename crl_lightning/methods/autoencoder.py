@@ -20,15 +20,17 @@ _DECODER_WIDTH = 64
 
 
 class Autoencoder(Reconstructor):
-    """The loss is the squared error over the images' variance, so the mean image scores 1.
+    """Restores each image from a code.
+
+    The loss is the squared error over the images' variance, so the mean image scores 1.
 
     Args:
         encoder: The network to train.
         optimizer: The optimiser and its schedule.
         code_dim: The width of a linear layer after the encoder; null decodes its features.
-        decoder: Its kind.
+        decoder: The kind of decoder.
         decoder_width: A convolutional decoder's first channels.
-        sparsity: The weight of a penalty on the code, which then passes through a ReLU.
+        sparsity: The weight of L1 regularisation on the code, which then passes through a ReLU.
         noise: The standard deviation of Gaussian noise on the encoder's input, from 0 to 1.
         ordered: Whether each image is restored from a random first part of its code (Rippel et
             al., 2014), which sorts the units by importance.

@@ -1,4 +1,4 @@
-"""What a pretraining method defines."""
+"""The base class of pretraining methods."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
@@ -9,10 +9,11 @@ from torch.utils.checkpoint import checkpoint
 
 from crl_lightning.augment import ViewsConfig
 from crl_lightning.augment.views import spare_keys
-from crl_lightning.data import Corpus, PretrainDataModule, UnlabeledDataModule
+from crl_lightning.data import Corpus, PretrainDataModule, UnlabeledDataModule, ViewBatch
 from crl_lightning.data.inputs import Inputs
-from crl_lightning.data.pretraining import HostViews, tensor_of
+from crl_lightning.data.pretraining import attached_data
 from crl_lightning.data.text.documents import Documents
+from crl_lightning.data.view_batch import loader_batch_size
 from crl_lightning.devices import to_device
 from crl_lightning.errors import require
 from crl_lightning.evaluation.representation import Contrast
@@ -25,27 +26,29 @@ _USUAL_ENCODER = {"cpu": "small_cnn", "cuda": "resnet18", "mps": "resnet18"}
 
 
 class TextDefaults(NamedTuple):
-    """What a method trains on text, and for how long, unless the user says."""
+    """A method's default encoder and number of epochs on text."""
 
     encoder: str
     epochs: int
 
 
 class Method(Trainable):
-    """A subclass defines `compute_loss`, and `project` if the loss has a space of its own.
+    """A pretraining method. A subclass defines `compute_loss`, or `batch_loss` if it needs more.
 
-    Its constructor takes `encoder` and `optimizer`; the other arguments become `--method.*` flags.
+    It also defines `project` if the loss compares embeddings other than the encoder's features. Its
+    constructor takes `encoder` and `optimizer`; the other arguments become `--method.*` flags.
     """
 
     datamodule_class: ClassVar[type[PretrainDataModule]] = UnlabeledDataModule
     views_per_image: ClassVar[int | None] = None  # by default the DataModule's
     default_views: ClassVar[dict[str, Any]] = {}  # for the settings that the user leaves open
     takes_images: ClassVar[bool] = True
-    takes_smaller_views: ClassVar[bool] = True  # than the encoder's image size
+    takes_smaller_views: ClassVar[bool] = True  # whether views may be below the encoder's size
     text_defaults: ClassVar[TextDefaults | None] = None  # None if it takes no text
     loss: LossName = "logistic"
     norm_limit: float | None = None  # the longest that `project` can return, if that is known
-    _keys: Tensor | None = None
+    _batch: ViewBatch | None = None  # the batch whose loss is being computed
+    _loader_checked = False
 
     def __init__(
         self,
@@ -60,13 +63,13 @@ class Method(Trainable):
 
     @classmethod
     def build(cls, encoder: Encoder, optimizer: OptimizerConfig, **options: Any) -> Method:
-        """The method for the kind of data that `encoder` takes."""
+        """Return the method for the kind of data that `encoder` takes."""
         cls._check_kind(isinstance(encoder, TextEncoder))
         return cls(encoder=encoder, optimizer=optimizer, **options)
 
     @classmethod
     def suggestions(cls, inputs: Inputs, size: int | None, accelerator: str) -> dict[str, Any]:
-        """Its `default_network` at the asked `size` or the images' own, or its `text_defaults`."""
+        """Return the method's default settings for these inputs, at image `size` if given."""
         cls._check_kind(isinstance(inputs, Documents))
         if cls.text_defaults is not None and isinstance(inputs, Documents):
             return cls.text_defaults._asdict()
@@ -86,12 +89,12 @@ class Method(Trainable):
 
     @classmethod
     def default_network(cls, image_size: int, accelerator: str) -> dict[str, Any]:
-        """The `encoder`, `encoder_args` and `image_size` to use if the user names no encoder."""
+        """Return the `encoder`, `encoder_args` and `image_size` for a user who names no encoder."""
         return {}
 
     @classmethod
     def initialize(cls, encoder: Encoder) -> None:
-        """Change the first weights of an encoder that `crl pretrain` has built with random ones."""
+        """Change the initial weights of an untrained encoder that `crl pretrain` has built."""
 
     def new_projection_head(self, hidden_dim: int | None, output_dim: int | None) -> nn.Module:
         """Return a head for the encoder's features, or the identity if there is no `output_dim`."""
@@ -100,22 +103,26 @@ class Method(Trainable):
         return projection_head(self.encoder.width, hidden_dim, output_dim)
 
     def adapt(self, views: Tensor) -> None:
-        """Called before each fit with a sample of views [N, 3, S, S], the same on every rank."""
+        """Look at sample views [N, 3, S, S] before each fit. Every process gets the same ones."""
 
     def compute_loss(self, views: Tensor) -> Tensor:
-        """The mean loss of this rank's views, [slots, N, 3, S, S]."""
+        """Return the mean loss of this process's views, [V, N, 3, S, S]."""
         raise NotImplementedError
 
+    def batch_loss(self, batch: ViewBatch) -> Tensor:
+        """Return the batch's mean loss. Override this if the loss needs its rows or labels."""
+        return self.compute_loss(self.views_of(batch))
+
     def project(self, features: Tensor) -> Tensor:
-        """Encoder features [N, D] -> the embeddings that the loss compares."""
+        """Return the embeddings that the loss compares, given the encoder's features [N, D]."""
         return features
 
     def contrast(self, batch_size: int, ranks: int) -> Contrast | None:
-        """The negatives of the loss at this global batch, if it has any."""
+        """Return the loss's negatives at this global batch size, if it has any."""
         return None
 
     def datamodule(self, corpus: Corpus, **options: Any) -> PretrainDataModule:
-        """A DataModule that gives the batches `compute_loss` expects."""
+        """Return a DataModule that gives the batches that this method expects."""
         options["views"] = (options.get("views") or ViewsConfig()).filled(self.default_views)
         require(
             self.takes_smaller_views or options["views"].size is None,
@@ -129,24 +136,24 @@ class Method(Trainable):
         return self.datamodule_class(corpus, **options)
 
     def keys_of(self, views: Tensor) -> Tensor:
-        """Within `compute_loss`, an integer for each view, [slots * N], to draw its masks from.
+        """Return an integer for each view, [V * N], from which a loss draws its masks and noise.
 
-        With this package's DataModules, it is the same for any number of ranks.
+        With this package's DataModules, they are the same for any number of processes.
         """
-        if self._keys is None:
+        if self._batch is None or self._batch.keys is None:
             return torch.randint(2**62, [views.shape[:2].numel()], device=views.device)
-        return spare_keys(to_device(self._keys.flatten(), views.device))
+        return spare_keys(to_device(self._batch.keys.flatten(), views.device))
 
-    def loss_of(self, views: Tensor | HostViews, keys: Tensor | None) -> Tensor:
-        """`compute_loss` of views that were made from these `keys`."""
-        self._keys = keys
+    def loss_of(self, batch: ViewBatch) -> Tensor:
+        """Return `batch_loss`, during which `keys_of` gives this batch's keys."""
+        self._batch = batch
         try:
-            return self.compute_loss(tensor_of(views, self.reads_views))
+            return self.batch_loss(batch)
         finally:
-            self._keys = None
+            self._batch = None
 
     def in_chunks(self, losses: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        """`losses(*inputs)` of inputs [N, ...], in the encoder's chunks if it has any.
+        """Return `losses(*inputs)` for inputs [N, ...], in the encoder's chunks if it has any.
 
         `losses` may run twice, and must treat each example alone.
         """
@@ -164,12 +171,32 @@ class Method(Trainable):
     def forward(self, images: Tensor) -> Tensor:
         return self.encoder(images)
 
-    def training_step(self, views: Tensor | HostViews) -> Tensor:
-        data = self.pretraining_data
-        return self.logged(self.loss_of(views, data.latest_keys if data else None))
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        views = ViewBatch.of(batch)
+        if views is not batch and not self._loader_checked:
+            self._check_loader(views)
+            self._loader_checked = True
+        return self.logged(self.loss_of(views))
+
+    def _check_loader(self, batch: ViewBatch) -> None:
+        """Refuse a first batch from the user's own loader on which training would go wrong."""
+        batch.check_pixels(self.encoder)
+        views, size = len(batch.views), loader_batch_size(self.trainer.train_dataloader)
+        require(
+            views != size or len(batch) == size or views == (self.views_per_image or 2),
+            f"The loader's batches are {list(batch.views.shape)}, with the examples first. Have "
+            "the transform return a list of views, and not their stack.",
+        )
+        needed = self.views_per_image or 2
+        require(
+            views >= needed,
+            f"{type(self).__name__} needs {needed} views of each example, and the loader gives "
+            f"{views}. Have the transform return a list of views.",
+        )
 
     def setup(self, stage: str) -> None:
-        if stage == "fit" and (data := self.pretraining_data) is not None:
+        self._loader_checked = False
+        if stage == "fit" and (data := attached_data(self.trainer)) is not None:
             self.note_training(data.corpus.record(pretrained=True))
             self.adapt_to(data)
         super().setup(stage)

@@ -1,4 +1,4 @@
-"""An encoder with a linear head: what the probe and fine-tuning share."""
+"""An encoder with a linear head: the base class of the linear probe and of fine-tuning."""
 
 from typing import Any
 
@@ -6,11 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from crl_lightning.data import LabeledDataModule, SupervisedDataModule
+from crl_lightning.data import LabeledDataModule, SupervisedDataModule, ViewBatch
 from crl_lightning.data.labeled import LabeledBatch, rows_of_this_rank
-from crl_lightning.data.pretraining import tensor_of
-from crl_lightning.data.supervised import LabeledViews
-from crl_lightning.devices import to_device
 from crl_lightning.errors import UserError, require
 from crl_lightning.evaluation.accuracy import Answers
 from crl_lightning.evaluation.extraction import Extraction
@@ -22,7 +19,7 @@ from crl_lightning.optim import OptimizerConfig
 
 
 class Classifier(Trainable):
-    """`test` logs the accuracies under `name`, and leaves what it encoded in `test_features`."""
+    """A classifier whose `test` logs accuracies under `name`, and keeps the `test_features`."""
 
     name: str
     test_features: Features
@@ -41,27 +38,27 @@ class Classifier(Trainable):
         self.classes: list[str] = []
 
     def logits(self, features: Tensor) -> Tensor:
-        """float32 [N, D] -> [N, classes]."""
+        """Return the logits [N, classes] of float32 features [N, D]."""
         return self.head(features)
 
     def linear_head(self) -> LinearHead:
-        """`logits` in eval mode, as one layer."""
+        """Return one linear layer that computes `logits` as in eval mode."""
         return LinearHead(self.head.weight.detach(), self.head.bias.detach())
 
     def forward(self, images: Tensor) -> Tensor:
-        """Images [N, 3, S, S] in [0, 1] -> logits [N, classes]."""
+        """Return the logits [N, classes] of images [N, 3, S, S] in [0, 1]."""
         features = self.encoder(images)
         with torch.autocast(features.device.type, enabled=False):
             return self.logits(features.to(self.head.weight.dtype))
 
-    def compute_loss(self, batch: LabeledViews) -> Tensor:
-        """The mean cross-entropy of this rank's views."""
-        logits = self(tensor_of(batch.views, self.reads_views).flatten(0, 1))
-        labels = to_device(batch.labels, logits.device)
-        return F.cross_entropy(logits, labels, label_smoothing=self.label_smoothing)
+    def batch_loss(self, batch: ViewBatch) -> Tensor:
+        """Return the mean cross-entropy of this process's views."""
+        assert batch.labels is not None
+        logits = self(self.views_of(batch).flatten(0, 1))
+        return F.cross_entropy(logits, batch.labels, label_smoothing=self.label_smoothing)
 
-    def training_step(self, batch: Any) -> Tensor | None:
-        return self.logged(self.compute_loss(batch))
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor | None:
+        return self.logged(self.batch_loss(batch))
 
     def setup(self, stage: str) -> None:
         data, stepped = self.labeled_data, self.automatic_optimization
@@ -84,7 +81,7 @@ class Classifier(Trainable):
 
     @property
     def labeled_data(self) -> LabeledDataModule | SupervisedDataModule:
-        """The DataModule in use."""
+        """The Trainer's DataModule, which must be one with labels."""
         data = getattr(self.trainer, "datamodule", None)
         if not isinstance(data, LabeledDataModule | SupervisedDataModule):
             raise UserError(

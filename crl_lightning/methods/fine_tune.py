@@ -12,13 +12,13 @@ from crl_lightning.optim import OptimizerConfig
 
 
 class FineTune(Classifier):
-    """Use with a `SupervisedDataModule`.
+    """Trains an encoder and a linear head on the labels of a `SupervisedDataModule`.
 
     Args:
         encoder: The network to train, in place.
         num_classes: The number of classes.
-        optimizer: The optimiser and its schedule. Its rate is the head's.
-        layer_decay: Each layer's rate over that of the next, so 1 for one rate throughout.
+        optimizer: The optimiser and its schedule. Its learning rate is the head's.
+        layer_decay: The ratio of each layer's learning rate to the next one's; 1 for no decay.
         label_smoothing: The share of each target that is spread over all classes.
     """
 
@@ -45,7 +45,7 @@ class FineTune(Classifier):
             encoder.requires_grad_(True)
         encoder.train()
 
-    def rate_scales(self) -> dict[nn.Parameter, float]:
+    def learning_rate_scales(self) -> dict[nn.Parameter, float]:
         layers = enumerate(reversed(layers_of(self.encoder.backbone)), 1)
         return {weight: self.layer_decay**depth for depth, layer in layers for weight in layer}
 

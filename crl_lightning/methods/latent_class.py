@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from crl_lightning.data import Corpus, LatentClassDataModule, PretrainDataModule
+from crl_lightning.data.pretraining import attached_data
 from crl_lightning.data.samplers import Rho
 from crl_lightning.errors import require
 from crl_lightning.evaluation.representation import Contrast
@@ -72,7 +73,7 @@ class LatentClass(Method):
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        data = self.pretraining_data
+        data = attached_data(self.trainer)
         require(
             data is None
             or all(getattr(data, name, "") == value for name, value in self._sampling().items()),

@@ -5,6 +5,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from crl_lightning import _compat
 from crl_lightning.data.labeled import rows_of_this_rank
 from crl_lightning.errors import require
 from crl_lightning.evaluation.extraction import Extraction
@@ -26,8 +27,9 @@ class LinearProbe(Classifier):
     Args:
         encoder: Frozen in place: no gradients, and always in eval mode.
         num_classes: The number of classes.
-        penalty: The L2 penalty on standardised features; by default chosen on the monitoring split.
-        folds: Chooses the penalty by cross-validation over so many folds instead.
+        penalty: The L2 regularisation on standardised features; by default chosen on the
+            validation set.
+        folds: Chooses `penalty` by cross-validation over this many folds instead.
         optimizer: Trains the head step by step instead, on a `SupervisedDataModule`'s views.
     """
 
@@ -50,7 +52,7 @@ class LinearProbe(Classifier):
         self.penalty, self.folds = penalty and float(penalty), folds
         self.automatic_optimization = optimizer is not None
         encoder.requires_grad_(False).eval()
-        # With standardised features, one rate suits every encoder.
+        # With standardised features, one learning rate suits every encoder.
         norm = nn.BatchNorm1d(encoder.width, _TINY_VARIANCE, affine=False)
         self.norm = None if optimizer is None else norm
         self.register_buffer("fitted_penalty", torch.tensor(0.0))
@@ -79,9 +81,9 @@ class LinearProbe(Classifier):
             count = rows_of_this_rank(self.trainer.train_dataloader)
             self._extraction = Extraction(count, self.encoder.width)
 
-    def training_step(self, batch: Any) -> Tensor | None:
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor | None:
         if self.automatic_optimization:
-            return super().training_step(batch)
+            return super().training_step(batch, batch_idx)
         self._extraction.add(encode(self.encoder, batch))
         return None
 
@@ -96,9 +98,8 @@ class LinearProbe(Classifier):
         self.trainer.should_stop = True
 
     def set_solution(self, head: LinearHead, penalty: float) -> None:
-        """Take a head that was solved with this penalty. The module must have a Trainer."""
+        """Load a head that was solved with this L2 regularisation. This needs a Trainer."""
         self.head.load_state_dict(head._asdict())
         self.fitted_penalty.fill_(penalty)
         # Count the solution as a step, or checkpoint callbacks see nothing new to save.
-        loop = self.trainer.fit_loop.epoch_loop.manual_optimization
-        loop.optim_step_progress.increment_completed()
+        _compat.count_manual_step(self.trainer)

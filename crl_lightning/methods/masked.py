@@ -25,7 +25,7 @@ from crl_lightning.networks.patches import (
 )
 from crl_lightning.optim import OptimizerConfig
 
-_BORROWED = "The method predicts each patch's pattern; its mean and contrast are the original's."
+_CAPTION = "The method predicts each patch's pattern; its mean and contrast are the original's."
 
 
 class Masked(Reconstructor):
@@ -37,8 +37,8 @@ class Masked(Reconstructor):
         encoder: The ViT to train.
         optimizer: The optimiser and its schedule.
         mask_ratio: The share that is hidden; by default 0.75 of patches, and 0.15 of tokens.
-        decoder_width: A multiple of 4; by default two thirds of the encoder's.
-        decoder_depth: Its blocks; by default two thirds of the encoder's, and at most 8.
+        decoder_width: The decoder's width, a multiple of 4; by default two thirds of the encoder's.
+        decoder_depth: Its number of blocks; by default two thirds of the encoder's, and at most 8.
         normalize_targets: Whether each hidden patch is standardised by its own mean and variance.
     """
 
@@ -107,7 +107,7 @@ class Masked(Reconstructor):
         self.decoder.compile()
 
     def predict(self, images: Tensor, keys: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The hidden patches' places [N, H], their predictions and their pixels, [N, H, K]."""
+        """Return the hidden patches' indices [N, H], predictions and pixels, both [N, H, K]."""
         images = self.encoder.normalized(images)
         order = derive_keys(to_device(keys, images.device), sum(self.counts)).argsort(dim=1)
         visible, hidden = order.split(self.counts, dim=1)
@@ -138,5 +138,5 @@ class Masked(Reconstructor):
             + encoder.mean
             for part in (torch.zeros_like(pixels), predictions.float() * spread + mean)
         )
-        caption = _BORROWED * self.normalize_targets
+        caption = _CAPTION * self.normalize_targets
         return Reconstruction(shown, restored, predictions, (pixels - mean) / spread, None, caption)

@@ -20,7 +20,7 @@ _MASKED, _REPLACED = 0.8, 0.1  # of the chosen tokens; the rest stay as they are
 
 
 class MaskedText(Method):
-    """The vocabulary's logits are computed only at the chosen tokens.
+    """Predicts masked tokens. The vocabulary's logits are computed only at those.
 
     Args:
         encoder: The transformer to train.
@@ -49,17 +49,17 @@ class MaskedText(Method):
         self.vocabulary = tokenizer.get_vocab_size()
 
     def start_facts(self) -> dict[str, str]:
-        head = "new, as the weights have none for masked tokens; it trains at a new network's rate"
+        head = "new, as the weights have none for masked tokens; it gets the full learning rate"
         return super().start_facts() | ({"head": head} if self.encoder.new_weights() else {})
 
     def project(self, features: Tensor) -> Tensor:
         return loss_space(features, normalize=True)
 
     def blank(self, windows: Tensor, keys: Tensor) -> Blanks:
-        """Choose and corrupt tokens of `windows` [N, L], which have no marks yet."""
+        """Choose and corrupt tokens of `windows` [N, L], which have no special tokens yet."""
         present, streams = windows != PAD, derive_keys(keys, 4)
         order, fate, other = (uniform(stream, windows.shape[1]) for stream in streams.T[:3])
-        # Rounding at random keeps the rate exact in short windows.
+        # Rounding at random keeps the mask ratio exact in short windows.
         counts = self.mask_ratio * present.sum(dim=1, keepdim=True) + uniform(streams[:, 3], 1)
         ranks = order.where(present, 2).argsort(dim=1, stable=True).argsort(dim=1)
         chosen = (ranks < counts.floor().clamp(min=1)) & present
@@ -68,7 +68,7 @@ class MaskedText(Method):
         return Blanks(shown.masked_fill(chosen & (fate < _MASKED), self.mask), chosen)
 
     def guess(self, shown: Tensor, chosen: Tensor) -> Tensor:
-        """The logits [M, vocabulary] of the chosen tokens, in order."""
+        """Return the logits [M, vocabulary] of the chosen tokens, in order."""
         before, after = map(len, self.encoder.form.marks)
         marked = self.encoder.normalized(shown), F.pad(chosen, (before, after))
         return self.encoder.backbone.logits(*marked)  # type: ignore[operator]
@@ -85,4 +85,4 @@ class MaskedText(Method):
         return F.cross_entropy(self.guess(shown, chosen), truth, reduction="none")
 
     def compile_networks(self) -> None:
-        """The number of chosen tokens changes at every step, which compiling does not repay."""
+        """Compile nothing, since the number of masked tokens changes at every step."""

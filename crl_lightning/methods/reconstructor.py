@@ -1,4 +1,4 @@
-"""What the methods that restore an image share."""
+"""The base class of the methods that restore an image."""
 
 from torch import Tensor
 
@@ -9,7 +9,7 @@ from crl_lightning.methods.base import Method
 
 
 class Reconstructor(Method):
-    """One view of each image, in its own colours. A subclass defines `reconstruct` too."""
+    """Trains on one view of each image, in its own colours. A subclass defines `reconstruct`."""
 
     views_per_image = 1
     default_views = COLORS_KEPT

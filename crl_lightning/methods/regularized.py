@@ -27,11 +27,11 @@ _MARGIN = 0.02  # the weight aims this far inside the threshold, or half of all 
 
 @dataclass
 class RegularizationConfig:
-    """How the loss on the unlabelled images enters.
+    """How the loss on the unlabelled images is added to the supervised loss.
 
     Args:
-        weight: Multiplies it. With a threshold, this is only the first value.
-        threshold: The most that it may be on held-out images. The weight then adapts.
+        weight: Multiplies the unlabelled loss. With a threshold, this is only the first value.
+        threshold: The most that this loss may be on held-out images. The weight then adapts.
         rate: The weight's step for each unit of relative excess over the threshold.
         batch_size: Unlabelled examples a step over all devices; by default as for the labelled.
     """
@@ -105,12 +105,18 @@ class Regularized(FineTune):
     def compile_networks(self) -> None:
         self.method.compile_networks()
 
-    def training_step(self, batch: JointViews) -> Tensor:
-        supervised = self.compute_loss(batch.labeled)
+    def training_step(self, batch: JointViews, batch_idx: int) -> Tensor:
+        supervised = self.batch_loss(batch.labeled)
         with keeping_statistics(self.encoder):
-            unsupervised = self.method.loss_of(*batch.unlabeled)
+            unsupervised = self.method.loss_of(batch.unlabeled)
         self._losses = torch.stack([supervised, unsupervised]).detach()
         return self.logged(supervised + self._applied_weight * unsupervised)
+
+    def on_train_batch_start(self, batch: JointViews, batch_idx: int) -> int | None:
+        return self.method.on_train_batch_start(batch.unlabeled, batch_idx)
+
+    def on_train_batch_end(self, outputs: Any, batch: JointViews, batch_idx: int) -> None:
+        self.method.on_train_batch_end(outputs, batch.unlabeled, batch_idx)
 
     def on_before_optimizer_step(self, optimizer: Any) -> None:
         shared, weight = set(self.encoder.parameters()), self._applied_weight
@@ -119,7 +125,7 @@ class Regularized(FineTune):
                 parameter.grad.div_(weight)
 
     def optimizer_step(self, *args: Any, **options: Any) -> None:
-        """The weight moves here, before any callback can save the step."""
+        """Take a step, and then adapt the weight of the unlabelled loss."""
         super().optimizer_step(*args, **options)
         losses, step = mean_over_ranks(self._losses), self.global_step + 1
         losses = losses.where(losses.isfinite(), self.recent)
@@ -149,11 +155,11 @@ class Regularized(FineTune):
             seed_torch(0, self.device)
             for layer in live:  # the running statistics are those of other images
                 layer.training = True
-            losses = [self.method.loss_of(*views) for views in self._data.held_out_views()]
+            losses = [self.method.loss_of(views) for views in self._data.held_out_views()]
         return mean_over_ranks(torch.stack(losses).mean())
 
     def standing(self) -> Standing:
-        """The method's loss on held-out images. Every rank must call this."""
+        """Return the method's loss on held-out images. Every process must call this."""
         loss = float(self._held_out_loss())
         if not math.isfinite(loss):
             raise Diverged("the loss on the unlabelled images is")

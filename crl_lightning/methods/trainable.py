@@ -1,4 +1,4 @@
-"""What every module that trains shares: an encoder, an optimiser and synchronised BatchNorm."""
+"""The base class of every module that trains an encoder or a head on one."""
 
 import math
 from dataclasses import replace
@@ -10,10 +10,13 @@ from pytorch_lightning.utilities.types import OptimizerLRSchedulerConfig
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from crl_lightning.data import PretrainDataModule
+from crl_lightning import _compat
+from crl_lightning.data import ViewBatch
+from crl_lightning.data.pretraining import attached_data, global_batch_size
 from crl_lightning.data.record import SplitRecord
 from crl_lightning.errors import require
 from crl_lightning.files import plain
+from crl_lightning.methods.hook_order import ModuleHookFirst
 from crl_lightning.networks import Encoder
 from crl_lightning.networks.batchnorm import synchronize_batch_norms
 from crl_lightning.optim import (
@@ -27,10 +30,14 @@ from crl_lightning.optim import (
 
 
 class Trainable(pl.LightningModule):
-    """The rate follows the global batch, and its schedule spans the Trainer's steps."""
+    """An encoder with an optimiser and synchronised BatchNorm.
+
+    The learning rate follows the global batch size, and its schedule spans the Trainer's steps.
+    `on_train_batch_end` runs before the callbacks' hooks, so that a checkpoint holds its effects.
+    """
 
     warmup_steps: int = 0
-    rounds_as_several = False  # whether even one process takes the BatchNorm that several do
+    rounds_as_several = False  # whether even one process uses synchronised BatchNorm
     has_networks_to_compile = True
 
     def __init__(
@@ -57,11 +64,10 @@ class Trainable(pl.LightningModule):
                 self.ignored_settings[f"optimizer.{name}"] = "goes with --optimizer.name lars"
 
     def setup(self, stage: str) -> None:
-        if (
-            stage == "fit"
-            and self.sync_batchnorm
-            and (self.trainer.world_size > 1 or self.rounds_as_several)
-        ):
+        if stage != "fit":
+            return
+        ModuleHookFirst.install(self)
+        if self.sync_batchnorm and (self.trainer.world_size > 1 or self.rounds_as_several):
             self._plain_norms |= synchronize_batch_norms(self)
 
     def teardown(self, stage: str) -> None:
@@ -71,11 +77,15 @@ class Trainable(pl.LightningModule):
 
     @property
     def reads_views(self) -> bool:
-        """Whether the loss may compute on views that are kept on the host. See `tensor_of`.
+        """Whether the loss may compute on the views, and not only pass them to the encoder.
 
-        This package's losses know where their views are.
+        This package's losses allow for views on the host, and so need not wait for them.
         """
         return not type(self).__module__.startswith("crl_lightning.")
+
+    def views_of(self, batch: ViewBatch) -> Tensor:
+        """Return the batch's views for this module's loss."""
+        return batch.views if self.reads_views else batch.encoder_input
 
     def note_training(self, record: SplitRecord) -> None:
         """Have the encoder remember what it is trained on, so that a probe keeps the split."""
@@ -83,17 +93,32 @@ class Trainable(pl.LightningModule):
         self.encoder.split = record if earlier is None else record.after(earlier)
 
     def logged(self, loss: Tensor) -> Tensor:
-        """`loss`, after logging it. The workflows turn that off, and use `TrainingLog`."""
-        if self.trainer.log_every_n_steps:  # type: ignore[attr-defined]
+        """Log and return `loss`. A `TrainingLog` logs it instead, without waiting for a GPU."""
+        trainer: Any = self.trainer
+        taken = any(getattr(callback, "logs_loss", False) for callback in trainer.callbacks)
+        if trainer.log_every_n_steps and not taken:
             self.log("train/loss", loss, prog_bar=True, sync_dist=True)
         return loss
 
-    def rate_scales(self) -> dict[nn.Parameter, float]:
-        """The parameters that get only a share of the rate."""
+    def log(self, *args: Any, **options: Any) -> None:
+        """Log as any LightningModule does, also from a method that is a regulariser."""
+        trainer = _compat.attached_trainer(self)
+        if trainer is not None and trainer.lightning_module is not self:
+            if self.training:  # the loss is also measured on held-out images, in eval mode
+                trainer.lightning_module.log(*args, **options)
+            return
+        if trainer is not None and trainer.training and (data := attached_data(trainer)):
+            # Lightning cannot find the size of a `ViewBatch`, by which it weights an epoch's mean.
+            size = options.get("batch_size") or data.batch_size // trainer.world_size
+            options["batch_size"] = size
+        super().log(*args, **options)
+
+    def learning_rate_scales(self) -> dict[nn.Parameter, float]:
+        """Return the parameters that get only a share of the learning rate, with that share."""
         return {}
 
     def _new_weight_scales(self) -> dict[nn.Parameter, float]:
-        """Give the encoder's new weights at least the default rate of a new network."""
+        """Return scales that give new weights at least a new network's default learning rate."""
         config = self.optimizer_config
         usual, own = (
             each.peak_rate(REFERENCE_BATCH_SIZE) for each in (replace(config, lr=None), config)
@@ -101,11 +126,11 @@ class Trainable(pl.LightningModule):
         return dict.fromkeys(self.encoder.new_weights(), usual / own if 0 < own < usual else 1.0)
 
     def start_facts(self) -> dict[str, str]:
-        """Return what a user should know of it, to print at the start of training."""
+        """Return facts about the module, to print at the start of training."""
         return self.encoder.facts()
 
     def compile_networks(self) -> None:
-        """Compile, in place, what a training step runs."""
+        """Compile, in place, the networks that a training step runs."""
         self.encoder.compile()
 
     @property
@@ -114,7 +139,7 @@ class Trainable(pl.LightningModule):
         return False
 
     def training_metrics(self) -> dict[str, float]:
-        """What `TrainingLog` adds to its rows. It must be the same on every rank."""
+        """Return values for `TrainingLog` to add to its rows, the same on every process."""
         return {}
 
     @property
@@ -122,20 +147,15 @@ class Trainable(pl.LightningModule):
         """Whether the Trainer multiplies the loss, as it does in fp16."""
         return getattr(self.trainer.precision_plugin, "scaler", None) is not None
 
-    @property
-    def pretraining_data(self) -> PretrainDataModule | None:
-        """The DataModule being fitted, unless the user brought a loader of their own."""
-        data = getattr(self.trainer, "datamodule", None)
-        return data if isinstance(data, PretrainDataModule) else None
-
     def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
-        config, data = self.optimizer_config, self.pretraining_data
-        require(
-            data is not None or config.lr_scaling == "none",
-            "The rate follows the global batch, which only this package's DataModules report. "
-            'With your own loader, pass OptimizerConfig(lr=..., lr_scaling="none").',
-        )
-        batch_size = REFERENCE_BATCH_SIZE if data is None else data.batch_size
+        config, batch_size = self.optimizer_config, REFERENCE_BATCH_SIZE
+        if config.lr_scaling != "none":
+            batch_size = global_batch_size(self.trainer) or 0
+            require(
+                batch_size,
+                "The learning rate follows the batch size, which this loader does not report. Use "
+                'a DataLoader with a batch_size, or OptimizerConfig(lr=..., lr_scaling="none").',
+            )
         steps = self.trainer.estimated_stepping_batches
         require(
             0 <= steps < math.inf, "The cosine schedule needs an end. Set max_epochs or max_steps."
@@ -143,7 +163,7 @@ class Trainable(pl.LightningModule):
         batch_size *= self.trainer.accumulate_grad_batches
         dtype = torch.bfloat16 if "bf16" in self.trainer.precision else torch.float32
         scales, hidden = (
-            self.rate_scales() | self._new_weight_scales(),
+            self.learning_rate_scales() | self._new_weight_scales(),
             hidden_weights(self.encoder),
         )
         optimizer = build_optimizer(self, config, batch_size, scales, hidden, dtype)
@@ -166,7 +186,7 @@ class Trainable(pl.LightningModule):
                 scaler.unscale_(getattr(optimizer, "optimizer", optimizer))
             return loss
 
-        fused = getattr(optimizer, "_step_supports_amp_scaling", False)
+        fused = _compat.unscales_in_its_step(optimizer)
         super().optimizer_step(
             epoch, batch_idx, optimizer, unscaled if fused else optimizer_closure
         )
@@ -186,13 +206,7 @@ class Trainable(pl.LightningModule):
             nn.utils.clip_grad_norm_(self.parameters(), limit)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        # Resumed from an epoch's last batch, Lightning does not count the next epoch as begun. A
-        # later checkpoint then looks like an epoch's end, and a batch would be trained on twice.
-        loop = checkpoint.get("loops", {}).get("fit_loop")
-        batches = loop and loop["epoch_loop.batch_progress"]["total"]
-        if batches and batches["completed"] < batches["processed"]:
-            for epochs in loop["epoch_progress"].values():
-                epochs["ready"] = epochs["started"] = epochs["processed"] + 1
+        _compat.mend_epoch_progress(checkpoint)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # One Path or NumPy number would stop the file loading with weights_only=True.

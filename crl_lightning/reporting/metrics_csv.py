@@ -1,4 +1,4 @@
-"""`metrics.csv`: a `step` column and one column a metric, with the rows that W&B gets."""
+"""`metrics.csv`: a `step` column and one column a metric, with the same rows as every logger."""
 
 import csv
 import io
@@ -14,7 +14,7 @@ from crl_lightning.files import sync, write_text
 
 
 def read_rows(path: Path) -> list[dict[str, Any]]:
-    """The file's whole rows. A kill, or a job that is still writing, can cut the last."""
+    """Return the file's complete rows. A killed or running job can leave the last one cut off."""
     text = path.read_text(encoding="utf-8")
     return list(csv.DictReader(text[: text.rfind("\n")].splitlines()))
 
@@ -36,7 +36,7 @@ class MetricsCSV(Logger):
         return 0
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
-        """The settings are in `config.yaml`."""
+        """Write nothing, since the settings are in `config.yaml`."""
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
@@ -51,7 +51,7 @@ class MetricsCSV(Logger):
 
     @rank_zero_only
     def save(self) -> None:
-        """Make sure that the rows so far would outlast the machine."""
+        """Flush the rows to disk, so that they survive a crash of the machine."""
         if self._columns:
             sync(self.path)
 

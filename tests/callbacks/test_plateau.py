@@ -18,7 +18,7 @@ class Told(Monitor):
         super().__init__()
         self.plateaus, self.fail_at = plateaus, fail_at
 
-    def look(self, trainer, *_, **__):
+    def evaluate(self, trainer, *_, **__):
         pass
 
     def on_train_batch_end(self, trainer, *_):

@@ -37,7 +37,7 @@ def test_every_second_goes_to_its_part_and_a_resume_adds_to_them(photos, tmp_pat
         )
         method.compute_loss = taking(4, method.compute_loss)
         monitor, last = Judging(None, None), LastCheckpoint(tmp_path / "a", every_seconds=1e9)
-        monitor.begin, monitor.look, monitor.interval = taking(100), taking(10), 1000
+        monitor.prepare, monitor.evaluate, monitor.interval = taking(100), taking(10), 1000
         spent = timing.TimeSpent(now[0] - 5, monitor, last)
         saving = pl.callbacks.LambdaCallback(on_save_checkpoint=taking(1000))
         plain_trainer(max_steps=steps, callbacks=[spent, monitor, saving, last]).fit(

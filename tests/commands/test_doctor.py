@@ -68,7 +68,7 @@ def test_the_command_fails_for_too_little_shared_memory(monkeypatch, capsys):
 
 
 def test_a_precision_that_the_device_lacks_is_a_finding(monkeypatch):
-    def step(self, views):
+    def step(self, views, batch_idx):
         if torch.is_autocast_enabled("cpu"):
             raise RuntimeError("no kernel for bf16")
         return self.compute_loss(views)

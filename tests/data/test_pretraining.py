@@ -28,7 +28,7 @@ def epoch_of_views(data, epoch=0):
     loader.sampler.set_epoch(epoch)
     batches = list(loader)
     assert {batch.images.dtype for batch in batches} == {torch.uint8}
-    return torch.stack([data.on_after_batch_transfer(batch, 0) for batch in batches])
+    return torch.stack([data.on_after_batch_transfer(batch, 0).views for batch in batches])
 
 
 @pytest.mark.slow

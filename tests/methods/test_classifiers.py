@@ -36,7 +36,8 @@ def test_a_share_of_the_labels_is_stratified_nested_and_never_held_out(tmp_path)
 
 def test_views_come_with_their_own_labels(photos):
     data = SupervisedDataModule(photos, image_size=8, batch_size=16)
-    views, labels = data.on_after_batch_transfer(next(iter(data.train_dataloader())), 0)
+    batch = data.on_after_batch_transfer(next(iter(data.train_dataloader())), 0)
+    views, labels = batch.views, batch.labels
     assert torch.equal(views[0].mean(dim=(2, 3)).argmax(dim=1), labels)  # red, green and blue
 
 
@@ -46,7 +47,8 @@ def test_each_layer_steps_at_its_share_of_the_rate(photos):
     module = FineTune(Encoder(nn.Sequential(*layers), 4), 3, PLAIN_SGD, layer_decay=0.5)
     nn.init.normal_(module.head.weight)
     data, by_hand = SupervisedDataModule(photos, image_size=4, batch_size=16), copy.deepcopy(module)
-    views, labels = data.on_after_batch_transfer(next(iter(data.train_dataloader())), 0)
+    batch = data.on_after_batch_transfer(next(iter(data.train_dataloader())), 0)
+    views, labels = batch.views, batch.labels
     nn.functional.cross_entropy(by_hand(views[0]), labels).backward()
     plain_trainer(max_steps=1).fit(module, data)
     rates = [0.025, 0.025, 0.05, 0.05, 0.05, 0.05, 0.1, 0.1]

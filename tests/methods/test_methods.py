@@ -87,7 +87,7 @@ def test_gradient_accumulation_skips_no_batch(photos):
     def batches(accumulate):
         seen = []
         spy = LambdaCallback(
-            on_train_batch_start=lambda trainer, method, views, index: seen.append(views)
+            on_train_batch_start=lambda trainer, method, batch, index: seen.append(batch.views)
         )
         trainer = plain_trainer(max_epochs=2, accumulate_grad_batches=accumulate, callbacks=spy)
         trainer.fit(SimCLR(tiny_encoder()), UnlabeledDataModule(photos, image_size=8))

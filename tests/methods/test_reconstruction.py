@@ -15,7 +15,7 @@ from sklearn.decomposition import PCA
 import crl_lightning as crl
 from crl_lightning.augment import ViewsConfig
 from crl_lightning.cli import main
-from crl_lightning.data import load_corpus
+from crl_lightning.data import ViewBatch, load_corpus
 from crl_lightning.data.labeled import scoring_loader
 from crl_lightning.evaluation.reconstruction import examine
 from crl_lightning.methods import Autoencoder, Masked
@@ -92,7 +92,7 @@ def test_denoising_shows_noise_and_asks_for_the_clean_image():
     method, images = Autoencoder(tiny_encoder(norm=False), noise=0.2), pictures(50, 3, 8, 8)
     seen = []
     method.encoder.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
-    loss = method.loss_of(images[None], torch.arange(50))
+    loss = method.loss_of(ViewBatch(images[None], torch.arange(50)))
     assert float((seen[0] - images).std()) == pytest.approx(0.2, rel=0.03)
     restored = method.decode(method.code(method.encoder(seen[0])))
     torch.testing.assert_close(loss, F.mse_loss(restored, images) / 0.25**2)
@@ -156,7 +156,7 @@ def test_chunks_give_the_whole_batchs_gradient(build):
     for size in (None, 4):
         method = build()
         method.encoder.chunk_size = size
-        method.loss_of(pictures(1, 10, 3, 8, 8), torch.arange(10)).backward()
+        method.loss_of(ViewBatch(pictures(1, 10, 3, 8, 8), torch.arange(10))).backward()
         gradients.append({name: weight.grad for name, weight in method.named_parameters()})
     torch.testing.assert_close(*gradients)
 

@@ -163,7 +163,7 @@ def test_the_tokenizer_is_reproducible(corpus, form):
 
 
 def epoch(data):
-    return [data.on_after_batch_transfer(batch, 0) for batch in data.train_dataloader()]
+    return [data.on_after_batch_transfer(batch, 0).views for batch in data.train_dataloader()]
 
 
 def decoded(form, views):
