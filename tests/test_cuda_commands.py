@@ -25,6 +25,7 @@ PRETRAININGS = {
     "simclr": IMAGES,
     "simclr in chunks": IMAGES | CHUNKS | {"optimizer.name": "lars"},
     "simclr in chunks on the host": IMAGES | CHUNKS | {"optimizer.name": "muon"},
+    "byol in chunks on the host": IMAGES | CHUNKS | {"method.hidden_dim": 16},
     "latent_class": IMAGES | {"optimizer": {"name": "sgd", "clip_norm": 1.0}},
     "autoencoder": IMAGES | {"method.noise": 0.1, "method.ordered": True},
     "masked in chunks on the host": IMAGES

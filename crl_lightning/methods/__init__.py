@@ -1,4 +1,4 @@
-"""One LightningModule a file."""
+"""The pretraining methods and the classifiers, each a LightningModule in a file of its own."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,6 +7,7 @@ from crl_lightning.errors import require
 from crl_lightning.imports import import_class
 from crl_lightning.methods.autoencoder import Autoencoder
 from crl_lightning.methods.base import Method
+from crl_lightning.methods.byol import BYOL
 from crl_lightning.methods.fine_tune import FineTune
 from crl_lightning.methods.latent_class import LatentClass
 from crl_lightning.methods.linear_probe import LinearProbe
@@ -20,6 +21,7 @@ from crl_lightning.networks import Encoder, TextEncoder
 from crl_lightning.optim import OptimizerConfig
 
 __all__ = [
+    "BYOL",
     "METHODS",
     "Autoencoder",
     "FineTune",
@@ -38,6 +40,7 @@ __all__ = [
 
 METHODS: dict[str, type[Method]] = {
     "simclr": SimCLR,
+    "byol": BYOL,
     "latent_class": LatentClass,
     "autoencoder": Autoencoder,
     "masked": Masked,
@@ -46,7 +49,7 @@ METHODS: dict[str, type[Method]] = {
 
 
 def method_class(name: str) -> type[Method]:
-    """A built-in method by name, or any `Method` by class path."""
+    """Return a built-in method by name, or any `Method` by class path."""
     if name in METHODS:
         return METHODS[name]
     require("." in name, f"Unknown method {name}. Use {', '.join(METHODS)}, or a class path.")
@@ -62,5 +65,5 @@ def build_method(
 
 
 def usual_method(encoder: Encoder) -> str:
-    """The name of the method that suits an encoder about which nothing else is known."""
+    """Return the name of the default method for an encoder whose training is unknown."""
     return "quick_thoughts" if isinstance(encoder, TextEncoder) else "simclr"

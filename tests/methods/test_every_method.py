@@ -25,6 +25,7 @@ from tests.support import (
 
 OPTIONS = {
     "simclr": {},
+    "byol": {"momentum": 0.9, "hidden_dim": 16, "output_dim": 8},
     "latent_class": {},
     "autoencoder": {"code_dim": 16, "noise": 0.1, "sparsity": 0.1, "ordered": True},
     "masked": {},
