@@ -231,6 +231,7 @@ class Training[C: RunConfig, M: Trainable]:
             max_steps=self.steps,
             max_epochs=-1,
             logger=loggers or DummyLogger(),  # some of Lightning's callbacks refuse to go without
+            log_every_n_steps=self.config.trainer.log_every_n_steps,
         )
         path = checkpoint.path if writer.resume_step else None
         try:
