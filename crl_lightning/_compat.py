@@ -54,12 +54,6 @@ def mend_epoch_progress(checkpoint: dict[str, Any]) -> None:
             epochs["ready"] = epochs["started"] = epochs["processed"] + 1
 
 
-def mend_logging_step(trainer: pl.Trainer) -> None:
-    """Correct the step at which Lightning's callbacks log, which falls behind at each resume."""
-    if trainer.lightning_module.automatic_optimization:
-        trainer.fit_loop.epoch_loop._batches_that_stepped = trainer.global_step
-
-
 def step_values(trainer: pl.Trainer, forget: bool = False) -> dict[str, Tensor]:
     """Return what `self.log` has been given for training steps, without waiting for the device.
 

@@ -50,9 +50,6 @@ def test_the_loops_counters_and_limit(tmp_path):
     _compat.mend_epoch_progress(checkpoint)
     assert loop["epoch_progress"]["total"]["started"] == 2
 
-    trainer.fit_loop.epoch_loop._batches_that_stepped -= 1
-    _compat.mend_logging_step(trainer)
-    assert trainer.fit_loop.epoch_loop.state_dict()["state_dict"]["_batches_that_stepped"] == 4
     module.automatic_optimization = False
     _compat.count_manual_step(trainer)
     assert trainer.global_step == 1

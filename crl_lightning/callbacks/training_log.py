@@ -63,7 +63,6 @@ class TrainingLog(pl.Callback):
         self._losses = [loss.to(pl_module.device) for loss in self._losses]
         self._since, self._batches = time.perf_counter(), 0
         self._waited = data.waiting.seconds if (data := attached_data(trainer)) else 0.0
-        _compat.mend_logging_step(trainer)
         writers = partial(self._after_batch, trainer), partial(_log_tensors, trainer)
         self._logging.enter_context(_compat.taking_over_logging(trainer, *writers))
 
