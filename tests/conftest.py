@@ -51,12 +51,14 @@ def scratch_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def compiling_on_emulated_gpus():
-    """Compiled code then has real numbers, in this process and in those that it starts."""
+def completed_emulator():
+    """Compiled code has real numbers and 16 bits are fast, here and in the processes started."""
+    modules = ["tests.emulated_compiler", "tests.emulated_kernels"]
     with pytest.MonkeyPatch.context() as patch:
         if EMULATED:
-            import_module("tests.emulated_compiler")
-            patch.setenv("FAKE_GPU_IMPORT", "tests.emulated_compiler")
+            for module in modules:
+                import_module(module)
+            patch.setenv("FAKE_GPU_IMPORT", " ".join(modules))
             patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
         yield
 
