@@ -1,6 +1,8 @@
 import gc
 import os
+import sys
 import tarfile
+from contextlib import nullcontext
 from importlib import import_module
 
 import pytest
@@ -8,9 +10,11 @@ import pytest
 from crl_lightning.startup import importing
 
 with importing(for_good=True):
+    import torch
     from huggingface_hub import constants, hf_hub_download
     from hypothesis import settings
 
+    from tests.forking import forking_ranks
     from tests.gpus import EMULATED
     from tests.support import ROOT, SHARED, briskly, write_classes, write_topics
 
@@ -70,6 +74,14 @@ def bounded_hub_timeout():
         seconds = min(constants.HF_HUB_ETAG_TIMEOUT, 10**6)
         patch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", seconds)
         patch.setenv("HF_HUB_ETAG_TIMEOUT", str(seconds))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def forked_ranks():
+    """On real GPUs the ranks start as a user's do."""
+    possible = sys.platform == "linux" and (EMULATED or not torch.cuda.device_count())
+    with forking_ranks() if possible else nullcontext():
         yield
 
 
