@@ -11,7 +11,7 @@ import os
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -24,8 +24,10 @@ PR_SET_CHILD_SUBREAPER = 36  # Linux's prctl.h
 SERVER = f"""
 import sys
 sys.path.insert(0, {str(Path(__file__).parents[1])!r})
-from tests.forking import serve
-exec(serve())
+from tests.forking import pace, serve
+code = serve()
+with pace():
+    exec(code)
 """
 
 
@@ -110,3 +112,8 @@ def become_rank(command, variables, folder, streams):
     torch.default_generator.seed()
     np.random.seed()
     return code
+
+
+def pace():
+    """A rank is brisk if the test that launched it is."""
+    return import_module("tests.support").briskly() if "BRISKLY" in os.environ else nullcontext()

@@ -42,6 +42,7 @@ QUICK = {"wandb": {"mode": "disabled"}, "trainer": {"accelerator": "cpu", "progr
 def briskly():
     """For runs that test neither bounds nor charts, which are most of a small run's time."""
     with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("BRISKLY", "1")  # for forked ranks
         patch.setitem(bounds.bound_scores.__kwdefaults__, "tuples", 100)
         patch.setattr(watch, "_MOST_TUPLES", 100)
         patch.setattr(charts, "curves_chart", lambda *_: None)
