@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 from crl_lightning.cli import COMMANDS, main
+from crl_lightning.config.settings import read_settings
 from tests.support import ROOT, crl, read_metrics, read_wandb, wandb_folders, write_classes
 
 SENTINEL = "sentinel_7f3a"
@@ -214,3 +215,11 @@ def test_every_command_runs_from_the_command_line(photos, tmp_path, monkeypatch,
     assert main(["workspace"]) == 2
     assert "wandb login" in capsys.readouterr().err
     assert {*lines, "doctor", "workspace"} == COMMANDS.keys()
+
+
+@pytest.mark.parametrize("space", ["\t", "\xa0\xa0"])
+def test_yaml_that_was_pasted_reads_as_the_clean_file(tmp_path, space):
+    text = f"```yaml\ndata: my\xa0photos\nmethod:\n{space}span:{space}3\n{space}gather: no\n```\n"
+    (tmp_path / "job.yaml").write_text(text, "utf-8")
+    expected = {"data": "my\xa0photos", "method": {"span": 3, "gather": False}}
+    assert read_settings(tmp_path / "job.yaml") == expected

@@ -43,11 +43,12 @@ from crl_lightning.methods import (
 )
 from crl_lightning.networks import Encoder
 from crl_lightning.networks.batchnorm import batch_norms
+from crl_lightning.networks.spec import EncoderSpec
 from crl_lightning.randomness import seed_torch
 from crl_lightning.reporting.findings import Findings
 from crl_lightning.reporting.terminal import announce
 from crl_lightning.runs.run import Run
-from crl_lightning.runs.state import USERS_METHOD, EncoderSpec, Pretraining, RunState
+from crl_lightning.runs.state import USERS_METHOD, Pretraining, RunState
 from crl_lightning.runs.writer import RunWriter, conclude
 
 SCRATCH = "scratch"

@@ -70,7 +70,8 @@ def skipped_note(catalog: Catalog, written: int) -> str:
 
 def read_inputs[C: FromRunConfig](given: Given[C], config: C, run: Run) -> Catalog:
     """Read the data that `run` is to be applied to, and print how it was read."""
-    catalog = open_catalog(given.source(config), rules=reading_rules(config, run.state.split))
+    rules = reading_rules(config, run.state.split)._replace(sign=False)
+    catalog = open_catalog(given.source(config), rules=rules)
     refuse_idle_range(config, catalog)
     announce(describe_sources(catalog))
     return catalog

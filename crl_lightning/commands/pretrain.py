@@ -25,6 +25,7 @@ from crl_lightning.imports import OBJECT
 from crl_lightning.methods import Method, build_method, method_class
 from crl_lightning.networks import Encoder, build_encoder
 from crl_lightning.networks.backbones import is_class_path, is_pretrained
+from crl_lightning.networks.spec import EncoderSpec
 from crl_lightning.networks.weights import weights_digest
 from crl_lightning.randomness import seed_torch
 from crl_lightning.reporting.terminal import announce
@@ -32,7 +33,7 @@ from crl_lightning.reporting.tracking import log_examples
 from crl_lightning.runs.folder import choose_folder, locked
 from crl_lightning.runs.run import Run
 from crl_lightning.runs.source import Encoders
-from crl_lightning.runs.state import EncoderSpec, RunState, Stage
+from crl_lightning.runs.state import RunState, Stage
 from crl_lightning.runs.writer import RunWriter, conclude
 
 

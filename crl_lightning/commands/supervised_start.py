@@ -18,13 +18,14 @@ from crl_lightning.files import plain
 from crl_lightning.imports import OBJECT
 from crl_lightning.networks import Encoder
 from crl_lightning.networks.backbones import library_model
+from crl_lightning.networks.spec import EncoderSpec
 from crl_lightning.runs.folder import choose_folder, with_unsaved_settings
 from crl_lightning.runs.identity import takes_steps
 from crl_lightning.runs.named import named_source, reinitialized
 from crl_lightning.runs.recovery import run_to_resume
 from crl_lightning.runs.run import Run
 from crl_lightning.runs.source import PASS_THE_MODULE, ModelSource
-from crl_lightning.runs.state import EncoderSpec, RunState
+from crl_lightning.runs.state import RunState
 
 
 @dataclass(frozen=True)

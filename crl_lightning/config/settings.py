@@ -1,6 +1,7 @@
 """Settings as users write them, in recipes, YAML files, flags and keywords, before any check."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,9 @@ from crl_lightning.files import plain
 
 Settings = dict[str, Any]
 RECIPES = Path(__file__).parents[1] / "configs"
+# What editors and web pages leave, and YAML refuses: Markdown's fences, and tabs or no-break
+# spaces that indent a line or follow a key.
+_PASTED = re.compile(rb"^```.*|(?:^ *|(?<=:))(?:\t|\xc2\xa0)(?:[\t ]|\xc2\xa0)*", re.MULTILINE)
 
 
 def recipe_names() -> list[str]:
@@ -29,11 +33,15 @@ def read_settings(config: Any) -> Settings:
         f"{config} is neither a file nor a recipe. The recipes are {', '.join(recipe_names())}.",
     )
     try:
-        settings = yaml.safe_load(path.read_bytes())
+        settings = yaml.safe_load(_PASTED.sub(_as_spaces, path.read_bytes()))
     except yaml.YAMLError as error:
         raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
     require(isinstance(settings, dict), f"{path} must hold settings such as `epochs: 10`.")
     return merge(settings)
+
+
+def _as_spaces(match: re.Match[bytes]) -> bytes:
+    return b" " * len(match[0].decode(errors="replace").expandtabs(4))
 
 
 def merge(*layers: Mapping[str, Any]) -> Settings:

@@ -220,7 +220,7 @@ class Training[C: RunConfig, M: Trainable]:
         # torch's own BatchNorm rounds differently, which flips a few ReLUs and moves the gradient
         # by a thousandth. Whoever gives up a GPU's speed for fp32 wants results that compare.
         exact = hardware.accelerator == "cuda" and hardware.precision == "32-true"
-        self.module.rounds_as_several = exact
+        self.module.rounds_as_several, self.module.describes_itself = exact, False
         for callback in self.callbacks:
             if isinstance(callback, ModelCheckpoint) and callback.dirpath is None:
                 callback.dirpath = str(writer.folder / "model_checkpoints")

@@ -1,6 +1,7 @@
 """The base class of every module that trains an encoder or a head on one."""
 
 import math
+import secrets
 from dataclasses import replace
 from typing import Any
 
@@ -16,9 +17,11 @@ from crl_lightning.data.pretraining import attached_data, global_batch_size
 from crl_lightning.data.record import SplitRecord
 from crl_lightning.errors import require
 from crl_lightning.files import plain
+from crl_lightning.imports import class_path
 from crl_lightning.methods.hook_order import ModuleHookFirst
 from crl_lightning.networks import Encoder
 from crl_lightning.networks.batchnorm import synchronize_batch_norms
+from crl_lightning.networks.spec import EncoderSpec
 from crl_lightning.optim import (
     REFERENCE_BATCH_SIZE,
     OptimizerConfig,
@@ -27,6 +30,8 @@ from crl_lightning.optim import (
     warmup_cosine,
     warmup_length,
 )
+
+DESCRIPTION, DESCRIPTION_VERSION = "crl_lightning", 1  # of the entry in a Trainer's checkpoint
 
 
 class Trainable(pl.LightningModule):
@@ -39,6 +44,8 @@ class Trainable(pl.LightningModule):
     warmup_steps: int = 0
     rounds_as_several = False  # whether even one process uses synchronised BatchNorm
     has_networks_to_compile = True
+    describes_itself = True  # whether its checkpoints say what the commands need to open them
+    _description: dict[str, Any] | None = None
 
     def __init__(
         self,
@@ -67,6 +74,13 @@ class Trainable(pl.LightningModule):
         if stage != "fit":
             return
         ModuleHookFirst.install(self)
+        if self.describes_itself and self._description is None:
+            self._description = {
+                "version": DESCRIPTION_VERSION,
+                "id": secrets.token_hex(4),
+                "encoder": vars(EncoderSpec.of_any(self.encoder)),
+                "trains_encoder": any(weight.requires_grad for weight in self.encoder.parameters()),
+            }
         if self.sync_batchnorm and (self.trainer.world_size > 1 or self.rounds_as_several):
             self._plain_norms |= synchronize_batch_norms(self)
 
@@ -207,8 +221,14 @@ class Trainable(pl.LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         _compat.mend_epoch_progress(checkpoint)
+        if self._description is not None:  # a resumed training keeps its first weights
+            self._description = checkpoint.get(DESCRIPTION, self._description)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # One Path or NumPy number would stop the file loading with weights_only=True.
         checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = plain(self.hparams)
         checkpoint["warmup_steps"] = self.warmup_steps
+        if self._description is not None:
+            split = (self.encoder.split or SplitRecord.empty()).state_dict()
+            now = {"class": class_path(type(self)), "split": split}
+            checkpoint[DESCRIPTION] = self._description | now

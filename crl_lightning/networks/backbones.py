@@ -76,7 +76,19 @@ def build_encoder(
 
     A text encoder has no `image_size`. If it is new, `texts` gives what its tokenizer is fitted to.
     """
-    args, usual = args or {}, default_stem(name, image_size)
+    stem = stem or default_stem(name, image_size)
+    encoder = _build(name, image_size, stem, args or {}, texts)
+    encoder.built_from = name, stem, dict(args or {})
+    return encoder
+
+
+def _build(
+    name: str,
+    image_size: int | None,
+    stem: Stem | None,
+    args: Mapping[str, Any],
+    texts: text_models.Texts | None,
+) -> Encoder:
     if text_models.is_text_model(name):
         require(image_size is None, f"{name} encodes text, and the data is images.")
         try:
@@ -102,10 +114,10 @@ def build_encoder(
             "torchvision:resnet18.DEFAULT. Take them out of encoder_args.",
         )
         require(
-            usual or stem != "small",
+            default_stem(name, image_size) or stem != "small",
             f"{name} has no small stem; only torchvision's untrained ResNets do. Leave --stem out.",
         )
-        return model.build(image_size, (stem or usual) == "small", args)
+        return model.build(image_size, stem == "small", args)
     except UserError:
         raise
     except (TypeError, ValueError, AssertionError, RuntimeError) as error:

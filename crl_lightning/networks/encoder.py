@@ -76,6 +76,7 @@ class Encoder(nn.Module):
     has_spare_weights = False  # whether some may get no gradient, which DDP must be told
     pace = 1.0  # multiplies the rate that is chosen for it by default
     form: Form  # what it takes
+    built_from: tuple[str, Any, Mapping[str, Any]]  # the name, stem and args of `build_encoder`
     _frozen = False
 
     def __init__(

@@ -2,7 +2,7 @@
 
 import zipfile
 from collections.abc import Mapping
-from dataclasses import fields, is_dataclass
+from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,12 @@ from crl_lightning.data.record import SplitRecord
 from crl_lightning.errors import UserError, require
 from crl_lightning.evaluation.linear import LinearHead
 from crl_lightning.files import plain
+from crl_lightning.imports import class_path
+from crl_lightning.methods import METHODS, MaskedText
+from crl_lightning.methods.trainable import DESCRIPTION, DESCRIPTION_VERSION
+from crl_lightning.networks.spec import EncoderSpec
 from crl_lightning.runs.migrations import FORMAT_VERSION, upgrade, upgrade_settings
-from crl_lightning.runs.state import Ancestry, EncoderSpec, Pretraining, RunState, Stage
+from crl_lightning.runs.state import Ancestry, Pretraining, RunState, Stage, without_encoder
 
 CHECKPOINT = "last.ckpt"
 _SCHEMAS: dict[str, type[RunConfig]] = {
@@ -31,9 +35,13 @@ def read_state(path: Path) -> RunState:
     """Return what a checkpoint of any format says. No code from the file is run."""
     checkpoint = _load(path)
     require(
-        isinstance(checkpoint, dict) and "format_version" in checkpoint,
+        isinstance(checkpoint, dict) and checkpoint.keys() & {"format_version", DESCRIPTION},
         f"{path} was not written by crl. Give the --out folder of an earlier run.",
     )
+    if "format_version" not in checkpoint:
+        known = checkpoint[DESCRIPTION]["version"] <= DESCRIPTION_VERSION
+        require(known, f"{path} was written by a later release. Upgrade crl_lightning.")
+        return _read_own_training(checkpoint)
     require(
         checkpoint["format_version"] <= FORMAT_VERSION,
         f"{path} has format {checkpoint['format_version']}, and this release reads up to "
@@ -96,6 +104,37 @@ def restore_config[C](schema: type[C], settings: Mapping[str, Any]) -> C:
         else:
             setattr(config, name, settings[name])
     return config
+
+
+def _read_own_training(checkpoint: Mapping[str, Any]) -> RunState:
+    """Return the state of a module that the user's own Trainer saved, as that of a probe of it."""
+    described, weights = checkpoint[DESCRIPTION], checkpoint["state_dict"]
+    spec, classifier = EncoderSpec(**described["encoder"]), checkpoint.get("classifier")
+    names = {class_path(method): name for name, method in METHODS.items()}
+    names[class_path(MaskedText)] = "masked"
+    method = {"name": "simclr" if spec.image_size else "quick_thoughts"}
+    if classifier is None:
+        options = {k: v for k, v in checkpoint["hyper_parameters"].items() if k != "optimizer"}
+        method = options | {"name": names.get(described["class"], described["class"])}
+    config = PretrainConfig(method=method, encoder=spec.name, encoder_args=dict(spec.args))
+    config = replace(config, stem=spec.stem, views=config.views.for_size(spec.image_size))
+    step, trained = checkpoint["global_step"], described["trains_encoder"]
+    # Nothing tells whether its first weights were random, or what its loader held.
+    stage = Stage(step * trained, checkpoint["warmup_steps"], True, True, has_baseline=trained)
+    head = None if classifier else without_encoder(weights)
+    unknown = "the training under your own Trainer"
+    return RunState(
+        ProbeConfig(),
+        spec,
+        SplitRecord.from_state_dict(described["split"]),
+        checkpoint.get("classes", []),
+        fingerprint="",
+        pretraining=Pretraining(replace(config, image_size=spec.image_size), stage, head, unknown),
+        run_id=described["id"],
+        step=step,
+        weights=weights,
+        classifier=classifier and LinearHead(**classifier),
+    )
 
 
 def _read_ancestry(stored: Mapping[str, Any]) -> Ancestry:

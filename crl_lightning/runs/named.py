@@ -14,12 +14,12 @@ from crl_lightning.methods import usual_method
 from crl_lightning.networks import Encoder, build_encoder, default_stem
 from crl_lightning.networks.backbones import is_class_path, is_pretrained, library_model
 from crl_lightning.networks.normalization import Normalization, normalization_beside
+from crl_lightning.networks.spec import EncoderSpec
 from crl_lightning.networks.text.models import Texts
 from crl_lightning.networks.weights import describe_names, load_weights
 from crl_lightning.randomness import seed_torch
 from crl_lightning.reporting.terminal import announce
 from crl_lightning.runs.source import ModelSource
-from crl_lightning.runs.state import EncoderSpec
 
 
 def named_source(

@@ -18,9 +18,10 @@ from crl_lightning.imports import OBJECT
 from crl_lightning.methods import Method, build_method, usual_method
 from crl_lightning.networks import Encoder, Stem, build_encoder
 from crl_lightning.networks.backbones import is_pretrained
+from crl_lightning.networks.spec import EncoderSpec, Weights
 from crl_lightning.networks.text.models import NEW_HEAD
 from crl_lightning.networks.weights import weights_digest
-from crl_lightning.runs.state import Ancestry, EncoderSpec, Pretraining, RunState, Stage, Weights
+from crl_lightning.runs.state import Ancestry, Pretraining, RunState, Stage
 
 PASS_THE_MODULE = "Pass the same kind of module as encoder= in the Python API."
 

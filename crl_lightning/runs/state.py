@@ -1,46 +1,17 @@
 """All that a checkpoint says of its run, as typed records."""
 
-import copy
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
-
-from torch import Tensor
+from typing import NamedTuple
 
 from crl_lightning.config.schema import FinetuneConfig, PretrainConfig, RunConfig
 from crl_lightning.data import Corpus
 from crl_lightning.data.record import SplitRecord
 from crl_lightning.evaluation.linear import LinearHead
-from crl_lightning.files import plain
-from crl_lightning.networks import Encoder, Stem
-from crl_lightning.networks.backbones import is_class_path, is_pretrained, library_model
+from crl_lightning.networks.backbones import is_class_path, is_pretrained
+from crl_lightning.networks.spec import EncoderSpec, Weights
 
-Weights = Mapping[str, Tensor]
 USERS_METHOD = "the method that you supplied"
 _ENCODER = "encoder."
-
-
-@dataclass(frozen=True)
-class EncoderSpec:
-    """How to build an encoder again, with its first weights and its output on a test pattern."""
-
-    name: str
-    image_size: int
-    stem: Stem | None
-    args: Mapping[str, Any]
-    untrained: Weights
-    test_output: Tensor
-
-    @classmethod
-    def of(
-        cls, encoder: Encoder, name: str, stem: Stem | None, args: Mapping[str, Any]
-    ) -> EncoderSpec:
-        """Describe an encoder that was built from these settings, so that it needs no download."""
-        name, args = encoder.describe(name, args)
-        if model := library_model(name):
-            name, args = model.without_weights(args)
-        weights = copy.deepcopy(encoder.state_dict())
-        return cls(name, encoder.image_size, stem, plain(args), weights, encoder.test_output())
 
 
 class Stage(NamedTuple):
@@ -135,14 +106,14 @@ class RunState:
     def regularizer_head(self) -> Weights | None:
         """The weights outside the encoder of a fine-tuning's method, if it has a method."""
         regularized = isinstance(self.config, FinetuneConfig) and self.config.unlabeled
-        return _without_encoder(_under("method.", self.weights)) if regularized else None
+        return without_encoder(_under("method.", self.weights)) if regularized else None
 
     def history(self, finished: bool = False) -> Pretraining:
         """Return the training behind this run's encoder, with this run's own steps."""
         stage, before = Stage(self.step, self.warmup_steps, finished), self.pretraining
         if isinstance(self.config, PretrainConfig):
             unknown = self.ancestry.unknown_history if self.ancestry else None
-            head = _without_encoder(self.weights)
+            head = without_encoder(self.weights)
             return Pretraining(
                 self.config, stage, head, unknown, self.default_optimizer
             ).completed()
@@ -157,5 +128,6 @@ def _under(prefix: str, weights: Weights) -> Weights:
     return {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}
 
 
-def _without_encoder(weights: Weights) -> Weights:
+def without_encoder(weights: Weights) -> Weights:
+    """Return the part of a module's state dict that is outside its encoder."""
     return {name: value for name, value in weights.items() if not name.startswith(_ENCODER)}

@@ -18,7 +18,7 @@ from crl_lightning.data.catalog import open_catalog
 from crl_lightning.data.record import Role
 from crl_lightning.imports import call_code
 from crl_lightning.networks import backbones, build_encoder
-from crl_lightning.runs.state import EncoderSpec
+from crl_lightning.networks.spec import EncoderSpec
 from tests.support import QUICK, TinyNet, briskly, checkpoint_of, noise, write_classes, write_csv
 
 NAMES = ["-1", "=1+1", 'größe, "猫"']
