@@ -33,9 +33,10 @@ class ModuleHookFirst(pl.Callback):
     ) -> None:
         self._hook(*arguments)
 
-    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any) -> None:
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self._hook is not None:
             self._hook = None
             delattr(pl_module, _HOOK)
 
-    on_exception = on_train_end
+    def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any) -> None:
+        self.on_train_end(trainer, pl_module)
