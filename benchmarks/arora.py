@@ -14,10 +14,10 @@ from common import crl, print_table, summary
 import crl_lightning
 from crl_lightning.config.hardware import Hardware
 from crl_lightning.data import load_corpus
-from crl_lightning.data.record import Role
+from crl_lightning.data.splitting.record import Role
 from crl_lightning.engine.trainer import rank_device
 from crl_lightning.evaluation.means import ClassMeans
-from crl_lightning.evaluation.suite import FEW_SHOT_DRAWS, Reported
+from crl_lightning.evaluation.suite import FEW_SHOT_DRAWS, TestSet
 from crl_lightning.reporting.glossary import show
 
 # Their contrastive encoder: trained head, mean classifier, means of 5 examples.
@@ -36,11 +36,11 @@ def five_example_means(folder: Path) -> dict[str, float]:
     encoder = run.encoder().to(device.device)
     train, test = (
         device.extract(encoder, corpus.labeled, corpus.rows(*roles))
-        for roles in ([Role.TRAIN, Role.MONITOR], [Role.REPORTED])
+        for roles in ([Role.TRAIN, Role.MONITOR], [Role.TEST])
     )
-    reported = Reported(corpus, test)
-    means = ClassMeans(train, reported.classes, device.device)
-    draws = [reported.classifier("five", means.head(d)) for d in means.draws(5, FEW_SHOT_DRAWS)]
+    test_set = TestSet(corpus, test)
+    means = ClassMeans(train, test_set.classes, device.device)
+    draws = [test_set.classifier("five", means.head(d)) for d in means.draws(5, FEW_SHOT_DRAWS)]
     return {name: float(torch.tensor([d[name] for d in draws]).mean()) for name in draws[0]}
 
 

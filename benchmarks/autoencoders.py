@@ -15,7 +15,7 @@ from sklearn.decomposition import PCA
 
 from crl_lightning import Run
 from crl_lightning.data import load_corpus
-from crl_lightning.data.store import Squares
+from crl_lightning.data.decoding.store import Squares
 from crl_lightning.networks import to_float
 
 PENALTIES = (0.003, 0.03, 0.1, 0.3)

@@ -15,24 +15,24 @@ import numpy as np
 from common import print_table
 from PIL import Image
 
-from crl_lightning.data.catalog import Catalog, Rules, open_catalog
+from crl_lightning.data.indexing.data_index import DataIndex, Rules, open_index
 from crl_lightning.data.near.search import find_near_copies
-from crl_lightning.data.record import SplitRecord
-from crl_lightning.data.units import link
+from crl_lightning.data.splitting.record import SplitRecord
+from crl_lightning.data.splitting.units import link
 
 PLANTED = 1000
 
 
-def sets_of(*catalogs: Catalog) -> list[np.ndarray]:
+def sets_of(*data_indexes: DataIndex) -> list[np.ndarray]:
     """Return a number for each row of each catalogue, which its near copies share."""
-    found = find_near_copies(catalogs, SplitRecord.empty())
+    found = find_near_copies(data_indexes, SplitRecord.empty())
     sets = link(len(found.hashes), np.searchsorted(found.hashes, found.pairs))
-    return [sets[np.searchsorted(found.hashes, catalog.hashes)] for catalog in catalogs]
+    return [sets[np.searchsorted(found.hashes, data_index.hashes)] for data_index in data_indexes]
 
 
 def planted(source: str, scratch: Path) -> None:
     """Copies at half to twice the size and JPEG quality 60 to 95, some shifted by up to 3%."""
-    originals, rng, rows = open_catalog(source), np.random.default_rng(1), []
+    originals, rng, rows = open_index(source), np.random.default_rng(1), []
     for title, most_shift in (("Resized and recompressed", 0), ("And shifted", 0.03)):
         (folder := scratch / title).mkdir()
         chosen = rng.choice(len(originals), min(PLANTED, len(originals)), replace=False)
@@ -46,7 +46,7 @@ def planted(source: str, scratch: Path) -> None:
             image, scale = Image.fromarray(pixels[np.ix_(*places)]), 2 ** rng.uniform(-1, 1)
             image = image.resize([round(scale * side) for side in image.size])
             image.save(folder / f"{number:04}.jpg", quality=int(rng.integers(60, 96)))
-        own, theirs = sets_of(originals, open_catalog(folder))
+        own, theirs = sets_of(originals, open_index(folder))
         rows.append([title, f"{(own[chosen] == theirs).mean():.1%}"])
     print_table([f"{len(chosen):,} copies among {len(originals):,} images", "Joined"], rows)
 
@@ -56,22 +56,22 @@ def timed(source: str, scratch: Path) -> list[str]:
 
     The scan makes most signatures, so a scan that makes none is the baseline.
     """
-    open_catalog(source, rules=Rules(sign=False))  # so that neither pays for the disk or imports
+    open_index(source, rules=Rules(sign=False))  # so that neither pays for the disk or imports
     seconds, caches = [], [tempfile.mkdtemp(dir=scratch) for _ in range(2)]
     for search in (False, True) * 2:
         os.environ["CRL_CACHE_DIR"], started = caches[search], time.perf_counter()
-        catalog = open_catalog(source, rules=Rules(sign=search))
+        data_index = open_index(source, rules=Rules(sign=search))
         if search:
-            (sets,) = sets_of(catalog)
+            (sets,) = sets_of(data_index)
         seconds.append(time.perf_counter() - started)
-    sets = sets[np.unique(catalog.pictures, return_index=True)[1]]  # exact copies count once
+    sets = sets[np.unique(data_index.pictures, return_index=True)[1]]  # exact copies count once
     joined = (np.bincount(sets)[sets] > 1).mean()
-    return [f"{len(catalog):,}", f"{joined:.2%}", *(f"{each:.2f} s" for each in seconds)]
+    return [f"{len(data_index):,}", f"{joined:.2%}", *(f"{each:.2f} s" for each in seconds)]
 
 
 def write_blends(source: str, count: int, folder: Path) -> str:
     """Write distinct JPEG files, each the mean of one image and of another that is turned."""
-    images, rng = open_catalog(source).images, np.random.default_rng(0)
+    images, rng = open_index(source).images, np.random.default_rng(0)
     for number, (first, second) in enumerate(rng.integers(len(images), size=(count, 2)).tolist()):
         (parent := folder / f"{number % 100}").mkdir(parents=True, exist_ok=True)
         blend = images.open(first) // 2 + np.rot90(images.open(second), number) // 2

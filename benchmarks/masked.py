@@ -36,7 +36,7 @@ def lightly(data: Path, device: str, tuned: bool, unfused: bool) -> float:
     from lightly.models import modules, utils
     from lightly.transforms import MAETransform
 
-    from crl_lightning.data.parallel import cores_per_rank
+    from crl_lightning.data.processes.parallel import cores_per_rank
 
     ours, network = our_method(device)
     timm.layers.set_fused_attn(not unfused)

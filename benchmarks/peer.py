@@ -37,7 +37,7 @@ def lightly_step(backbone, data: Path, size: int, peer: Peer, device: str) -> Ca
     from lightly.transforms import SimCLRTransform
 
     from crl_lightning.augment import ViewsConfig
-    from crl_lightning.data.parallel import cores_per_rank
+    from crl_lightning.data.processes.parallel import cores_per_rank
     from crl_lightning.losses.precision import has_fast_bf16
 
     torch.set_num_threads(peer.threads or torch.get_num_threads())

@@ -34,17 +34,17 @@ def ours(name: str, data: Path) -> Callable[[], int]:
     from pytorch_lightning.utilities import move_data_to_device
 
     from crl_lightning.data import UnlabeledDataModule
-    from crl_lightning.data.catalog import open_catalog
+    from crl_lightning.data.indexing.data_index import open_index
     from crl_lightning.networks import Encoder
 
-    catalog = open_catalog(data)  # without its labels every image trains, as with the peers
-    catalog = replace(catalog, labels=np.full(len(catalog), -1), classes=[])
+    data_index = open_index(data)  # without its labels every image trains, as with the peers
+    data_index = replace(data_index, labels=np.full(len(data_index), -1), classes=[])
     module = UnlabeledDataModule(
-        catalog, image_size=SIZE, batch_size=BATCH, workers=0, preload=False
+        data_index, image_size=SIZE, batch_size=BATCH, workers=0, preload=False
     )
-    feed = module.feed
+    view_loader = module.view_loader
     if name == "crl host, cached":
-        assert feed.store.keep_on_disk(catalog.name, catalog.contents)
+        assert view_loader.store.keep_on_disk(data_index.name, data_index.contents)
     loader = module.train_dataloader()
 
     def epochs():
@@ -60,7 +60,7 @@ def ours(name: str, data: Path) -> Callable[[], int]:
     ready = itertools.cycle([move_data_to_device(next(batches), device) for _ in range(4)])
     if "compiled" in name:
         module.compile()
-    return lambda: len(normalize(feed.on_device(next(ready)))[:, 0].tolist())
+    return lambda: len(normalize(view_loader.on_device(next(ready)))[:, 0].tolist())
 
 
 def peer(name: str, data: Path) -> Callable[[], int]:

@@ -22,10 +22,11 @@ from sklearn import linear_model, metrics, model_selection, neighbors, pipeline,
 
 from crl_lightning.config.hardware import Hardware
 from crl_lightning.config.schema import TrainerConfig
-from crl_lightning.data import LabeledDataModule, load_corpus, spill
-from crl_lightning.data.embeddings import read_embeddings
-from crl_lightning.data.labeled import scoring_batch_size
-from crl_lightning.data.record import Role
+from crl_lightning.data import LabeledDataModule, load_corpus
+from crl_lightning.data.decoding import on_disk
+from crl_lightning.data.indexing.embeddings import read_embeddings
+from crl_lightning.data.modules.labeled import scoring_batch_size
+from crl_lightning.data.splitting.record import Role
 from crl_lightning.engine.process import quiet_lightning, reusing_memory
 from crl_lightning.engine.trainer import make_trainer
 from crl_lightning.evaluation.accuracy import hits_of
@@ -49,11 +50,11 @@ def measured(work: Callable[[], object]) -> tuple[object, float, float]:
     """Its result, its seconds, and the most gigabytes that it added, mapped files apart."""
     sizes, done = [anonymous_bytes()], threading.Event()
 
-    def watch() -> None:
+    def evaluator() -> None:
         while not done.wait(0.02):
             sizes.append(anonymous_bytes())
 
-    threading.Thread(target=watch).start()
+    threading.Thread(target=evaluator).start()
     started = time.perf_counter()
     try:
         return work(), time.perf_counter() - started, (max(sizes) - sizes[0]) / 1e9
@@ -102,7 +103,7 @@ def linear(files: list[Path]) -> None:
         corpus, tuning = file.corpus, (Role.MONITOR, Role.VALIDATION)
         both, train, monitor, test = (
             file.features(corpus.rows(*roles))
-            for roles in ([Role.TRAIN, *tuning], [Role.TRAIN], tuning, [Role.REPORTED])
+            for roles in ([Role.TRAIN, *tuning], [Role.TRAIN], tuning, [Role.TEST])
         )
         fitted, ours, _ = measured(lambda c=corpus, f=both: fit_probe(c, f, CPU))
         theirs, accuracy = scikit_learn(train, monitor, test)
@@ -158,7 +159,10 @@ def streaming(path: Path) -> None:
     (count, width), classes = features.values.shape, int(features.labels.max()) + 1
 
     def work(copies: int) -> float:
-        values, generator = spill.allocate(copies * count, width), torch.Generator().manual_seed(0)
+        values, generator = (
+            on_disk.allocate(copies * count, width),
+            torch.Generator().manual_seed(0),
+        )
         for part in values.split(count):
             part.normal_(0, 0.01, generator=generator).add_(features.values)
         train = Features(values, features.labels.repeat(copies), torch.arange(len(values)))
@@ -168,7 +172,7 @@ def streaming(path: Path) -> None:
         return float(hits_of(head, test).double().mean())
 
     for copies, share in ((1, 1.0), (10, 1.0), (10, 0.002)):
-        spill.MEMORY_SHARE = share
+        on_disk.MEMORY_SHARE = share
         accuracy, seconds, memory = measured(lambda n=copies: work(n))
         place = "in memory" if share == 1 else "streamed"
         rows.append([f"{copies * count:,}, {place}", f"{accuracy:.2%}", f"{seconds:.1f} s"])
@@ -180,13 +184,13 @@ def extraction(folder: Path, name: str, size: int, images: int) -> None:
     """`Trainer.test` of the probe over so many of the folder's images, repeated if they are few."""
     corpus, hardware = load_corpus(folder, folder), Hardware.choose(1, TrainerConfig())
     order = np.resize(np.arange(len(corpus.labeled)), images)
-    catalog, pictures = corpus.labeled, corpus.labeled.images
+    data_index, pictures = corpus.labeled, corpus.labeled.images
     pixels = None if pictures.pixels is None else pictures.pixels[order]
     pictures = replace(
         pictures, indices=pictures.indices[order], sizes=pictures.sizes[order], pixels=pixels
     )
-    catalog = replace(catalog, inputs=pictures, labels=catalog.labels[order])
-    corpus = replace(corpus, labeled=catalog, roles=np.full(images, Role.REPORTED))
+    data_index = replace(data_index, inputs=pictures, labels=data_index.labels[order])
+    corpus = replace(corpus, labeled=data_index, roles=np.full(images, Role.TEST))
     data = LabeledDataModule(corpus, image_size=size)
     probe, trainer = (
         LinearProbe(build_encoder(name, size), len(data.classes)),

@@ -19,7 +19,7 @@ OPEN = """
 import sys, time
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import ToTensor
-from crl_lightning.data.catalog import open_catalog
+from crl_lightning.data.indexing.data_index import open_catalog
 started = time.perf_counter()
 source = ImageFolder(sys.argv[1], ToTensor()) if sys.argv[2] == "Dataset" else sys.argv[1]
 catalog = open_catalog(source)

@@ -26,7 +26,7 @@ def tf_idf(data: Path, seed: int) -> float:
     from sklearn.feature_extraction.text import TfidfVectorizer
 
     from crl_lightning.data import load_corpus
-    from crl_lightning.data.record import Role
+    from crl_lightning.data.splitting.record import Role
     from crl_lightning.evaluation.features import Features
     from crl_lightning.evaluation.means import ClassMeans
     from crl_lightning.evaluation.suite import FEW_SHOT_DRAWS
@@ -41,7 +41,7 @@ def tf_idf(data: Path, seed: int) -> float:
         return Features(*map(torch.from_numpy, (values, corpus.labeled.labels[rows], rows)))
 
     means = ClassMeans(features(Role.TRAIN, Role.MONITOR), len(corpus.labeled.classes))
-    hits = means.few_shot_hits(features(Role.REPORTED), 5, FEW_SHOT_DRAWS, seed)
+    hits = means.few_shot_hits(features(Role.TEST), 5, FEW_SHOT_DRAWS, seed)
     return float(hits.float().mean())
 
 
@@ -85,8 +85,10 @@ def tokens_per_second(name: str, data: Path) -> float:
     corpus = load_corpus(data)
     encoder = build_encoder("transformer", texts=corpus.training_texts)
     module = UnlabeledDataModule(corpus, form=encoder.form)
-    rows, feed = module.sampler.rows, module.feed
-    windows = torch.from_numpy(feed.tokens.padded(feed.starts[rows], feed.starts[rows + 1]))
+    rows, view_loader = module.sampler.rows, module.view_loader
+    windows = torch.from_numpy(
+        view_loader.tokens.padded(view_loader.starts[rows], view_loader.starts[rows + 1])
+    )
     length = float((windows >= 0).sum() / len(windows))
     if name == "crl":
         flags = ["--method", "masked", "--batch_size", BATCH, "--max_steps", STEPS]

@@ -28,15 +28,15 @@ from torch import nn
 
 import crl_lightning as crl
 from crl_lightning.data import load_corpus
-from crl_lightning.data.catalog import open_catalog
-from crl_lightning.data.embeddings import read_embeddings
-from crl_lightning.data.labeled import scoring_loader
-from crl_lightning.data.samplers import place_in_class
+from crl_lightning.data.indexing.data_index import open_index
+from crl_lightning.data.indexing.embeddings import read_embeddings
+from crl_lightning.data.modules.labeled import scoring_loader
+from crl_lightning.data.sampling.samplers import place_in_class
 from crl_lightning.errors import Diverged
+from crl_lightning.evaluation.evaluator import JUDGED, Evaluation, monitored_rows
 from crl_lightning.evaluation.features import Features, collect, encode
 from crl_lightning.evaluation.folds import Fold, fold_hits
 from crl_lightning.evaluation.verdict import COLLAPSED, DIVERGED, LEARNING, Judge
-from crl_lightning.evaluation.watch import JUDGED, Check, monitored_rows
 from crl_lightning.networks import build_encoder
 from crl_lightning.theory.health import feature_shape
 
@@ -104,11 +104,11 @@ def few_label_checks(encoded, labels_a_class, seed):
     values, labels = encoded["worse"].select(chosen)[:2]
     with tempfile.TemporaryDirectory() as scratch:
         np.savez(file := Path(scratch, "a.npz"), embeddings=values, labels=labels)
-        corpus = load_corpus(read_embeddings(file).catalog)
+        corpus = load_corpus(read_embeddings(file).data_index)
     rows, checks = torch.from_numpy(monitored_rows(corpus)), {}
     for (name, features), scoring in itertools.product(encoded.items(), SCORINGS):
         sample = Features(features.values[chosen][rows], labels[rows], rows)
-        check = Check(0, {}, shape := feature_shape(sample.values), corpus.labeled, sample)
+        check = Evaluation(0, {}, shape := feature_shape(sample.values), corpus.labeled, sample)
         check.add_health(shape.scores)
         check.add_labeled(corpus, sample, CPU, SCORINGS[scoring])
         checks[name, scoring] = check
@@ -133,10 +133,10 @@ def tally(pairs):
 
 def few_labels(arguments):
     """Print how often a true gain, a true loss and no change are each called what."""
-    catalog, each = open_catalog(arguments.data), arguments.few_labels
-    rows = np.flatnonzero(draw(torch.from_numpy(catalog.labels), 200, 0))
+    data_index, each = open_index(arguments.data), arguments.few_labels
+    rows = np.flatnonzero(draw(torch.from_numpy(data_index.labels), 200, 0))
     encoder = build_encoder(arguments.encoder, arguments.image_size)
-    batches = list(scoring_loader(catalog, rows, encoder.form, "cpu"))
+    batches = list(scoring_loader(data_index, rows, encoder.form, "cpu"))
 
     def measure(encoder):
         features = collect([encode(encoder, batch) for batch in batches])

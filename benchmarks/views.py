@@ -29,7 +29,7 @@ def two_views_of_each(name: str, images: np.ndarray) -> Callable[[], object]:
     batch = torch.from_numpy(images)
     if name.startswith("crl"):
         from crl_lightning.augment import StandardViews, ViewsConfig
-        from crl_lightning.data.samplers import view_keys
+        from crl_lightning.data.sampling.samplers import view_keys
         from crl_lightning.networks import Encoder
 
         config = ViewsConfig(crop_scale=SCALE, jitter_strength=0.5, grayscale=0.2, blur=0.0)

@@ -91,7 +91,7 @@ def follow_parent() -> None:
         return
     parent = os.getppid()
 
-    def watch() -> None:
+    def evaluator() -> None:
         while os.getppid() == parent:
             sent = signal.sigtimedwait(SIGNALS, _ORPHAN_SECONDS)
             if sent and (sent.si_pid, sent.si_signo) == (parent, signal.SIGTERM):
@@ -99,4 +99,4 @@ def follow_parent() -> None:
         os._exit(0)
 
     signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
-    threading.Thread(target=watch, daemon=True).start()
+    threading.Thread(target=evaluator, daemon=True).start()

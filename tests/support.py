@@ -24,7 +24,7 @@ from torch import nn
 
 from crl_lightning.config.hardware import Hardware
 from crl_lightning.engine.launch import launch
-from crl_lightning.evaluation import bounds, suite, watch
+from crl_lightning.evaluation import bounds, evaluator, suite
 from crl_lightning.networks import Encoder, build_encoder
 from crl_lightning.reporting import charts
 
@@ -44,7 +44,7 @@ def briskly():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("BRISKLY", "1")  # for forked ranks
         patch.setitem(bounds.bound_scores.__kwdefaults__, "tuples", 100)
-        patch.setattr(watch, "_MOST_TUPLES", 100)
+        patch.setattr(evaluator, "_MOST_TUPLES", 100)
         patch.setattr(charts, "curves_chart", lambda *_: None)
         patch.setattr(charts, "_svg", lambda _: EMPTY_CHART)
         patch.setattr(suite, "FEW_SHOT_DRAWS", 10)
@@ -110,12 +110,12 @@ def noise(*shape, seed=0):
     return np.random.default_rng(seed).integers(256, size=shape, dtype=np.uint8)
 
 
-def all_pixels(catalog):
-    return np.stack([catalog.images.open(row) for row in range(len(catalog))])
+def all_pixels(data_index):
+    return np.stack([data_index.images.open(row) for row in range(len(data_index))])
 
 
-def label_names(catalog):
-    return [[*catalog.classes, None][label] for label in catalog.labels]
+def label_names(data_index):
+    return [[*data_index.classes, None][label] for label in data_index.labels]
 
 
 def write_csv(path, header, rows):

@@ -58,12 +58,12 @@ def test_small_images_live_on_the_gpu_and_large_ones_are_cropped_by_workers(
 ):
     data = UnlabeledDataModule(write_classes(tmp_path, {".": 8}, size=size), image_size=32)
     data.setup("fit")
-    rows, keys, feed = np.arange(8)[None], np.arange(16).reshape(2, 8), data.feed
-    expected = feed.on_device(feed.load(rows, keys, None))
-    feed.keep_on(torch.device("cuda"), rows[0])
-    batch = feed.load(rows, keys, None)
+    rows, keys, view_loader = np.arange(8)[None], np.arange(16).reshape(2, 8), data.view_loader
+    expected = view_loader.on_device(view_loader.load(rows, keys, None))
+    view_loader.keep_on(torch.device("cuda"), rows[0])
+    batch = view_loader.load(rows, keys, None)
     assert bool(len(batch.images)) == bool(data.worker_count("cuda", 1)) == workers
-    views = feed.on_device(move_data_to_device(batch, "cuda"))
+    views = view_loader.on_device(move_data_to_device(batch, "cuda"))
     assert views.is_cuda
     torch.testing.assert_close(views.cpu(), expected, rtol=0, atol=1e-3)
 
@@ -241,14 +241,14 @@ def test_the_host_waits_for_the_gpu_only_at_logged_steps(tmp_path, optimizer, si
 
 @pytest.mark.skipif(EMULATED, reason="the emulator finishes all work at once, so it has no queue")
 def test_a_late_value_and_a_stopwatch_do_not_wait_for_the_queue():
-    watch, device = Stopwatch(), torch.device("cuda")
+    evaluator, device = Stopwatch(), torch.device("cuda")
     for cycles in (1, 2 * 10**9):  # the first round loads the kernels; the second takes a second
         early = Later(torch.full((), 7, device=device))
-        with watch.timing(device):
+        with evaluator.timing(device):
             torch.cuda._sleep(cycles)
         assert early.get() == 7
     assert not torch.cuda.current_stream().query()
-    assert watch.seconds > 0.3
+    assert evaluator.seconds > 0.3
 
 
 def test_cuda_graphs_train_what_eager_steps_do(photos, tmp_path, monkeypatch):

@@ -37,13 +37,13 @@ def test_the_teacher_follows_and_the_host_never_waits(photos, monkeypatch, way):
         data = RegularizedDataModule(corpus, method.datamodule, **sizes)
     watching, waits = host_waits(), []
 
-    def watch(trainer, *_):
+    def evaluator(trainer, *_):
         if trainer.global_step == 2:
             waits.append(watching.__enter__())
         elif trainer.global_step == 4:
             watching.__exit__(None, None, None)
 
-    chosen += [pl.callbacks.LambdaCallback(on_train_batch_end=watch)]
+    chosen += [pl.callbacks.LambdaCallback(on_train_batch_end=evaluator)]
     options = {"accelerator": "cuda", "precision": "bf16-mixed", "log_every_n_steps": 1}
     trainer = plain_trainer(max_steps=5, callbacks=chosen, logger=Recorder(), **options)
     trainer.fit(module, data)

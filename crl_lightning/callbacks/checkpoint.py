@@ -13,8 +13,8 @@ from lightning_utilities import apply_to_collection
 from pytorch_lightning.plugins.io import TorchCheckpointIO
 
 from crl_lightning.callbacks.common import optimizer_tensors
+from crl_lightning.callbacks.evaluating import EvaluationCallback
 from crl_lightning.callbacks.history import History
-from crl_lightning.callbacks.judging import Judging
 from crl_lightning.distributed import SharedFlag, max_over_ranks
 from crl_lightning.errors import Diverged
 from crl_lightning.files import atomic_write
@@ -79,7 +79,7 @@ class LastCheckpoint(pl.Callback):
         extra: Mapping[str, Any] | None = None,
         every_seconds: float | None = None,
         milestones: int | None = None,
-        monitor: Judging | None = None,
+        monitor: EvaluationCallback | None = None,
     ) -> None:
         self.path, self.extra, self.every_seconds = Path(path), extra or {}, every_seconds
         self.history, self.milestones, self.monitor = History(self.path), milestones, monitor

@@ -6,7 +6,7 @@ import pytorch_lightning as pl
 from torch import Tensor
 
 from crl_lightning.callbacks.common import log_metrics, pretraining_data
-from crl_lightning.callbacks.judging import Judging, Listener, check_interval
+from crl_lightning.callbacks.evaluating import EvaluationCallback, Listener, check_interval
 from crl_lightning.errors import UserError
 from crl_lightning.evaluation.extraction import Device
 from crl_lightning.evaluation.linear import LinearHead
@@ -14,7 +14,7 @@ from crl_lightning.evaluation.supervised import Classifying, Exam, Restricted
 from crl_lightning.protocols import implements
 
 
-class ClassifierMonitor(Judging):
+class ClassifierMonitor(EvaluationCallback):
     """Logs `monitor/finetune/top1`, or a probe's, at intervals and at the end.
 
     With functional regularisation, it logs `regularization/...` too.

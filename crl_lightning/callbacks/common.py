@@ -8,7 +8,7 @@ import torch
 from pytorch_lightning.loggers import Logger, WandbLogger
 
 from crl_lightning.data import PretrainDataModule
-from crl_lightning.data.pretraining import attached_data
+from crl_lightning.data.modules.pretraining import attached_data
 from crl_lightning.errors import UserError
 from crl_lightning.evaluation.verdict import Verdict
 

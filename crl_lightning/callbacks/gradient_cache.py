@@ -9,8 +9,8 @@ import pytorch_lightning as pl
 import torch
 
 from crl_lightning.callbacks.common import optimizer_tensors
-from crl_lightning.data.parallel import host_memory, local_ranks
-from crl_lightning.data.pretraining import attached_data
+from crl_lightning.data.modules.pretraining import attached_data
+from crl_lightning.data.processes.parallel import host_memory, local_ranks
 from crl_lightning.distributed import gather_objects
 from crl_lightning.errors import require
 from crl_lightning.networks import Encoder
@@ -54,7 +54,7 @@ class GradientCache(pl.Callback):
             require(self.chunk_size, "With your own loader, give GradientCache a chunk_size.")
             encoder.chunk_size = self.chunk_size
             return
-        views, view_bytes = data.views_per_step // trainer.world_size, data.feed.view_bytes
+        views, view_bytes = data.views_per_step // trainer.world_size, data.view_loader.view_bytes
         room = min(gather_objects(_room(trainer)))  # every rank must make as many passes
         on_host = views * view_bytes > _VIEWS_SHARE * room and pl_module.device.type == "cuda"
         size, before = min(self.chunk_size or views, views), self._at_once

@@ -5,19 +5,25 @@ from typing import Any
 
 import pytorch_lightning as pl
 
-from crl_lightning.callbacks.judging import Judging, Listener, check_interval
-from crl_lightning.data.pretraining import attached_data, global_batch_size
+from crl_lightning.callbacks.evaluating import EvaluationCallback, Listener, check_interval
+from crl_lightning.data.modules.pretraining import attached_data, global_batch_size
 from crl_lightning.errors import UserError, require
+from crl_lightning.evaluation.evaluator import (
+    FIT_IMAGES,
+    SCORED_IMAGES,
+    Evaluation,
+    Evaluator,
+    method_setting,
+)
 from crl_lightning.evaluation.extraction import Device
 from crl_lightning.evaluation.loaders import LoaderEvaluator
 from crl_lightning.evaluation.representation import Representation
 from crl_lightning.evaluation.verdict import Judge
-from crl_lightning.evaluation.watch import FIT_IMAGES, SCORED_IMAGES, Check, Watch, method_setting
 from crl_lightning.optim import REFERENCE_BATCH_SIZE
 from crl_lightning.protocols import implements
 
 
-class Monitor(Judging):
+class Monitor(EvaluationCallback):
     """Logs `monitor/...` before training, at intervals and at the end, on fixed samples.
 
     It draws no global random numbers, so training is the same without it. `verdict` is the latest
@@ -47,8 +53,8 @@ class Monitor(Judging):
         )
         self.train_loader, self.val_loader = train_loader, val_loader
         self.judge = Judge(warm)
-        self.check: Check | None = None
-        self._evaluator: Watch | LoaderEvaluator | None = None
+        self.check: Evaluation | None = None
+        self._evaluator: Evaluator | LoaderEvaluator | None = None
         self._usual_interval: int | None = None  # saved, since a plateau is counted in evaluations
 
     def state_dict(self) -> dict[str, Any]:
@@ -73,10 +79,10 @@ class Monitor(Judging):
             each, scored = encoder.largest_input().numel() // 3, FIT_IMAGES + SCORED_IMAGES
             work = each * scored * trainer.world_size, scored, 2 * each * _batch_size(trainer)
         elif data is not None:
-            self._evaluator = watch = Watch(
+            self._evaluator = evaluator = Evaluator(
                 data.corpus, encoder.form, data.positives(), device, self.judge.cross_validated
             )
-            work = watch.volume, watch.scored, data.volume_per_step
+            work = evaluator.volume, evaluator.scored, data.volume_per_step
         else:
             raise UserError(
                 "With your own training loader, give Monitor labelled images too: "

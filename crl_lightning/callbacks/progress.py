@@ -7,7 +7,7 @@ from typing import Any
 import pytorch_lightning as pl
 from rich import progress
 
-from crl_lightning.callbacks.judging import Judging
+from crl_lightning.callbacks.evaluating import EvaluationCallback
 from crl_lightning.console import Console
 
 _SHOWN = {
@@ -25,7 +25,7 @@ class Progress(pl.Callback):
     With a `monitor`, it also prints the verdicts between the first step and the last.
     """
 
-    def __init__(self, monitor: Judging | None = None) -> None:
+    def __init__(self, monitor: EvaluationCallback | None = None) -> None:
         self.monitor = monitor
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:

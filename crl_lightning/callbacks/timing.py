@@ -7,7 +7,7 @@ import pytorch_lightning as pl
 
 from crl_lightning.callbacks.checkpoint import LastCheckpoint
 from crl_lightning.callbacks.common import pretraining_data
-from crl_lightning.callbacks.judging import Judging
+from crl_lightning.callbacks.evaluating import EvaluationCallback
 
 
 class TimeSpent(pl.Callback):
@@ -17,7 +17,9 @@ class TimeSpent(pl.Callback):
     compiling. `model` is what the other parts leave: passes, the optimiser and communication.
     """
 
-    def __init__(self, began: float, monitor: Judging, checkpoint: LastCheckpoint) -> None:
+    def __init__(
+        self, began: float, monitor: EvaluationCallback, checkpoint: LastCheckpoint
+    ) -> None:
         self.began, self.monitor, self.checkpoint = began, monitor, checkpoint
         self._spent: dict[str, float] = {}
         self._latest: dict[str, float] | None = None

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from crl_lightning import _compat
 from crl_lightning.callbacks.common import log_metrics
-from crl_lightning.data.pretraining import attached_data, global_batch_size
+from crl_lightning.data.modules.pretraining import attached_data, global_batch_size
 from crl_lightning.distributed import gather_rows, mean_over_ranks
 from crl_lightning.errors import Diverged
 

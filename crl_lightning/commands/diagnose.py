@@ -18,20 +18,20 @@ from crl_lightning.config.hardware import Hardware
 from crl_lightning.config.resolve import requested_config
 from crl_lightning.config.schema import DiagnoseConfig
 from crl_lightning.data import load_corpus
-from crl_lightning.data.catalog import open_catalog
-from crl_lightning.data.corpus import check_classes
-from crl_lightning.data.embeddings import read_embeddings
-from crl_lightning.data.positives import EXAMPLES, POSITIVES, Positives, distinct_rows
-from crl_lightning.data.samplers import Rho
+from crl_lightning.data.indexing.data_index import open_index
+from crl_lightning.data.indexing.embeddings import read_embeddings
+from crl_lightning.data.sampling.positives import EXAMPLES, POSITIVES, Positives, distinct_rows
+from crl_lightning.data.sampling.samplers import Rho
 from crl_lightning.data.sources.listing import canonical
+from crl_lightning.data.splitting.corpus import check_classes
 from crl_lightning.engine.launch import launch, running_on
-from crl_lightning.engine.scoring import Assessment, Objective
+from crl_lightning.engine.scoring import FinalEvaluator, Objective
 from crl_lightning.errors import require
 from crl_lightning.evaluation.bounds import Setting
 from crl_lightning.evaluation.embeddings import Embeddings
+from crl_lightning.evaluation.evaluator import method_setting
 from crl_lightning.evaluation.representation import DEFAULT_NEGATIVES, Contrast
 from crl_lightning.evaluation.verdict import verdict_alone
-from crl_lightning.evaluation.watch import method_setting
 from crl_lightning.global_state import keeping_global_state
 from crl_lightning.reporting.data_facts import describe_data
 from crl_lightning.reporting.terminal import announce
@@ -74,8 +74,8 @@ def _diagnose_file(config: DiagnoseConfig) -> Run:
         config.data is None, "--data goes with a run. The labels of embeddings are in their file."
     )
     file = read_embeddings(Path(str(config.embeddings)), config.normalize)
-    if classes := file.catalog.classes:
-        check_classes(file.catalog, "Correct its labels, or leave them out.")
+    if classes := file.data_index.classes:
+        check_classes(file.data_index, "Correct its labels, or leave them out.")
     embeddings = Embeddings.split(file, config.split_seed)
     limit = 1.0 if config.normalize else config.norm_limit
     default = Setting(1.0, Contrast(DEFAULT_NEGATIVES), norm_limit=limit)
@@ -106,24 +106,24 @@ def _diagnose_run(given: Given[DiagnoseConfig], asked: DiagnoseConfig, hardware:
     method, before = source.restore_method(encoders.trained)
     require(config.data is not None, "There is no data. Give --data.")
     rules = reading_rules(config, source.split)
-    catalog = open_catalog(given.source_with_splits(config), rules=rules)
-    refuse_idle_range(config, catalog)
+    data_index = open_index(given.source_with_splits(config), rules=rules)
+    refuse_idle_range(config, data_index)
     corpus = load_corpus(
-        catalog,
-        catalog if catalog.classes and asked.data else None,
+        data_index,
+        data_index if data_index.classes and asked.data else None,
         split_seed=config.split_seed,
         inherited=source.split,
-        earlier_data=run.unsearched_data(catalog.name),
+        earlier_data=run.unsearched_data(data_index.name),
     )
     ranks = (before.devices or 1) * (before.trainer.num_nodes or 1)
     contrast = method.contrast(before.batch_size or 2, ranks)
-    setting = _chosen_setting(method_setting(method, contrast), config, catalog.classes)
+    setting = _chosen_setting(method_setting(method, contrast), config, data_index.classes)
     positives = None
     if setting.contrast.of_views:  # other positives come from groups that this data need not have
-        rows = distinct_rows(catalog, corpus.unreported_rows(), EXAMPLES)
+        rows = distinct_rows(data_index, corpus.rows_for_health(), EXAMPLES)
         size = encoders.trained.image_size
-        positives = Positives.of_images(catalog, rows, before.views, size, POSITIVES)
-    assessment = Assessment(
+        positives = Positives.of_images(data_index, rows, before.views, size, POSITIVES)
+    evaluator = FinalEvaluator(
         corpus,
         encoders,
         source.pretraining.stage,
@@ -135,14 +135,14 @@ def _diagnose_run(given: Given[DiagnoseConfig], asked: DiagnoseConfig, hardware:
     )
     with ResultWriter.open(config, corpus) as writer:
         announce({"run": config.run, **describe_data(corpus), "hardware": hardware})
-        launch(partial(_score, assessment, writer), hardware)
+        launch(partial(_score, evaluator, writer), hardware)
         return conclude(writer.folder)
 
 
-def _score(assessment: Assessment, writer: ResultWriter) -> None:
+def _score(evaluator: FinalEvaluator, writer: ResultWriter) -> None:
     """Run on each rank."""
-    scores, verdict, _ = assessment(writer.findings())
-    facts = {"step": assessment.stage.step, "used_labels": writer.test_set.used_labels}
+    scores, verdict, _ = evaluator(writer.findings())
+    facts = {"step": evaluator.stage.step, "used_labels": writer.facts.used_labels}
     writer.write_summary(facts | scores | verdict.words | verdict.scores)
 
 

@@ -15,7 +15,11 @@ from crl_lightning.config.given import Given
 from crl_lightning.config.hardware import Hardware
 from crl_lightning.config.resolve import requested_config
 from crl_lightning.config.schema import DoctorConfig
-from crl_lightning.data.parallel import SHARED_MEMORY, decoding_workers, shared_memory_needed
+from crl_lightning.data.processes.parallel import (
+    SHARED_MEMORY,
+    decoding_workers,
+    shared_memory_needed,
+)
 from crl_lightning.distributed import gather_objects
 from crl_lightning.engine.gradient_check import Finding, check_gradients
 from crl_lightning.engine.launch import launch, running_on

@@ -26,9 +26,9 @@ from crl_lightning.config.given import Given
 from crl_lightning.config.resolve import requested_config
 from crl_lightning.config.schema import EmbedConfig
 from crl_lightning.data import load_corpus
-from crl_lightning.data.catalog import Catalog
-from crl_lightning.data.embeddings import UNUSED
-from crl_lightning.data.record import Role
+from crl_lightning.data.indexing.data_index import DataIndex
+from crl_lightning.data.indexing.embeddings import UNUSED
+from crl_lightning.data.splitting.record import Role
 from crl_lightning.engine.launch import launch
 from crl_lightning.errors import UserError, needing_room
 from crl_lightning.evaluation.features import Features
@@ -64,9 +64,9 @@ def embed(
     with in_full_precision(chosen) as hardware:
         out = output_file(chosen.out, ".npz", _is_earlier_output, "the output of crl embed")
         trained = source.encoder(encoder)
-        catalog = read_inputs(given, chosen, source)
-        writer = partial(_writing, out, catalog, trained.width, _splits(catalog, source))
-        launch(partial(encode_all, trained, catalog, chosen, hardware, writer), hardware)
+        data_index = read_inputs(given, chosen, source)
+        writer = partial(_writing, out, data_index, trained.width, _splits(data_index, source))
+        launch(partial(encode_all, trained, data_index, chosen, hardware, writer), hardware)
     return out
 
 
@@ -77,19 +77,19 @@ def _is_earlier_output(path: Path) -> bool:
         return arrays.zip.comment == _MARK and set(arrays) <= _ARRAYS
 
 
-def _splits(catalog: Catalog, source: Run) -> dict[str, np.ndarray]:
+def _splits(data_index: DataIndex, source: Run) -> dict[str, np.ndarray]:
     """Return the split of a probe of the run, so that a probe of the file tests on no seen row."""
     try:
-        corpus = load_corpus(catalog, catalog, inherited=source.state.split)
+        corpus = load_corpus(data_index, data_index, inherited=source.state.split)
     except UserError:  # there is nothing to score
         return {}
-    held = [corpus.roles == role for role in (Role.REPORTED, Role.VALIDATION)]
+    held = [corpus.roles == role for role in (Role.TEST, Role.VALIDATION)]
     # A row with no label is unused too, but only a tie to a held-out row makes it unsafe.
-    unit_roles = corpus.split.roles[np.searchsorted(corpus.split.hashes, catalog.hashes)]
+    unit_roles = corpus.split.roles[np.searchsorted(corpus.split.hashes, data_index.hashes)]
     tied = unit_roles >= Role.VALIDATION
     arrays = {"split": np.select([*held, tied], ["test", "val", UNUSED], "train")}
-    if catalog.groups.names or corpus.split.joined.any():
-        arrays["groups"] = corpus.units(np.arange(len(catalog)))
+    if data_index.groups.names or corpus.split.joined.any():
+        arrays["groups"] = corpus.units(np.arange(len(data_index)))
     if corpus.split.used_labels:
         arrays["used_labels"] = np.array(True)
     return arrays
@@ -97,11 +97,11 @@ def _splits(catalog: Catalog, source: Run) -> dict[str, np.ndarray]:
 
 @contextmanager
 def _writing(
-    out: Path, catalog: Catalog, width: int, splits: dict[str, np.ndarray]
+    out: Path, data_index: DataIndex, width: int, splits: dict[str, np.ndarray]
 ) -> Iterator[Sink]:
     """Keep the features in a temporary file, since an array's header needs their number."""
     out.parent.mkdir(parents=True, exist_ok=True)
-    read = np.zeros(len(catalog), bool)
+    read = np.zeros(len(data_index), bool)
     with needing_room(out), tempfile.TemporaryFile(dir=out.parent) as spool:
 
         def sink(features: Features) -> None:
@@ -118,20 +118,20 @@ def _writing(
                 spool.seek(0)
                 shutil.copyfileobj(spool, member)
             kept = {name: array[rows] if array.ndim else array for name, array in splits.items()}
-            for name, array in (_descriptions(catalog, rows) | kept).items():
+            for name, array in (_descriptions(data_index, rows) | kept).items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.lib.format.write_array(member, array, allow_pickle=False)
-    note = skipped_note(catalog, len(rows))
+    note = skipped_note(data_index, len(rows))
     terminal.say(f"Saved {len(rows):,} embeddings of width {width} to {out}{note}")
 
 
-def _descriptions(catalog: Catalog, rows: np.ndarray) -> dict[str, np.ndarray]:
-    inputs, arrays = catalog.inputs, {}
+def _descriptions(data_index: DataIndex, rows: np.ndarray) -> dict[str, np.ndarray]:
+    inputs, arrays = data_index.inputs, {}
     paths = [inputs.path(row) for row in rows.tolist()]
     if any(paths):
         arrays["paths"] = np.array([path or "" for path in paths])
     if len(rows) < len(inputs.items) and not all(paths):  # or nothing would tell whose a row is
         arrays["rows"] = inputs.indices[rows]
-    if catalog.classes:
-        arrays |= {"labels": catalog.labels[rows], "classes": np.array(catalog.classes)}
+    if data_index.classes:
+        arrays |= {"labels": data_index.labels[rows], "classes": np.array(data_index.classes)}
     return arrays

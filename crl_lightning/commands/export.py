@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 import crl_lightning
-from crl_lightning.data.forms import scoring_transform
-from crl_lightning.data.levels import Levels
+from crl_lightning.data.decoding.levels import Levels
+from crl_lightning.data.sampling.input_specs import scoring_transform
 from crl_lightning.errors import UserError, brief, needing_room, require
 from crl_lightning.files import atomic_write, write_text
 from crl_lightning.global_state import keeping_global_state

@@ -22,9 +22,9 @@ from crl_lightning.config.plugins import Plugins, build_plugins
 from crl_lightning.config.resolve import resolve_supervised, resolve_views
 from crl_lightning.config.schema import FinetuneConfig, PretrainConfig
 from crl_lightning.data import Corpus, RegularizedDataModule, SupervisedDataModule, load_corpus
-from crl_lightning.data.catalog import open_catalog
-from crl_lightning.data.corpus import is_same_source
-from crl_lightning.data.record import Role
+from crl_lightning.data.indexing.data_index import open_index
+from crl_lightning.data.splitting.corpus import is_same_source
+from crl_lightning.data.splitting.record import Role
 from crl_lightning.distributed import copy_from_rank_zero
 from crl_lightning.engine.launch import launch, running_on
 from crl_lightning.engine.scoring import unreadable
@@ -32,7 +32,7 @@ from crl_lightning.engine.trainer import rank_device
 from crl_lightning.engine.training import Training, ignored_settings
 from crl_lightning.errors import require
 from crl_lightning.evaluation.linear import LinearHead
-from crl_lightning.evaluation.suite import Reported
+from crl_lightning.evaluation.suite import TestSet
 from crl_lightning.files import plain
 from crl_lightning.global_state import keeping_global_state
 from crl_lightning.methods import (
@@ -186,11 +186,11 @@ def _regularized(
         views = resolve_views(start.given, source.pretraining.config, encoder, method.default_views)
         config = replace(config, unlabeled_views=views)
 
-    catalog, unlabeled = labeled.labeled, start.given.source(config, "unlabeled")
-    if not is_same_source(unlabeled, catalog):
-        catalog = open_catalog(unlabeled, rules=reading_rules(config, labeled.split, earlier))
+    data_index, unlabeled = labeled.labeled, start.given.source(config, "unlabeled")
+    if not is_same_source(unlabeled, data_index):
+        data_index = open_index(unlabeled, rules=reading_rules(config, labeled.split, earlier))
     corpus = load_corpus(
-        catalog,
+        data_index,
         labeled.labeled,
         use_groups=method.datamodule_class.uses_groups,
         split_seed=config.split_seed,
@@ -199,7 +199,7 @@ def _regularized(
     )
     require(
         corpus.groups is None or corpus.groups.names,
-        f"{name} draws pairs from groups, and {catalog.name} has none. Use class folders or a "
+        f"{name} draws pairs from groups, and {data_index.name} has none. Use class folders or a "
         "group column, or another --method.",
     )
     config = resolve_supervised(config, corpus, hardware, _EPOCHS, config.label_fraction)
@@ -289,7 +289,7 @@ def _test_scores(
     first = copy.deepcopy(module.encoder)
     first.load_state_dict(state.encoder.untrained)
     before, after = (
-        Reported(corpus, device.extract(encoder, corpus.labeled, corpus.rows(Role.REPORTED)))
+        TestSet(corpus, device.extract(encoder, corpus.labeled, corpus.rows(Role.TEST)))
         for encoder in (first, module.encoder)
     )
     head = module.linear_head()

@@ -13,8 +13,8 @@ from crl_lightning.commands.reading import reading_rules, refuse_idle_range
 from crl_lightning.config.given import Given
 from crl_lightning.config.hardware import Hardware
 from crl_lightning.config.schema import FromRunConfig
-from crl_lightning.data.catalog import Catalog, open_catalog
-from crl_lightning.data.labeled import scoring_loader
+from crl_lightning.data.indexing.data_index import DataIndex, open_index
+from crl_lightning.data.modules.labeled import scoring_loader
 from crl_lightning.engine.launch import running_on
 from crl_lightning.engine.trainer import rank_device
 from crl_lightning.errors import require
@@ -62,32 +62,32 @@ def _without_tf32() -> Iterator[None]:
         backends.cuda.matmul.fp32_precision = products
 
 
-def skipped_note(catalog: Catalog, written: int) -> str:
+def skipped_note(data_index: DataIndex, written: int) -> str:
     """Return the end of a line that reports `written` rows, which says how many were skipped."""
-    skipped = len(catalog.inputs.items) - written
-    return f"; skipped {skipped:,} unusable {catalog.inputs.ledger.noun[:-1]}(s)" * bool(skipped)
+    skipped = len(data_index.inputs.items) - written
+    return f"; skipped {skipped:,} unusable {data_index.inputs.ledger.noun[:-1]}(s)" * bool(skipped)
 
 
-def read_inputs[C: FromRunConfig](given: Given[C], config: C, run: Run) -> Catalog:
+def read_inputs[C: FromRunConfig](given: Given[C], config: C, run: Run) -> DataIndex:
     """Read the data that `run` is to be applied to, and print how it was read."""
     rules = reading_rules(config, run.state.split)._replace(sign=False)
-    catalog = open_catalog(given.source(config), rules=rules)
-    refuse_idle_range(config, catalog)
-    announce(describe_sources(catalog))
-    return catalog
+    data_index = open_index(given.source(config), rules=rules)
+    refuse_idle_range(config, data_index)
+    announce(describe_sources(data_index))
+    return data_index
 
 
 def encode_all(
     encoder: Encoder,
-    catalog: Catalog,
+    data_index: DataIndex,
     config: FromRunConfig,
     hardware: Hardware,
     writing: Callable[[], AbstractContextManager[Sink]],
 ) -> None:
     """Run on each rank. `writing` is entered on rank 0, and its sink gets the rows in order."""
     device, precision, workers = rank_device(hardware, config.trainer.workers)
-    rows = np.arange(len(catalog))
-    loader = scoring_loader(catalog, rows, encoder.form, device.type, config.batch_size, workers)
+    rows = np.arange(len(data_index))
+    loader = scoring_loader(data_index, rows, encoder.form, device.type, config.batch_size, workers)
     encoder.to(device)
     with _without_tf32(), nullcontext(lambda _: None) if global_rank() else writing() as sink:
         for batch in loader:

@@ -15,12 +15,12 @@ from crl_lightning.config.resolve import (
     resolve_config,
 )
 from crl_lightning.config.schema import PretrainConfig
-from crl_lightning.data.catalog import Catalog, open_catalogs, source_name
-from crl_lightning.data.corpus import Corpus, load_corpus
-from crl_lightning.data.positives import Positives, distinct_rows
-from crl_lightning.data.scan import DECODED_BYTES, DECODED_FILES
-from crl_lightning.data.survey import Duplicates, Survey
-from crl_lightning.data.workers import reporting_lost_workers
+from crl_lightning.data.indexing.data_index import DataIndex, open_indexes, source_name
+from crl_lightning.data.indexing.scan import DECODED_BYTES, DECODED_FILES
+from crl_lightning.data.indexing.survey import Duplicates, Survey
+from crl_lightning.data.processes.workers import reporting_lost_workers
+from crl_lightning.data.sampling.positives import Positives, distinct_rows
+from crl_lightning.data.splitting.corpus import Corpus, load_corpus
 from crl_lightning.errors import UserError, needing_room, require
 from crl_lightning.global_state import keeping_global_state
 from crl_lightning.networks.encoder import to_uint8
@@ -55,14 +55,14 @@ def inspect(
     start = PretrainStart.read(config, settings)
     path = _choose_file(out, start.sources)
     hardware = Hardware.choose(start.config.devices, start.config.trainer)
-    catalogs = open_catalogs(start.sources, start.rules, thorough=True)
-    surveys = [Survey.of(catalog) for catalog in catalogs]
+    data_indexes = open_indexes(start.sources, start.rules, thorough=True)
+    surveys = [Survey.of(data_index) for data_index in data_indexes]
     problems = [
-        problem for pair in zip(catalogs, surveys, strict=True) for problem in _problems(*pair)
+        problem for pair in zip(data_indexes, surveys, strict=True) for problem in _problems(*pair)
     ]
 
     # A run does not compare the pixels of a large source, so this split must not either.
-    as_run = [each if each.decoded else each.by_bytes() for each in catalogs]
+    as_run = [each if each.decoded else each.by_bytes() for each in data_indexes]
     corpus: Corpus | None = None
     try:
         corpus = drawn = start.load_corpus(as_run)
@@ -81,7 +81,7 @@ def inspect(
         problems.append("The images are grey. Consider --views.preset grey.")
 
     labeled = surveys[1] if len(surveys) > 1 else None
-    duplicates = Duplicates.of(catalogs, corpus, drawn.split)
+    duplicates = Duplicates.of(data_indexes, corpus, drawn.split)
     found = Inspection(surveys[0], labeled, duplicates, training, problems, path)
     with needing_room(path):
         write_inspection(found, _strips(drawn, chosen.views, size))
@@ -106,21 +106,21 @@ def _choose_file(out: str | os.PathLike[str] | None, sources: list[Any]) -> Path
     return path
 
 
-def _problems(catalog: Catalog, survey: Survey) -> list[str]:
-    problems = []
-    if len(survey.unreadable) > catalog.inputs.ledger.limit:
+def _problems(data_index: DataIndex, survey: Survey) -> list[str]:
+    problems, name = [], data_index.name
+    if len(survey.unreadable) > data_index.inputs.ledger.limit:
         problems.append(
-            f"A run would stop: more than 10 images of {catalog.name}, and more than 1%, are "
+            f"A run would stop: more than 10 images of {name}, and more than 1%, are "
             "unreadable. Repair or remove them."
         )
     if survey.dark >= _MOST:
         problems.append(
-            f"The images of {catalog.name} are almost black. If they have more than 8 bits, give "
+            f"The images of {name} are almost black. If they have more than 8 bits, give "
             "their --pixel_range."
         )
-    if not catalog.decoded:
+    if not data_index.decoded:
         problems.append(
-            f"{catalog.name} has over {DECODED_FILES:,} images or {DECODED_BYTES // 2**30} GiB, so "
+            f"{name} has over {DECODED_FILES:,} images or {DECODED_BYTES // 2**30} GiB, so "
             "a run finds damaged files only when it loads them."
         )
     return problems
@@ -128,12 +128,12 @@ def _problems(catalog: Catalog, survey: Survey) -> list[str]:
 
 def _strips(corpus: Corpus, views: ViewsConfig, size: int) -> list[list[np.ndarray]]:
     """Return some training images, each followed by its views."""
-    catalog = corpus.data
-    rows = distinct_rows(catalog, corpus.unreported_rows(), _IMAGES)
-    sample = Positives.of_images(catalog, rows, views, size, _VIEWS)
+    data_index = corpus.data
+    rows = distinct_rows(data_index, corpus.rows_for_health(), _IMAGES)
+    sample = Positives.of_images(data_index, rows, views, size, _VIEWS)
     batch = sample[0]
     drawn = to_uint8(sample.render(batch, torch.device("cpu"))).transpose(0, 1)
     return [
-        [catalog.images.open(row, _SHOWN_SIZE), *strip]
+        [data_index.images.open(row, _SHOWN_SIZE), *strip]
         for row, strip in zip(batch.images.rows.tolist(), drawn.numpy(), strict=True)
     ]

@@ -23,7 +23,7 @@ from crl_lightning.commands.reading import named_run
 from crl_lightning.config.given import Given
 from crl_lightning.config.resolve import requested_config
 from crl_lightning.config.schema import PredictConfig
-from crl_lightning.data.catalog import Catalog
+from crl_lightning.data.indexing.data_index import DataIndex
 from crl_lightning.engine.launch import launch
 from crl_lightning.errors import UserError, needing_room
 from crl_lightning.evaluation.features import Features
@@ -62,12 +62,12 @@ def predict(
                 f"{source.path} has no classifier. Fit one with crl probe or crl finetune, and "
                 "give its --out."
             )
-        catalog = read_inputs(given, chosen, source)
-        if out.exists() and os.path.exists(catalog.name) and out.samefile(catalog.name):
+        data_index = read_inputs(given, chosen, source)
+        if out.exists() and os.path.exists(data_index.name) and out.samefile(data_index.name):
             raise UserError(f"{out} is the data itself. Choose another --out.")
-        writer = partial(_writing, out, catalog, classifier, chosen.top)
+        writer = partial(_writing, out, data_index, classifier, chosen.top)
         launch(
-            partial(encode_all, source.encoder(encoder), catalog, chosen, hardware, writer),
+            partial(encode_all, source.encoder(encoder), data_index, chosen, hardware, writer),
             hardware,
         )
     return out
@@ -79,9 +79,9 @@ def _holds_predictions(path: Path) -> bool:
 
 
 @contextmanager
-def _writing(out: Path, catalog: Catalog, classifier: Classifier, top: int) -> Iterator[Sink]:
+def _writing(out: Path, data_index: DataIndex, classifier: Classifier, top: int) -> Iterator[Sink]:
     out.parent.mkdir(parents=True, exist_ok=True)
-    inputs, classes = catalog.inputs, [as_text(name) for name in classifier.classes]
+    inputs, classes = data_index.inputs, [as_text(name) for name in classifier.classes]
     top, written = min(top, len(classes)), 0
     endings = ["", *(f"_{place}" for place in range(2, top + 1))]
     with needing_room(out), atomic_write(out) as file:
@@ -103,4 +103,4 @@ def _writing(out: Path, catalog: Catalog, classifier: Classifier, top: int) -> I
         header = ["path", *(name + end for end in endings for name in ("class", "probability"))]
         file.write(csv_bytes([header]))
         yield sink
-    terminal.say(f"Saved {written:,} predictions to {out}{skipped_note(catalog, written)}")
+    terminal.say(f"Saved {written:,} predictions to {out}{skipped_note(data_index, written)}")

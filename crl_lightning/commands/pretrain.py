@@ -16,10 +16,10 @@ from crl_lightning.config.resolve import resolve_config
 from crl_lightning.config.schema import PretrainConfig
 from crl_lightning.data import Corpus
 from crl_lightning.engine.launch import launch, running_on
-from crl_lightning.engine.scoring import Assessment, Objective
+from crl_lightning.engine.scoring import FinalEvaluator, Objective
 from crl_lightning.engine.training import Training, ignored_settings
+from crl_lightning.evaluation.evaluator import Evaluation, method_setting
 from crl_lightning.evaluation.verdict import Verdict
-from crl_lightning.evaluation.watch import Check, method_setting
 from crl_lightning.global_state import keeping_global_state
 from crl_lightning.imports import OBJECT
 from crl_lightning.methods import Method, build_method, method_class
@@ -136,7 +136,7 @@ def _train_and_score(training: Training[PretrainConfig, Method]) -> None:
     history, findings = writer.state.history(), writer.findings()
     with training.logging(findings) as loggers:
 
-        def follow(verdict: Verdict, check: Check | None) -> None:
+        def follow(verdict: Verdict, check: Evaluation | None) -> None:
             findings.follow(verdict, check)
             if check is not None:
                 log_examples(loggers, config.wandb, check)
@@ -154,7 +154,7 @@ def _train_and_score(training: Training[PretrainConfig, Method]) -> None:
         untrained = copy.deepcopy(method.encoder)
         untrained.load_state_dict(writer.state.encoder.untrained)
         setting = method_setting(method, method.contrast(data.batch_size, training.hardware.ranks))
-        scores, verdict, _ = Assessment(
+        scores, verdict, _ = FinalEvaluator(
             data.corpus,
             Encoders(method.encoder, untrained),
             Stage(step, method.warmup_steps, finished=True, warm=history.stage.warm),

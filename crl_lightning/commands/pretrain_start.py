@@ -12,9 +12,9 @@ from crl_lightning.config.resolve import Stored, requested_config
 from crl_lightning.config.schema import PretrainConfig
 from crl_lightning.config.settings import merge, read_settings
 from crl_lightning.data import Corpus, load_corpus
-from crl_lightning.data.catalog import Catalog, Rules, open_catalogs
-from crl_lightning.data.corpus import is_same_source
+from crl_lightning.data.indexing.data_index import DataIndex, Rules, open_indexes
 from crl_lightning.data.sources import Source
+from crl_lightning.data.splitting.corpus import is_same_source
 from crl_lightning.errors import require
 from crl_lightning.imports import OBJECT
 from crl_lightning.methods import method_class
@@ -72,7 +72,7 @@ class PretrainStart:
         return cls(given, stored, asked, earlier, parent)
 
     @property
-    def sources(self) -> list[Source | Catalog]:
+    def sources(self) -> list[Source | DataIndex]:
         """The data and then, if it is another, the labelled source. The last has the splits."""
         given, config = self.given, self.config
         if is_same_source(data := given.source(config), given.source(config, "labeled")):
@@ -101,13 +101,13 @@ class PretrainStart:
         paths = {getattr(self.config, n) for n in named - self.given.datasets.keys()} - {None}
         return not all(map(os.path.exists, paths)) and paths <= {own.data, own.labeled}
 
-    def load_corpus(self, catalogs: list[Catalog] | None = None) -> Corpus:
-        """Read and split the data. `catalogs` are the `sources`, if those have been read."""
-        config, sources = self.config, catalogs or self.sources
+    def load_corpus(self, data_indexes: list[DataIndex] | None = None) -> Corpus:
+        """Read and split the data. `data_indexes` are the `sources`, if those have been read."""
+        config, sources = self.config, data_indexes or self.sources
         resumed = self.earlier.state.split if self.earlier else None
         if resumed and np.array_equal(resumed.pictures, resumed.hashes):
             # It compared no pixels, as in checkpoint format 1, and must go on so.
-            sources = [each.by_bytes() for each in open_catalogs(sources, self.rules)]
+            sources = [each.by_bytes() for each in open_indexes(sources, self.rules)]
         corpus = load_corpus(
             sources[0],
             None if config.labeled is None else sources[-1],

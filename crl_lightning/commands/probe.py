@@ -17,12 +17,12 @@ from crl_lightning.config.hardware import Hardware
 from crl_lightning.config.resolve import resolve_supervised, resolve_views
 from crl_lightning.config.schema import ProbeConfig
 from crl_lightning.data import SupervisedDataModule
-from crl_lightning.data.corpus import check_classes
-from crl_lightning.data.embeddings import read_embeddings
-from crl_lightning.data.forms import describe_form
+from crl_lightning.data.indexing.embeddings import read_embeddings
+from crl_lightning.data.sampling.input_specs import describe_spec
+from crl_lightning.data.splitting.corpus import check_classes
 from crl_lightning.distributed import copy_from_rank_zero
 from crl_lightning.engine.launch import launch, running_on
-from crl_lightning.engine.scoring import Assessment
+from crl_lightning.engine.scoring import FinalEvaluator
 from crl_lightning.engine.trainer import make_trainer
 from crl_lightning.engine.training import Training, ignored_settings
 from crl_lightning.evaluation.embeddings import OUTSIDE, Embeddings
@@ -66,7 +66,7 @@ def probe(
             return _probe_file(asked, hardware)
         inputs = start.open(hardware)
         resolved, corpus, source = inputs.config, inputs.corpus, inputs.source
-        assessment = Assessment(
+        evaluator = FinalEvaluator(
             corpus,
             source.encoders(),
             source.pretraining.stage,
@@ -80,29 +80,29 @@ def probe(
             described=f"{resolved.encoder} {resolved.stem} {resolved.encoder_args}",
         )
         if resolved.protocol == "sgd":
-            return _probe_by_sgd(start, inputs, assessment)
+            return _probe_by_sgd(start, inputs, evaluator)
         state = inputs.first_state(resolved, source.spec, corpus)
         with RunWriter.open_run(state, corpus, start.earlier) as writer:
             if not writer.finished:
-                trained = assessment.encoders.trained
+                trained = evaluator.encoders.trained
                 what = {"run": resolved.run} if resolved.run else {"encoder": resolved.encoder}
-                labels = {"size": describe_form(trained.form), **describe_data(corpus)}
+                labels = {"size": describe_spec(trained.form), **describe_data(corpus)}
                 announce({**what, **trained.facts(), **labels, "hardware": hardware})
-                launch(partial(_solve, assessment, writer), hardware)
+                launch(partial(_solve, evaluator, writer), hardware)
             return conclude(writer.folder, writer.finished)
 
 
-def _solve(assessment: Assessment, writer: RunWriter) -> None:
+def _solve(evaluator: FinalEvaluator, writer: RunWriter) -> None:
     """Run on each rank."""
     findings, classes = writer.findings(), writer.state.classes
     with writer.logging(findings) as loggers:
-        scores, verdict, head = assessment(findings)
+        scores, verdict, head = evaluator(findings)
         assert head is not None
         # A Trainer saves it, so that `LinearProbe.load_from_checkpoint` reads the file too.
         checkpoint = LastCheckpoint(writer.folder / CHECKPOINT, writer.checkpoint_entries())
-        trainer = make_trainer(assessment.hardware, [checkpoint])
+        trainer = make_trainer(evaluator.hardware, [checkpoint])
         module = LinearProbe(
-            assessment.encoders.trained, len(classes), assessment.penalty, assessment.folds
+            evaluator.encoders.trained, len(classes), evaluator.penalty, evaluator.folds
         )
         module.classes, module.trainer = classes, trainer
         trainer.strategy.connect(module)
@@ -112,9 +112,9 @@ def _solve(assessment: Assessment, writer: RunWriter) -> None:
 
 
 def _probe_by_sgd(
-    start: SupervisedStart[ProbeConfig], inputs: Inputs[ProbeConfig], assessment: Assessment
+    start: SupervisedStart[ProbeConfig], inputs: Inputs[ProbeConfig], evaluator: FinalEvaluator
 ) -> Run:
-    corpus, hardware, encoder = inputs.corpus, assessment.hardware, assessment.encoders.trained
+    corpus, hardware, encoder = inputs.corpus, evaluator.hardware, evaluator.encoders.trained
     config = resolve_supervised(inputs.config, corpus, hardware, _EPOCHS)
     config = replace(config, optimizer=config.optimizer.completed())
     if start.earlier is None:
@@ -129,19 +129,21 @@ def _probe_by_sgd(
         if not writer.finished:
             training = Training(config, hardware, module, data, writer)
             announce(training.facts("linear probe"))
-            launch(partial(_train_and_score, training, assessment), hardware)
+            launch(partial(_train_and_score, training, evaluator), hardware)
         return conclude(writer.folder, writer.finished)
 
 
-def _train_and_score(training: Training[ProbeConfig, LinearProbe], assessment: Assessment) -> None:
+def _train_and_score(
+    training: Training[ProbeConfig, LinearProbe], evaluator: FinalEvaluator
+) -> None:
     """Run on each rank."""
     findings = training.writer.findings()
     with training.logging(findings) as loggers:
         monitor = ClassifierMonitor(training.config.check_every_n_steps, compare=True)
         step, logged = training.fit(loggers, monitor, [monitor])
-        module = training.module.to(assessment.device.device)
+        module = training.module.to(evaluator.device.device)
         copy_from_rank_zero(module.buffers())
-        scores, verdict, _ = replace(assessment, head=module.linear_head())(findings)
+        scores, verdict, _ = replace(evaluator, head=module.linear_head())(findings)
         if monitor.verdict and monitor.verdict.bad:  # the layer is what predict and export use
             verdict = monitor.verdict
             if global_rank() == 0:
@@ -151,7 +153,7 @@ def _train_and_score(training: Training[ProbeConfig, LinearProbe], assessment: A
 
 def _probe_file(config: ProbeConfig, hardware: Hardware) -> Run:
     file = read_embeddings(Path(str(config.embeddings)))
-    check_classes(file.catalog, "Save them as the array labels.")
+    check_classes(file.data_index, "Save them as the array labels.")
     embeddings = Embeddings.split(file, config.split_seed, as_declared=True)
     corpus, (rows, width) = embeddings.corpus, file.values.shape
     with ResultWriter.open(config, corpus) as writer:
@@ -159,12 +161,12 @@ def _probe_file(config: ProbeConfig, hardware: Hardware) -> Run:
         findings = writer.findings(file.names)
         with writer.logging(findings) as loggers:
             device = torch.device(hardware.accelerator)
-            fitted, reported = embeddings.probe(device, config.penalty, config.folds)
-            scores = reported.facts | reported.frozen(fitted, config.seed, config.label_curve)
-            scores |= reported.certificates(fitted.head, OUTSIDE, config.certificate)
+            fitted, test_set = embeddings.probe(device, config.penalty, config.folds)
+            scores = test_set.facts | test_set.frozen(fitted, config.seed, config.label_curve)
+            scores |= test_set.certificates(fitted.head, OUTSIDE, config.certificate)
             check = embeddings.check()
             scores |= {k: v for k, v in check.scores.items() if k.startswith("health/")}
-            findings.note_answers(reported, fitted.head)
+            findings.note_answers(test_set, fitted.head)
             if global_rank() == 0:
                 findings.add(verdict_alone(check), check)
             writer.finish(loggers, 0, scores, verdict_alone(check))

@@ -9,9 +9,9 @@ from crl_lightning.config.schema import (
     PretrainConfig,
     SupervisedConfig,
 )
-from crl_lightning.data.catalog import Catalog, Rules
-from crl_lightning.data.levels import Levels
-from crl_lightning.data.record import SplitRecord
+from crl_lightning.data.decoding.levels import Levels
+from crl_lightning.data.indexing.data_index import DataIndex, Rules
+from crl_lightning.data.splitting.record import SplitRecord
 from crl_lightning.errors import require
 from crl_lightning.runs.run import Run
 
@@ -35,10 +35,10 @@ def reading_rules(
     return Rules(config.encoding, False, levels, keep, check_range=config.pixel_range is None)
 
 
-def refuse_idle_range(config: PretrainConfig | FromRunConfig, *catalogs: Catalog) -> None:
+def refuse_idle_range(config: PretrainConfig | FromRunConfig, *data_indexes: DataIndex) -> None:
     """Refuse a `--pixel_range` that applies to none of the sources."""
     require(
-        config.pixel_range is None or any(catalog.deep for catalog in catalogs),
+        config.pixel_range is None or any(data_index.deep for data_index in data_indexes),
         "--pixel_range is for images of more than 8 bits, and this data has none. Leave it out.",
     )
 

@@ -11,8 +11,8 @@ from crl_lightning.config.hardware import Hardware
 from crl_lightning.config.resolve import Stored, requested_config
 from crl_lightning.config.schema import FinetuneConfig, ProbeConfig
 from crl_lightning.data import Corpus, load_corpus
-from crl_lightning.data.catalog import open_catalog
-from crl_lightning.data.record import Role
+from crl_lightning.data.indexing.data_index import open_index
+from crl_lightning.data.splitting.record import Role
 from crl_lightning.errors import require
 from crl_lightning.files import plain
 from crl_lightning.imports import OBJECT
@@ -76,16 +76,16 @@ class SupervisedStart[C: (ProbeConfig, FinetuneConfig)]:
         ancestry = earlier.state.ancestry if earlier else source.ancestry if source else None
         inherited, trained_before = ancestry.split if ancestry else None, earlier or parent
         rules = reading_rules(config, inherited, earlier)
-        catalog = open_catalog(given.source_with_splits(config), rules=rules)
+        data_index = open_index(given.source_with_splits(config), rules=rules)
         if not getattr(config, "unlabeled", None):
-            refuse_idle_range(config, catalog)
+            refuse_idle_range(config, data_index)
         corpus = load_corpus(
-            catalog,
-            catalog,
+            data_index,
+            data_index,
             split_seed=config.split_seed,
             inherited=inherited,
             resumed=earlier.state.split if earlier else None,
-            earlier_data=trained_before.unsearched_data(catalog.name) if trained_before else (),
+            earlier_data=trained_before.unsearched_data(data_index.name) if trained_before else (),
         )
         if opens and config.encoder:
             source = self._named_source(corpus, hardware)

@@ -9,7 +9,7 @@ from crl_lightning.config.hardware import Hardware
 from crl_lightning.config.schema import PretrainConfig
 from crl_lightning.config.settings import Settings, read_settings
 from crl_lightning.data import Corpus
-from crl_lightning.data.batch_size import default_batch_size
+from crl_lightning.data.sampling.batch_size import default_batch_size
 from crl_lightning.methods import method_class
 from crl_lightning.networks import default_stem
 from crl_lightning.networks.backbones import is_class_path, is_pretrained

@@ -10,7 +10,7 @@ from torch import nn
 from crl_lightning.config.inheritance import changed_from_defaults
 from crl_lightning.config.schema import PLUGINS, SOURCES, PretrainConfig
 from crl_lightning.config.settings import Settings, merge, read_settings
-from crl_lightning.data.catalog import Catalog, source_name
+from crl_lightning.data.indexing.data_index import DataIndex, source_name
 from crl_lightning.data.sources import Source, is_path
 from crl_lightning.data.sources.parts import Parts
 from crl_lightning.errors import require
@@ -33,7 +33,7 @@ class Given[C]:
     schema: type[C]
     settings: Settings
     flags: frozenset[str]
-    datasets: Mapping[str, Source | Catalog]
+    datasets: Mapping[str, Source | DataIndex]
     module: nn.Module | None
 
     @classmethod
@@ -74,7 +74,7 @@ class Given[C]:
     def source_with_splits(self, config: C, name: str = "data") -> Any:
         """Return that source together with any `--val` and `--test`."""
         base, val, test = (self.source(config, each) for each in (name, "val", "test"))
-        alone = isinstance(base, Catalog) or (val is None and test is None)
+        alone = isinstance(base, DataIndex) or (val is None and test is None)
         return base if alone else Parts(base, val, test)
 
     def refuse_ignored_flags(self, ignored: Mapping[str, str]) -> None:

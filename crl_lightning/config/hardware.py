@@ -10,7 +10,7 @@ import torch
 
 from crl_lightning.cluster import launcher_environment
 from crl_lightning.config.schema import Precision, TrainerConfig
-from crl_lightning.data.parallel import local_ranks
+from crl_lightning.data.processes.parallel import local_ranks
 from crl_lightning.errors import require
 from crl_lightning.losses.precision import has_fast_bf16
 

@@ -24,8 +24,8 @@ from crl_lightning.config.parsing import parse_settings, parse_views
 from crl_lightning.config.schema import PretrainConfig, RunConfig, SupervisedConfig
 from crl_lightning.config.settings import Settings, merge
 from crl_lightning.data import Corpus
-from crl_lightning.data.batch_size import default_batch_size
-from crl_lightning.data.supervised import COLORS_KEPT, with_labels
+from crl_lightning.data.modules.supervised import COLORS_KEPT, with_labels
+from crl_lightning.data.sampling.batch_size import default_batch_size
 from crl_lightning.imports import object_name
 from crl_lightning.networks import Encoder
 

@@ -5,8 +5,8 @@ from typing import Any, ClassVar, Literal, dataclass_transform
 
 from crl_lightning.augment import ViewsConfig
 from crl_lightning.callbacks.gradient_cache import SMALLEST_CHUNK
-from crl_lightning.data.samplers import Rho
-from crl_lightning.data.supervised import check_fraction
+from crl_lightning.data.modules.supervised import check_fraction
+from crl_lightning.data.sampling.samplers import Rho
 from crl_lightning.errors import require
 from crl_lightning.evaluation.certificates import CertificateConfig
 from crl_lightning.losses import LossName

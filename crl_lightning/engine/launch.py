@@ -27,8 +27,8 @@ from crl_lightning import signals
 from crl_lightning.cluster import launcher_environment
 from crl_lightning.config.hardware import Hardware
 from crl_lightning.config.schema import TrainerConfig
-from crl_lightning.data.parallel import cores_per_rank
-from crl_lightning.data.workers import reporting_lost_workers, start_method
+from crl_lightning.data.processes.parallel import cores_per_rank
+from crl_lightning.data.processes.workers import reporting_lost_workers, start_method
 from crl_lightning.engine.process import limiting_threads, quiet_lightning, reusing_memory
 from crl_lightning.engine.process_group import ProcessGroup
 from crl_lightning.engine.trainer import connect

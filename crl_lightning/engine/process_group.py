@@ -67,7 +67,7 @@ class ProcessGroup:
     def together(self) -> Iterator[None]:
         """Meanwhile, the failure of any rank ends this process too."""
         self._beater.start()
-        threading.Thread(target=self._watch, args=[os.getppid()], daemon=True).start()
+        threading.Thread(target=self._evaluator, args=[os.getppid()], daemon=True).start()
         try:
             yield
             self._leave()
@@ -143,7 +143,7 @@ class ProcessGroup:
             if self._parted.wait(BEAT_SECONDS):
                 return
 
-    def _watch(self, launcher: int) -> None:
+    def _evaluator(self, launcher: int) -> None:
         """End the process after a failure, unless the main thread ends it first."""
         while self._failure is None and self._unanswered <= SILENT_BEATS:
             if os.getppid() != launcher:

@@ -15,22 +15,22 @@ from crl_lightning.cluster import global_rank
 from crl_lightning.config.hardware import Hardware
 from crl_lightning.config.schema import DiagnoseConfig, PretrainConfig, ProbeConfig
 from crl_lightning.data import Corpus
-from crl_lightning.data.positives import Positives
-from crl_lightning.data.progress import hidden_unless, shown_once
-from crl_lightning.data.record import Role
+from crl_lightning.data.processes.progress import hidden_unless, shown_once
+from crl_lightning.data.sampling.positives import Positives
+from crl_lightning.data.splitting.record import Role
 from crl_lightning.distributed import copy_from_rank_zero, gather_objects
 from crl_lightning.engine.trainer import rank_device
 from crl_lightning.evaluation.bounds import Sample, Setting, bound_scores
 from crl_lightning.evaluation.certificates import withheld
+from crl_lightning.evaluation.evaluator import Evaluation, Evaluator
 from crl_lightning.evaluation.extraction import Device
 from crl_lightning.evaluation.features import Features, encode_positives
 from crl_lightning.evaluation.linear import LinearHead
 from crl_lightning.evaluation.probing import Fitted, fit_probe, refitted_rows
 from crl_lightning.evaluation.representation import Representation, embed_all, embed_features
 from crl_lightning.evaluation.saved import SavedScoring
-from crl_lightning.evaluation.suite import Reported
+from crl_lightning.evaluation.suite import TestSet
 from crl_lightning.evaluation.verdict import Judge, Verdict, verdict_alone
-from crl_lightning.evaluation.watch import Check, Watch
 from crl_lightning.files import plain
 from crl_lightning.networks import Encoder
 from crl_lightning.networks.weights import weights_digest
@@ -53,7 +53,7 @@ class Objective(NamedTuple):
     positives: Positives | None
 
 
-class Assessed(NamedTuple):
+class FinalScores(NamedTuple):
     """The summary's values, the verdict, and the trained encoder's classifier, if any."""
 
     scores: dict[str, Any]
@@ -62,7 +62,7 @@ class Assessed(NamedTuple):
 
 
 @dataclass
-class Assessment:
+class FinalEvaluator:
     """Scores, bounds, certificates, health and a verdict. Every rank must call it.
 
     `unknown_history` names a part that may have seen any data, if there is one. A `head` is
@@ -86,27 +86,27 @@ class Assessment:
     batch_size: int | None = None
     described: str = ""  # the encoder's name and arguments, if no checkpoint holds them yet
 
-    def __call__(self, findings: Findings, monitor: Monitor | None = None) -> Assessed:
+    def __call__(self, findings: Findings, monitor: Monitor | None = None) -> FinalScores:
         """`monitor` spares the checks that it has made already."""
         setting = self.objective and self.objective.setting
         scores: dict[str, Any] = {
             **withheld(self.corpus, self.unknown_history, self.config.certificate, setting)
         }
-        head = reported = None
+        head = test_set = None
         if self.corpus.has_labels:
             self._saved = SavedScoring(
                 findings.folder, gather_objects("" if global_rank() else self._key())[0]
             )
             with hidden_unless(self.config.trainer.progress):
-                head, reported = self._score(scores, findings)
+                head, test_set = self._score(scores, findings)
         judge = monitor.judge if monitor else Judge(self.stage.warm)
         check = self._check(judge, findings, monitor.check if monitor else None)
         verdict = judge.verdict(check, self.stage.warmup_steps, self.stage.finished)
         if not self.stage.has_baseline:
             verdict, judge = verdict_alone(check), Judge()
         verdict = verdict.with_test_result(_test_changes(scores))
-        if reported is not None and self.objective is not None:
-            bounds = partial(self._bounds, self.objective, reported, check)
+        if test_set is not None and self.objective is not None:
+            bounds = partial(self._bounds, self.objective, test_set, check)
             with hidden_unless(self.config.trainer.progress):
                 scores |= self._saved.result("bounds", bounds)
         for prefix, measured in (("", check.scores), ("untrained/", judge.untrained or {})):
@@ -117,7 +117,7 @@ class Assessment:
             scores["untrained/pretrained"] = True
         if global_rank() == 0:
             findings.add(verdict, check)
-        return Assessed(scores, verdict, head)
+        return FinalScores(scores, verdict, head)
 
     @cached_property
     def device(self) -> Device:
@@ -145,10 +145,10 @@ class Assessment:
     def _score(self, scores: dict[str, Any], findings: Findings) -> tuple[LinearHead, Features]:
         """Add both encoders' scores and the certificates. Return the head and the test features."""
         certified = "certificate/withheld" not in scores
-        solved, reported, trained = self._probe("trained", self.encoders.trained, certified)
+        solved, test_set, trained = self._probe("trained", self.encoders.trained, certified)
         head = self.head or solved
-        findings.note_answers(reported, head)
-        scores |= trained | reported.facts
+        findings.note_answers(test_set, head)
+        scores |= trained | test_set.facts
         if self.stage.step:
             untrained = self._probe("untrained", self.encoders.untrained, certified=False)[2]
         else:
@@ -159,12 +159,12 @@ class Assessment:
         if self.head is not None:
             for name in [name for name in scores if "probe/" in name]:
                 scores[name.replace("probe/", "solved/")] = scores.pop(name)
-            scores |= reported.classifier("probe", self.head)
-        return head, reported.features
+            scores |= test_set.classifier("probe", self.head)
+        return head, test_set.features
 
     def _probe(
         self, name: str, encoder: Encoder, certified: bool
-    ) -> tuple[LinearHead, Reported, dict[str, Any]]:
+    ) -> tuple[LinearHead, TestSet, dict[str, Any]]:
         """Return an encoder's probe, its test features and its scores, redoing nothing saved."""
         corpus, device, saved = self.corpus, self.device.device, self._saved
         copy_from_rank_zero(encoder.to(device).buffers())
@@ -187,30 +187,28 @@ class Assessment:
             fitted = Fitted(
                 head, penalty, train or refitted_rows(corpus, extract("train", *_FITTING_ROLES))
             )
-            scores: dict[str, Any] = reported.frozen(fitted, self.config.seed, self.label_curve)
+            scores: dict[str, Any] = test_set.frozen(fitted, self.config.seed, self.label_curve)
             if certified:
-                scores |= self._certificates(reported, self.head or head, fitted.train)
+                scores |= self._certificates(test_set, self.head or head, fitted.train)
             return plain(scores)
 
         weight, bias, penalty = saved.result(f"probe-{name}", fit)
-        head, reported = (
+        head, test_set = (
             LinearHead(weight, bias).to(device),
-            Reported(corpus, extract("test", Role.REPORTED)),
+            TestSet(corpus, extract("test", Role.TEST)),
         )
         scores = saved.result(f"scores-{name}", score)
         saved.drop_features(f"{name}-train")
-        return head, reported, scores
+        return head, test_set, scores
 
-    def _certificates(
-        self, reported: Reported, head: LinearHead, train: Features
-    ) -> dict[str, Any]:
+    def _certificates(self, test_set: TestSet, head: LinearHead, train: Features) -> dict[str, Any]:
         means = None
         if self.objective is not None:
             method = self._on_device(self.objective)
             # A temperature given afterwards might have been chosen with the reported split in view.
             setting = replace(self.objective.setting, temperature=method.temperature)
-            means = _class_means(method, train), _sample(method, reported.features), setting
-        return reported.certificates(head, self.unknown_history, self.config.certificate, means)
+            means = _class_means(method, train), _sample(method, test_set.features), setting
+        return test_set.certificates(head, self.unknown_history, self.config.certificate, means)
 
     def _on_device(self, objective: Objective) -> Representation:
         """The method, where Lightning does not leave it, with rank 0's running statistics."""
@@ -218,31 +216,35 @@ class Assessment:
         copy_from_rank_zero(module.buffers())
         return objective.method
 
-    def _check(self, judge: Judge, findings: Findings, made: Check | None) -> Check:
+    def _check(self, judge: Judge, findings: Findings, made: Evaluation | None) -> Evaluation:
         step, objective = self.stage.step, self.objective
         if made is not None and made.step == step and judge.untrained:
             return made
         trained, untrained = (encoder.to(self.device.device) for encoder in self.encoders)
         positives = objective and objective.positives
-        watch = Watch(self.corpus, trained.form, positives, self.device, judge.cross_validated)
+        evaluator = Evaluator(
+            self.corpus, trained.form, positives, self.device, judge.cross_validated
+        )
         if step and not judge.untrained:
-            judge.remember(start := watch.check(0, untrained))
+            judge.remember(start := evaluator.check(0, untrained))
             findings.note_untrained(start)
-        return watch.check(step, trained, objective and self._on_device(objective))
+        return evaluator.check(step, trained, objective and self._on_device(objective))
 
-    def _bounds(self, objective: Objective, reported: Features, check: Check) -> dict[str, float]:
+    def _bounds(
+        self, objective: Objective, test_set: Features, check: Evaluation
+    ) -> dict[str, float]:
         method, device = self._on_device(objective), self.device
         monitored, views = check.monitored and _sample(method, check.monitored), None
         if objective.setting.contrast.of_views:
-            rows, size = reported.rows.numpy(), method.encoder.image_size
+            rows, size = test_set.rows.numpy(), method.encoder.image_size
             pairs = Positives.of_images(self.corpus.labeled, rows, objective.views, size, views=2)
             batches = pairs.loader(device.device.type, device.workers)
             shown = shown_once(batches, len(batches), "Encoding views for the bounds")
             with device.precision():
                 project = partial(embed_features, method)
                 first, second = encode_positives(method.encoder, pairs, shown, project)
-            views = Sample(first, reported.labels, second)
-        sample = _sample(method, reported)
+            views = Sample(first, test_set.labels, second)
+        sample = _sample(method, test_set)
         return plain(bound_scores(sample, objective.setting, choose_on=monitored, views=views))
 
 

@@ -23,7 +23,7 @@ from crl_lightning.callbacks import (
     TrainingLog,
 )
 from crl_lightning.callbacks.compiling import Compile
-from crl_lightning.callbacks.judging import Judging
+from crl_lightning.callbacks.evaluating import EvaluationCallback
 from crl_lightning.callbacks.timing import TimeSpent
 from crl_lightning.cluster import global_rank
 from crl_lightning.config.hardware import Hardware
@@ -103,8 +103,8 @@ class Training[C: RunConfig, M: Trainable]:
         self._compiles_networks = self.module.has_networks_to_compile and (
             hardware.accelerator == "cuda" or bool(asked)
         )
-        self._can_compile = self._compiles_networks or data.feed.views is not None
-        views = self.steps * data.views_per_step * max(1, data.feed.volume / 32**2)
+        self._can_compile = self._compiles_networks or data.view_loader.views is not None
+        views = self.steps * data.views_per_step * max(1, data.view_loader.volume / 32**2)
         long = views / hardware.ranks >= _COMPILE_AFTER_VIEWS[hardware.accelerator]
         self.compiled = self._can_compile and (long if asked is None else asked)
 
@@ -148,7 +148,7 @@ class Training[C: RunConfig, M: Trainable]:
                     finalize(status)
 
     def fit(
-        self, loggers: list[Logger], monitor: Judging, monitoring: Sequence[pl.Callback]
+        self, loggers: list[Logger], monitor: EvaluationCallback, monitoring: Sequence[pl.Callback]
     ) -> Trained:
         """Train up to the last step. `monitoring` holds `monitor`, unless that is turned off."""
         config, writer = self.config, self.writer
@@ -191,7 +191,9 @@ class Training[C: RunConfig, M: Trainable]:
             )
         compiled = "compiled" if self.compiled else "not compiled"
         workers = data.worker_count(hardware.accelerator, hardware.ranks)
-        announce({"hardware": f"{hardware}, {compiled}, {workers} workers, {data.feed.place}"})
+        announce(
+            {"hardware": f"{hardware}, {compiled}, {workers} workers, {data.view_loader.place}"}
+        )
 
     def _times(self, spent: dict[str, float]) -> dict[str, Any]:
         if "model" not in spent:
@@ -201,7 +203,7 @@ class Training[C: RunConfig, M: Trainable]:
             on_gpu=self.hardware.accelerator != "cpu",
             compiled=self.compiled or not self._can_compile,  # or it would be advised
             chunked=self._chunked,
-            decodes=self.data.feed.decodes,
+            decodes=self.data.view_loader.decodes,
             checks="--monitor.every_n_steps" if pretraining else "--check_every_n_steps",
         )
         times = {f"time/{part}_s": seconds for part, seconds in spent.items()}
@@ -249,7 +251,7 @@ class Training[C: RunConfig, M: Trainable]:
         """A library's model may have layers that no step reaches. A user's code may do anything."""
         parts = [each for each in self.module.modules() if isinstance(each, Trainable)]
         ours = all(type(each).__module__.startswith("crl_lightning.") for each in parts)
-        if ours and self.module.encoder.has_spare_weights:
+        if ours and self.module.encoder.has_unused_weights:
             return "fixed"
         return "varying" if self.writer.state.history().unknown_history else None
 

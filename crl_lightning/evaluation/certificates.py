@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from crl_lightning.data import Corpus
-from crl_lightning.data.record import Role
 from crl_lightning.data.sources.listing import UNLABELED, Declared
+from crl_lightning.data.splitting.record import Role
 from crl_lightning.errors import require
 from crl_lightning.evaluation.bounds import Sample, Setting
 from crl_lightning.evaluation.features import Features
@@ -42,17 +42,17 @@ def withheld(
     corpus: Corpus, outside: str | None, config: CertificateConfig, setting: Setting | None
 ) -> dict[str, str]:
     """Why nothing can be certified, if so. `outside` names a part of unknown history."""
-    catalog, groups = corpus.labeled, corpus.labeled.groups
-    absent = len(catalog.classes) - len(np.unique(catalog.labels[corpus.rows(Role.REPORTED)]))
+    data_index, groups = corpus.labeled, corpus.labeled.groups
+    absent = len(data_index.classes) - len(np.unique(data_index.labels[corpus.rows(Role.TEST)]))
     roles = corpus.roles[groups.rows]
     if not corpus.has_labels:
         reason = "No labelled examples are held out."
-    elif seen := corpus.reported_but_seen():
+    elif seen := corpus.test_examples_seen():
         reason = (
             f"{seen:,} of the held-out examples, their near copies or others of their "
             "groups were trained or selected on. Give labelled data that no earlier run has used."
         )
-    elif np.isin(groups.ids[roles == Role.REPORTED], groups.ids[roles < Role.REPORTED]).any():
+    elif np.isin(groups.ids[roles == Role.TEST], groups.ids[roles < Role.TEST]).any():
         reason = (
             "Each group is a whole class, so the held-out examples share their groups with the "
             "training ones. If the examples of a class are independent, leave the groups out."
@@ -76,44 +76,44 @@ def _uncovered(corpus: Corpus) -> np.ndarray:
 
     The draw avoids a unit that would take most of its class, so the rest cannot speak for those.
     """
-    catalog, classes = corpus.labeled, len(corpus.labeled.classes)
-    if (catalog.splits[corpus.rows(Role.REPORTED)] != Declared.TRAIN).all():
+    data_index, classes = corpus.labeled, len(corpus.labeled.classes)
+    if (data_index.splits[corpus.rows(Role.TEST)] != Declared.TRAIN).all():
         return np.zeros(classes)
-    rows = np.flatnonzero(catalog.labels != UNLABELED)
+    rows = np.flatnonzero(data_index.labels != UNLABELED)
     units = corpus.units(rows)
-    sizes, labels = np.bincount(units)[units], catalog.labels[rows]
-    large = sizes > _FAR_LARGER * sizes[corpus.roles[rows] == Role.REPORTED].max()
+    sizes, labels = np.bincount(units)[units], data_index.labels[rows]
+    large = sizes > _FAR_LARGER * sizes[corpus.roles[rows] == Role.TEST].max()
     return np.bincount(labels, large, classes) / np.bincount(labels, minlength=classes).clip(min=1)
 
 
 def certificate_scores(
     corpus: Corpus,
-    reported: Features,
+    test_set: Features,
     correct: Tensor,
     outside: str | None,
     config: CertificateConfig,
     means: tuple[Sample, Sample, Setting] | None = None,
 ) -> dict[str, Any]:
-    """Certify the probe, which was `correct` on `reported`, once `withheld` has found no reason.
+    """Certify the probe, which was `correct` on `test_set`, once `withheld` has found no reason.
 
-    `means` adds the mean classifier: the embeddings to fit it on, `reported`'s, and their setting.
+    `means` adds the mean classifier: the embeddings to fit it on, `test_set`'s, and their setting.
     """
     options: dict[str, Any] = {
-        "units": torch.from_numpy(corpus.units(reported.rows.numpy())),
+        "units": torch.from_numpy(corpus.units(test_set.rows.numpy())),
         "delta": config.delta,
-        "uncovered": torch.from_numpy(_uncovered(corpus))[reported.labels],
-        "rho": means and means[2].weights(reported.labels),
+        "uncovered": torch.from_numpy(_uncovered(corpus))[test_set.labels],
+        "rho": means and means[2].weights(test_set.labels),
     }
-    made = {"top1_error": certify_top1(~correct, reported.labels, **options)}
+    made = {"top1_error": certify_top1(~correct, test_set.labels, **options)}
     scores: dict[str, Any] = {
         "delta": config.delta,
         "declared_unseen": int(outside is not None),
         "examples": len(correct),
-        "classes_left_out": len(corpus.labeled.classes) - len(reported.labels.unique()),
+        "classes_left_out": len(corpus.labeled.classes) - len(test_set.labels.unique()),
         "uncovered": float(options["uncovered"].mean()),
         "units": len(options["units"].unique()),
     }
-    if means is not None and len(reported.labels.unique()) > 1:
+    if means is not None and len(test_set.labels.unique()) > 1:
         fit, held_out, setting = means
         made |= certify_means(
             fit[:2],

@@ -7,18 +7,18 @@ import numpy as np
 import torch
 
 from crl_lightning.data import Corpus, load_corpus
-from crl_lightning.data.embeddings import EmbeddingFile
-from crl_lightning.data.positives import EXAMPLES, distinct_rows
-from crl_lightning.data.record import Role
+from crl_lightning.data.decoding.on_disk import allocate
+from crl_lightning.data.indexing.embeddings import EmbeddingFile
+from crl_lightning.data.sampling.positives import EXAMPLES, distinct_rows
 from crl_lightning.data.sources.listing import UNLABELED, Declared
-from crl_lightning.data.spill import allocate
+from crl_lightning.data.splitting.record import Role
 from crl_lightning.evaluation.bounds import Sample, Setting, bound_scores
 from crl_lightning.evaluation.certificates import CertificateConfig, withheld
+from crl_lightning.evaluation.evaluator import HEALTH_IMAGES, Evaluation, monitored_rows
 from crl_lightning.evaluation.features import Features
 from crl_lightning.evaluation.linear import chunk_rows
 from crl_lightning.evaluation.probing import Fitted, fit_probe
-from crl_lightning.evaluation.suite import Reported
-from crl_lightning.evaluation.watch import HEALTH_IMAGES, Check, monitored_rows
+from crl_lightning.evaluation.suite import TestSet
 from crl_lightning.theory.health import feature_shape, positive_scores, uniformity
 
 OUTSIDE = "the encoder behind these embeddings"
@@ -35,11 +35,11 @@ class Embeddings(NamedTuple):
     @classmethod
     def split(cls, file: EmbeddingFile, seed: int, as_declared: bool = False) -> Embeddings:
         """A declared split that leaves a class nothing to fit on is refused only `as_declared`."""
-        catalog = file.catalog
-        fitted = catalog.labels[catalog.splits == Declared.TRAIN]
-        usable = np.isin(np.arange(len(catalog.classes)), fitted).all()
-        drawn = replace(catalog, splits=np.zeros_like(catalog.splits))
-        sources = [catalog, catalog] if as_declared else [catalog if usable else drawn]
+        data_index = file.data_index
+        fitted = data_index.labels[data_index.splits == Declared.TRAIN]
+        usable = np.isin(np.arange(len(data_index.classes)), fitted).all()
+        drawn = replace(data_index, splits=np.zeros_like(data_index.splits))
+        sources = [data_index, data_index] if as_declared else [data_index if usable else drawn]
         corpus = load_corpus(*sources, split_seed=seed)
         corpus = replace(corpus, split=replace(corpus.split, used_labels=file.used_labels))
         largest = max(float(file.values.max()), -float(file.values.min())) or 1.0
@@ -67,13 +67,13 @@ class Embeddings(NamedTuple):
             positives if positives is None else positives[index],
         )
 
-    def check(self) -> Check:
+    def check(self) -> Evaluation:
         """The health of every row, and the scores of a check's sample."""
-        file, catalog = self.file, self.corpus.labeled
-        some = distinct_rows(catalog, np.arange(len(catalog)), HEALTH_IMAGES)
+        file, data_index = self.file, self.corpus.labeled
+        some = distinct_rows(data_index, np.arange(len(data_index)), HEALTH_IMAGES)
         shape, features = feature_shape(file.values), self.features(some)
-        check = Check(0, {}, shape, catalog, features, has_labels=bool(catalog.classes))
-        check.distinct = len(np.unique(catalog.hashes[some]))
+        check = Evaluation(0, {}, shape, data_index, features, has_labels=bool(data_index.classes))
+        check.distinct = len(np.unique(data_index.hashes[some]))
         check.add_health(shape.scores | {"uniformity": uniformity(features.values)})
         if file.positives is not None:
             rows = torch.from_numpy(some[:EXAMPLES])
@@ -94,12 +94,12 @@ class Embeddings(NamedTuple):
 
     def probe(
         self, device: torch.device, penalty: float | None = None, folds: int | None = None
-    ) -> tuple[Fitted, Reported]:
+    ) -> tuple[Fitted, TestSet]:
         """Fit a probe on the training rows, to score on the reported."""
         corpus = self.corpus
         features = self.features(corpus.rows(Role.TRAIN, Role.MONITOR, Role.VALIDATION))
         fitted = fit_probe(corpus, features, device, penalty, folds)
-        return fitted, Reported(corpus, self.features(corpus.rows(Role.REPORTED)))
+        return fitted, TestSet(corpus, self.features(corpus.rows(Role.TEST)))
 
     def certificates(self, setting: Setting, config: CertificateConfig) -> dict[str, Any]:
         """Those of a probe and of class means."""
@@ -107,6 +107,6 @@ class Embeddings(NamedTuple):
             return {"certificate/withheld": "The file's split leaves a class with no train row."}
         if reason := withheld(self.corpus, OUTSIDE, config, setting):
             return dict(reason)
-        fitted, reported = self.probe(torch.device("cpu"))
-        fit, held_out = (self.sample(f.rows.numpy()) for f in (fitted.train, reported.features))
-        return reported.certificates(fitted.head, OUTSIDE, config, (fit, held_out, setting))
+        fitted, test_set = self.probe(torch.device("cpu"))
+        fit, held_out = (self.sample(f.rows.numpy()) for f in (fitted.train, test_set.features))
+        return test_set.certificates(fitted.head, OUTSIDE, config, (fit, held_out, setting))

@@ -9,10 +9,10 @@ import numpy as np
 import pytorch_lightning as pl
 import torch
 
-from crl_lightning.data.catalog import Catalog
-from crl_lightning.data.labeled import rows_of_this_rank, scoring_loader
-from crl_lightning.data.progress import shown_once
-from crl_lightning.data.spill import allocate
+from crl_lightning.data.decoding.on_disk import allocate
+from crl_lightning.data.indexing.data_index import DataIndex
+from crl_lightning.data.modules.labeled import rows_of_this_rank, scoring_loader
+from crl_lightning.data.processes.progress import shown_once
 from crl_lightning.distributed import gather_objects, world_size
 from crl_lightning.errors import Diverged
 from crl_lightning.evaluation.features import Features, encode
@@ -73,7 +73,7 @@ class Device(NamedTuple):
     def extract(
         self,
         encoder: Encoder,
-        catalog: Catalog,
+        data_index: DataIndex,
         rows: np.ndarray,
         batch_size: int | None = None,
         saved: SavedScoring | None = None,
@@ -89,7 +89,7 @@ class Device(NamedTuple):
         ]
         rows = np.setdiff1d(rows, np.concatenate([rows[:0], *done]))
         loader = scoring_loader(
-            catalog, rows, encoder.form, self.device.type, batch_size, self.workers
+            data_index, rows, encoder.form, self.device.type, batch_size, self.workers
         )
         count = sum(len(block.rows) for block in earlier) + rows_of_this_rank(loader)
         extraction = Extraction(count, encoder.width)
@@ -98,7 +98,7 @@ class Device(NamedTuple):
 
         kept, started = extraction.filled, time.monotonic()
         due = started + SECONDS_PER_SAVE
-        title = f"Encoding {len(rows):,} {catalog.inputs.ledger.noun}"
+        title = f"Encoding {len(rows):,} {data_index.inputs.ledger.noun}"
         for number, batch in enumerate(shown_once(loader, len(loader), title), 1):
             with self.precision():
                 extraction.add(encode(encoder, batch))

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from crl_lightning.data.labeled import LabeledBatch
-from crl_lightning.data.positives import PositiveBatch, Positives
-from crl_lightning.data.spill import allocate
+from crl_lightning.data.decoding.on_disk import allocate
+from crl_lightning.data.modules.labeled import LabeledBatch
+from crl_lightning.data.sampling.positives import PositiveBatch, Positives
 from crl_lightning.distributed import copy_from_rank_zero, gather_objects, sum_over_ranks
 from crl_lightning.errors import Diverged
 from crl_lightning.networks import Encoder, evaluating

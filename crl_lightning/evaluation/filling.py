@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from crl_lightning.augment.randomness import uniform
-from crl_lightning.data.labeled import LabeledBatch
+from crl_lightning.data.modules.labeled import LabeledBatch
 from crl_lightning.distributed import gather_objects
 from crl_lightning.errors import Diverged
-from crl_lightning.networks import TextEncoder, TextForm, evaluating
+from crl_lightning.networks import TextEncoder, TextSpec, evaluating
 
 _WINDOWS_A_DOCUMENT, _WINDOWS_AT_ONCE = 8, 32
 _EXAMPLES, _EXAMPLE_TOKENS = 6, 60
@@ -72,7 +72,7 @@ def fill_in(
     return {"perplexity": perplexity, "filled": correct / count}, examples
 
 
-def _pieces(form: TextForm, ids: list[int], blanks: list[bool], guesses: list[int]) -> Filled:
+def _pieces(form: TextSpec, ids: list[int], blanks: list[bool], guesses: list[int]) -> Filled:
     # A token's own text depends on those before it.
     texts = [form.decode(ids[:count]).rstrip("\ufffd") for count in range(len(ids) + 1)]
     return [

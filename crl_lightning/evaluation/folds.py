@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from crl_lightning.data import Corpus
-from crl_lightning.data.record import Role
+from crl_lightning.data.splitting.record import Role
 from crl_lightning.evaluation.accuracy import Answers
 from crl_lightning.evaluation.features import Features
 from crl_lightning.evaluation.linear import ROUGH_TOLERANCE, LogisticRegression

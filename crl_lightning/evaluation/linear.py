@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from crl_lightning.data.spill import allocate
+from crl_lightning.data.decoding.on_disk import allocate
 from crl_lightning.devices import float64_device
 from crl_lightning.evaluation.features import Features
 from crl_lightning.evaluation.lbfgs import minimize

@@ -16,15 +16,15 @@ from torch.utils.data import (
 )
 
 from crl_lightning.data import ViewBatch
-from crl_lightning.data.view_batch import loader_batch_size
+from crl_lightning.data.sampling.view_batch import loader_batch_size
 from crl_lightning.distributed import copy_from_rank_zero
 from crl_lightning.errors import Diverged, require
 from crl_lightning.evaluation.bounds import Setting
+from crl_lightning.evaluation.evaluator import FIT_IMAGES, SCORED_IMAGES, Evaluation
 from crl_lightning.evaluation.extraction import Device
 from crl_lightning.evaluation.features import Features
 from crl_lightning.evaluation.folds import Fold
 from crl_lightning.evaluation.representation import Representation
-from crl_lightning.evaluation.watch import FIT_IMAGES, SCORED_IMAGES, Check
 from crl_lightning.networks import Encoder, evaluating
 from crl_lightning.randomness import keeping_random_state, seed_torch
 
@@ -41,7 +41,7 @@ class LoaderEvaluator:
 
     def check(
         self, step: int, encoder: Encoder, method: Representation, setting: Setting | None = None
-    ) -> Check:
+    ) -> Evaluation:
         """Measure the encoder's health and accuracy, and with `setting` its bounds."""
         copy_from_rank_zero(cast(nn.Module, method).buffers())  # as DDP's forward does
         fit = self._encode(encoder, self.train, FIT_IMAGES)
@@ -51,7 +51,9 @@ class LoaderEvaluator:
         is_fit = features.rows < len(fit[1])
         is_scored = ~is_fit & torch.isin(labels, fit[1])
         require(is_scored.any(), "Monitor's two loaders have no class in common.")
-        check = Check.of_health(step, encoder, method, features.select(is_fit), cast(Any, None))
+        check = Evaluation.of_health(
+            step, encoder, method, features.select(is_fit), cast(Any, None)
+        )
         check.has_labels, check.units = True, features.rows[is_scored]
         check.add_accuracy(features, [Fold(is_fit, is_scored)], self.device.device)
         check.add_bounds(method, setting)

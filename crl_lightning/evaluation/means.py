@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from crl_lightning.data.samplers import place_in_class
+from crl_lightning.data.sampling.samplers import place_in_class
 from crl_lightning.evaluation.accuracy import hits_of
 from crl_lightning.evaluation.features import Features
 from crl_lightning.evaluation.linear import LinearHead, chunk_rows

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from crl_lightning.data.progress import shown_once
+from crl_lightning.data.processes.progress import shown_once
 from crl_lightning.distributed import gather_objects
 from crl_lightning.evaluation.features import Features
 from crl_lightning.losses.precision import has_fast_bf16

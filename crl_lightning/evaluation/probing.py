@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from crl_lightning.data import Corpus
-from crl_lightning.data.progress import shown_once
-from crl_lightning.data.record import Role
-from crl_lightning.data.samplers import place_in_class
+from crl_lightning.data.processes.progress import shown_once
+from crl_lightning.data.sampling.samplers import place_in_class
+from crl_lightning.data.splitting.record import Role
 from crl_lightning.evaluation.accuracy import hits_of
 from crl_lightning.evaluation.features import Features
 from crl_lightning.evaluation.linear import ROUGH_TOLERANCE, LinearHead, LogisticRegression

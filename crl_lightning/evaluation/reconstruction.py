@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol, cast
 import torch
 from torch import Tensor, nn
 
-from crl_lightning.data.labeled import LabeledBatch
+from crl_lightning.data.modules.labeled import LabeledBatch
 from crl_lightning.devices import float64_device
 from crl_lightning.distributed import gather_objects
 from crl_lightning.errors import Diverged

@@ -26,7 +26,7 @@ def neighbor_hits(
     return {"knn/top1": knn_hits(means.train, test, device=means.device)[None], **few_shot}
 
 
-class Reported:
+class TestSet:
     """Scores classifiers on the `features` of the reported split."""
 
     def __init__(self, corpus: Corpus, features: Features) -> None:
@@ -34,7 +34,7 @@ class Reported:
         self.units = torch.from_numpy(corpus.units(features.rows.numpy()))
         self.facts = {
             "data/reported": len(features.rows),
-            "data/reported_seen": corpus.reported_but_seen(),
+            "data/reported_seen": corpus.test_examples_seen(),
         }
 
     def classifier(self, prefix: str, head: LinearHead) -> dict[str, float]:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from crl_lightning.data import Corpus
-from crl_lightning.data.labeled import scoring_loader
-from crl_lightning.data.record import Role
+from crl_lightning.data.modules.labeled import scoring_loader
+from crl_lightning.data.splitting.record import Role
 from crl_lightning.distributed import copy_from_rank_zero
 from crl_lightning.evaluation.accuracy import Answers, hits_of
 from crl_lightning.evaluation.extraction import Device
@@ -25,7 +25,7 @@ from crl_lightning.evaluation.verdict import (
     Verdict,
     paired_gain,
 )
-from crl_lightning.networks import Encoder, Form
+from crl_lightning.networks import Encoder, InputSpec
 
 BEHIND, UNMET = "behind a linear probe", "threshold unmet"
 EXAM_IMAGES = 2000
@@ -88,7 +88,9 @@ class Exam:
     `frozen` says, for each labelled row, whether a linear probe of the start is right.
     """
 
-    def __init__(self, corpus: Corpus, form: Form, device: Device, frozen: Tensor | None) -> None:
+    def __init__(
+        self, corpus: Corpus, form: InputSpec, device: Device, frozen: Tensor | None
+    ) -> None:
         self.corpus, self.device, self.frozen = corpus, device, frozen
         self.rows, kind = exam_rows(corpus), device.device.type
         loader = scoring_loader(corpus.labeled, self.rows, form, kind, None, device.workers, True)

@@ -9,7 +9,7 @@ from scipy.stats import norm, t
 from torch import Tensor
 
 from crl_lightning.errors import Diverged
-from crl_lightning.evaluation.watch import Check
+from crl_lightning.evaluation.evaluator import Evaluation
 
 LEARNING, PLATEAUED, COLLAPSED, DIVERGED = "learning", "plateaued", "collapsed", "diverged"
 SHORTCUT, TOO_EARLY = "shortcut", "too early to tell"
@@ -155,14 +155,14 @@ class Judge:
         """What is kept of the check at step 0."""
         return self._history[0] if self._history and not self._history[0]["step"] else None
 
-    def remember(self, check: Check) -> None:
+    def remember(self, check: Evaluation) -> None:
         """Keep what later comparisons need."""
         if all(abs(check.step - e["step"]) > (_THINNING - 1) * e["step"] for e in self._history):
             health = {k: v for k, v in check.scores.items() if k.startswith("health/")}
             entry = {"step": check.step, "accuracy": check.accuracy, "weights": check.weights}
             self._history = sorted([*self._history, entry | health], key=lambda e: e["step"])
 
-    def verdict(self, check: Check, warmup_steps: int = 0, finished: bool = False) -> Verdict:
+    def verdict(self, check: Evaluation, warmup_steps: int = 0, finished: bool = False) -> Verdict:
         """Judge `check`, and remember it."""
         earlier = [entry for entry in self._history if entry["step"] < check.step]
         case = _Case(check, earlier, warmup_steps, finished, self.warm)
@@ -180,7 +180,7 @@ class _Case:
 
     def __init__(
         self,
-        check: Check,
+        check: Evaluation,
         earlier: list[dict[str, Any]],
         warmup_steps: int,
         finished: bool,
@@ -369,7 +369,7 @@ def _explained(share: float) -> str:
     return f"the reconstructions explain {max(0, share):.0%} of the variance"
 
 
-def _describe_health(check: Check) -> str:
+def _describe_health(check: Evaluation) -> str:
     scores = check.scores
     text = f"the features' effective rank is {scores['health/rankme']:.0f}"
     if "health/retrieval" in scores:
@@ -381,7 +381,7 @@ def _describe_health(check: Check) -> str:
     return text
 
 
-def _unmonitored(check: Check, next_step: str, settled: bool = True) -> Verdict:
+def _unmonitored(check: Evaluation, next_step: str, settled: bool = True) -> Verdict:
     health = _describe_health(check)
     if check.has_labels:
         evidence = f"{health}, but the classes have too few examples or groups to monitor on"
@@ -399,7 +399,7 @@ def _unmonitored(check: Check, next_step: str, settled: bool = True) -> Verdict:
     return Verdict(check.step, NO_LABELS, health, next_step)
 
 
-def _constant(check: Check) -> Verdict | None:
+def _constant(check: Evaluation) -> Verdict | None:
     cure = "check the encoder and the loss, or lower the learning rate"
     for name, what in (("spread", "features"), ("embedding_spread", "head's outputs")):
         spread = check.scores.get(f"health/{name}", 1)
@@ -409,7 +409,7 @@ def _constant(check: Check) -> Verdict | None:
     return None
 
 
-def verdict_alone(check: Check) -> Verdict:
+def verdict_alone(check: Evaluation) -> Verdict:
     """The verdict on embeddings whose encoder, and so whose untrained state, is not at hand."""
     if verdict := _constant(check):
         return verdict

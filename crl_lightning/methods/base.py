@@ -10,10 +10,10 @@ from torch.utils.checkpoint import checkpoint
 from crl_lightning.augment import ViewsConfig
 from crl_lightning.augment.views import spare_keys
 from crl_lightning.data import Corpus, PretrainDataModule, UnlabeledDataModule, ViewBatch
-from crl_lightning.data.inputs import Inputs
-from crl_lightning.data.pretraining import attached_data
+from crl_lightning.data.indexing.inputs import Inputs
+from crl_lightning.data.modules.pretraining import attached_data
+from crl_lightning.data.sampling.view_batch import loader_batch_size
 from crl_lightning.data.text.documents import Documents
-from crl_lightning.data.view_batch import loader_batch_size
 from crl_lightning.devices import to_device
 from crl_lightning.errors import require
 from crl_lightning.evaluation.representation import Contrast

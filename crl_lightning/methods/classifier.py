@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from crl_lightning.data import LabeledDataModule, SupervisedDataModule, ViewBatch
-from crl_lightning.data.labeled import LabeledBatch, rows_of_this_rank
+from crl_lightning.data.modules.labeled import LabeledBatch, rows_of_this_rank
 from crl_lightning.errors import UserError, require
 from crl_lightning.evaluation.accuracy import Answers
 from crl_lightning.evaluation.extraction import Extraction

@@ -5,8 +5,8 @@ from typing import Any
 from torch import Tensor
 
 from crl_lightning.data import Corpus, LatentClassDataModule, PretrainDataModule
-from crl_lightning.data.pretraining import attached_data
-from crl_lightning.data.samplers import Rho
+from crl_lightning.data.modules.pretraining import attached_data
+from crl_lightning.data.sampling.samplers import Rho
 from crl_lightning.errors import require
 from crl_lightning.evaluation.representation import Contrast
 from crl_lightning.losses import LossName, latent_class_loss

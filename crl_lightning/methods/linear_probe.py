@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from crl_lightning import _compat
-from crl_lightning.data.labeled import rows_of_this_rank
+from crl_lightning.data.modules.labeled import rows_of_this_rank
 from crl_lightning.errors import require
 from crl_lightning.evaluation.extraction import Extraction
 from crl_lightning.evaluation.features import Features, encode

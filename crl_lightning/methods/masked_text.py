@@ -12,7 +12,7 @@ from crl_lightning.evaluation.filling import Blanks
 from crl_lightning.losses.precision import loss_space
 from crl_lightning.methods.base import Method, TextDefaults
 from crl_lightning.networks import Encoder, TextEncoder
-from crl_lightning.networks.text.form import PAD
+from crl_lightning.networks.text.spec import PAD
 from crl_lightning.networks.text.transformer import Transformer
 from crl_lightning.optim import OptimizerConfig
 

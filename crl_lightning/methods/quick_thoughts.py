@@ -12,7 +12,7 @@ from crl_lightning.losses import neighbor_loss
 from crl_lightning.losses.precision import loss_space
 from crl_lightning.methods.base import Method, TextDefaults
 from crl_lightning.networks import Encoder
-from crl_lightning.networks.text.form import PAD
+from crl_lightning.networks.text.spec import PAD
 from crl_lightning.optim import OptimizerConfig
 
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from crl_lightning.data.supervised import COLORS_KEPT
+from crl_lightning.data.modules.supervised import COLORS_KEPT
 from crl_lightning.evaluation.reconstruction import Reconstruction
 from crl_lightning.losses.precision import loss_space
 from crl_lightning.methods.base import Method

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from crl_lightning.data import RegularizedDataModule
-from crl_lightning.data.regularized import JointViews
+from crl_lightning.data.modules.regularized import JointViews
 from crl_lightning.distributed import mean_over_ranks
 from crl_lightning.errors import Diverged, require
 from crl_lightning.evaluation.supervised import Standing

@@ -13,8 +13,8 @@ from torch.optim import Optimizer
 
 from crl_lightning import _compat
 from crl_lightning.data import ViewBatch
-from crl_lightning.data.pretraining import attached_data, global_batch_size
-from crl_lightning.data.record import SplitRecord
+from crl_lightning.data.modules.pretraining import attached_data, global_batch_size
+from crl_lightning.data.splitting.record import SplitRecord
 from crl_lightning.errors import require
 from crl_lightning.files import plain
 from crl_lightning.imports import class_path

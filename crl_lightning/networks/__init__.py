@@ -4,14 +4,14 @@ from crl_lightning.networks.backbones import Stem, build_encoder, default_stem
 from crl_lightning.networks.encoder import Encoder, evaluating, to_float
 from crl_lightning.networks.heads import projection_head
 from crl_lightning.networks.text.encoder import TextEncoder
-from crl_lightning.networks.text.form import Form, TextForm
+from crl_lightning.networks.text.spec import InputSpec, TextSpec
 
 __all__ = [
     "Encoder",
-    "Form",
+    "InputSpec",
     "Stem",
     "TextEncoder",
-    "TextForm",
+    "TextSpec",
     "build_encoder",
     "default_stem",
     "evaluating",

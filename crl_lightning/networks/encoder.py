@@ -15,7 +15,7 @@ from crl_lightning.networks.batchnorm import batch_norms
 from crl_lightning.networks.chunks import activation_bytes, in_chunks
 
 if TYPE_CHECKING:
-    from crl_lightning.networks.text.form import Form
+    from crl_lightning.networks.text.spec import InputSpec
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
@@ -73,9 +73,9 @@ class Encoder(nn.Module):
     split: Any = None  # the `SplitRecord` of its pretraining, where known, for a probe to keep
     undecayed: tuple[Tensor, ...] = ()  # weights that are exempt from decay, besides 1-D ones
     chunk_size: int | None = None  # the most images whose activations are held at once
-    has_spare_weights = False  # whether some may get no gradient, which DDP must be told
+    has_unused_weights = False  # whether some may get no gradient, which DDP must be told
     pace = 1.0  # multiplies the rate that is chosen for it by default
-    form: Form  # what it takes
+    form: InputSpec  # what it takes
     built_from: tuple[str, Any, Mapping[str, Any]]  # the name, stem and args of `build_encoder`
     _frozen = False
 

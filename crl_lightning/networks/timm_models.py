@@ -106,7 +106,7 @@ class TimmModel:
         tune_attention(model)
         facts = timm.data.resolve_model_data_config(model)
         encoder = Encoder(model, image_size, True, facts["mean"], facts["std"])
-        encoder.has_spare_weights = True  # some keep layers that serve only their classifier
+        encoder.has_unused_weights = True  # some keep layers that serve only their classifier
         tokens: Any = getattr(model, "no_weight_decay", tuple)()
         encoder.undecayed = tuple(p for name, p in model.named_parameters() if name in tokens)
         return encoder

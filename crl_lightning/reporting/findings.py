@@ -9,10 +9,10 @@ import numpy as np
 
 from crl_lightning.distributed import rank
 from crl_lightning.evaluation.accuracy import Answers
+from crl_lightning.evaluation.evaluator import Evaluation
 from crl_lightning.evaluation.linear import LinearHead
-from crl_lightning.evaluation.suite import Reported
+from crl_lightning.evaluation.suite import TestSet
 from crl_lightning.evaluation.verdict import Verdict
-from crl_lightning.evaluation.watch import Check
 from crl_lightning.files import write_text
 from crl_lightning.reporting.gallery import Gallery
 from crl_lightning.reporting.mistakes import record_mistakes
@@ -50,19 +50,19 @@ class Findings:
         """The step of the latest verdict."""
         return max((verdict["step"] for verdict in self._found["verdicts"]), default=0)
 
-    def note_untrained(self, check: Check) -> None:
+    def note_untrained(self, check: Evaluation) -> None:
         """Keep the untrained encoder's spectrum, to draw beside later ones."""
         self._found["untrained"] = _shape(check)
 
-    def note_answers(self, reported: Reported, head: LinearHead) -> None:
+    def note_answers(self, test_set: TestSet, head: LinearHead) -> None:
         """Record where `head` goes wrong on the reported split. Every rank must call this."""
-        answers = Answers.of(head, reported.features)
+        answers = Answers.of(head, test_set.features)
         if rank():
             return
-        self._found["mistakes"] = record_mistakes(self.folder, reported, answers, self._gallery)
+        self._found["mistakes"] = record_mistakes(self.folder, test_set, answers, self._gallery)
         write_text(self.folder / FINDINGS, json.dumps(self._found))
 
-    def add(self, verdict: Verdict, check: Check | None = None) -> None:
+    def add(self, verdict: Verdict, check: Evaluation | None = None) -> None:
         """Record `verdict`, in place of any at its step, and the pictures of `check`."""
         earlier = [v for v in self._found["verdicts"] if v["step"] < verdict.step]
         entry = {name: getattr(verdict, name) for name in ("step", "state", "sentence", "bad")}
@@ -71,13 +71,13 @@ class Findings:
             self._found["latest"] = {"step": check.step, **_shape(check), **self._gallery(check)}
         write_text(self.folder / FINDINGS, json.dumps(self._found))
 
-    def follow(self, verdict: Verdict, check: Check | None) -> None:
+    def follow(self, verdict: Verdict, check: Evaluation | None) -> None:
         """`add`, for a run that is watched from step 0."""
         if check is not None and not check.step:
             self.note_untrained(check)
         self.add(verdict, check)
 
 
-def _shape(check: Check) -> dict[str, list[float]]:
+def _shape(check: Evaluation) -> dict[str, list[float]]:
     parts = {"spectrum": check.shape.spectrum, "spreads": check.shape.spreads}
     return {name: [float(f"{x:.4g}") for x in part.tolist()] for name, part in parts.items()}

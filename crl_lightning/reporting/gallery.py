@@ -11,13 +11,13 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from crl_lightning.data.catalog import Catalog
-from crl_lightning.data.images import central_square
+from crl_lightning.data.indexing.data_index import DataIndex
+from crl_lightning.data.indexing.images import central_square
 from crl_lightning.data.sources.listing import UNLABELED
 from crl_lightning.data.text.documents import Documents
 from crl_lightning.errors import UserError
+from crl_lightning.evaluation.evaluator import Evaluation
 from crl_lightning.evaluation.features import Features
-from crl_lightning.evaluation.watch import Check
 from crl_lightning.networks.encoder import to_uint8
 
 MAP_POINTS, MAP_CLASSES, _MAP_DIMENSIONS = 600, 10, 20
@@ -41,15 +41,15 @@ class Gallery:
         self._names = names
         self._thumbnails: dict[tuple[str, int], str] = {}
 
-    def __call__(self, check: Check) -> dict[str, Any]:
-        catalog = check.catalog
+    def __call__(self, check: Evaluation) -> dict[str, Any]:
+        data_index = check.data_index
         # By content, so that the same examples are shown at every check and in every run.
-        order = np.unique(catalog.hashes[check.features.rows.numpy()], return_index=True)[1]
+        order = np.unique(data_index.hashes[check.features.rows.numpy()], return_index=True)[1]
         features = check.features.select(torch.from_numpy(order))
         features = features._replace(values=F.normalize(features.values - features.values.mean(0)))
         shown: dict[str, Any] = {
-            "map": _map(features, catalog),
-            "neighbors": self._neighbors(features, catalog),
+            "map": _map(features, data_index),
+            "neighbors": self._neighbors(features, data_index),
         }
         if check.filled:
             shown["filled"] = check.filled
@@ -64,36 +64,36 @@ class Gallery:
             shown["caption"] = pictures.caption
         return shown
 
-    def _neighbors(self, features: Features, catalog: Catalog) -> list[list[dict[str, Any]]]:
+    def _neighbors(self, features: Features, data_index: DataIndex) -> list[list[dict[str, Any]]]:
         firsts = np.unique(features.labels.numpy(), return_index=True)[1][:QUERIES].tolist()
         queries = list(dict.fromkeys([*firsts, *range(len(features.rows))[:QUERIES]]))[:QUERIES]
         similarity = features.values[queries] @ features.values.T
         similarity[range(len(queries)), queries] = torch.inf  # each query heads its own row
         nearest = similarity.topk(min(1 + NEIGHBORS, len(features.rows))).indices
         return [
-            [self.card(catalog, row) for row in rows] for rows in features.rows[nearest].tolist()
+            [self.card(data_index, row) for row in rows] for rows in features.rows[nearest].tolist()
         ]
 
-    def card(self, catalog: Catalog, row: int) -> dict[str, Any]:
+    def card(self, data_index: DataIndex, row: int) -> dict[str, Any]:
         """An example's label and name, and its thumbnail or its first words."""
-        inputs, label = catalog.inputs, catalog.labels[row]
+        inputs, label = data_index.inputs, data_index.labels[row]
         name = inputs.name(row) if self._names is None else str(self._names[row])
-        card = {"label": "" if label == UNLABELED else catalog.classes[label], "name": name}
+        card = {"label": "" if label == UNLABELED else data_index.classes[label], "name": name}
         if isinstance(inputs, Documents):
             with suppress(UserError):
                 card["text"] = " ".join(inputs.text(row)[:_EXCERPT].split())
             return card
-        images = catalog.images
+        images = data_index.images
         if side := min(int(images.sizes[row].min()), _LARGEST_SIDE):
             with suppress(UserError):  # a file that has gone must not end a run that has its pixels
-                if (key := (catalog.name, row)) not in self._thumbnails:
+                if (key := (data_index.name, row)) not in self._thumbnails:
                     pixels = images.open(row, (side, side))
                     self._thumbnails[key] = _encode(central_square(pixels, side))
                 card["image"] = self._thumbnails[key]
         return card
 
 
-def _map(features: Features, catalog: Catalog) -> dict[str, Any]:
+def _map(features: Features, data_index: DataIndex) -> dict[str, Any]:
     """The commonest classes' points in their leading principal directions."""
     labels, counts = features.labels.unique(return_counts=True)
     shown = labels[counts.argsort(descending=True, stable=True)[:MAP_CLASSES]].sort().values
@@ -101,7 +101,7 @@ def _map(features: Features, catalog: Catalog) -> dict[str, Any]:
     return {
         "points": _principal(features.values.double()).round(decimals=4).tolist(),
         "labels": torch.searchsorted(shown, features.labels).tolist(),
-        "classes": ["" if label == UNLABELED else catalog.classes[label] for label in shown],
+        "classes": ["" if label == UNLABELED else data_index.classes[label] for label in shown],
     }
 
 

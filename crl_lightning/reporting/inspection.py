@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, PngImagePlugin
 
-from crl_lightning.data.survey import Duplicates, Survey
+from crl_lightning.data.indexing.survey import Duplicates, Survey
 from crl_lightning.files import atomic_write
 from crl_lightning.reporting import page, terminal
 

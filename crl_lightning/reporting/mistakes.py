@@ -8,7 +8,7 @@ from torch import Tensor
 from torchmetrics.functional.classification import multiclass_confusion_matrix
 
 from crl_lightning.evaluation.accuracy import Answers, with_interval
-from crl_lightning.evaluation.suite import Reported
+from crl_lightning.evaluation.suite import TestSet
 from crl_lightning.files import atomic_write
 from crl_lightning.reporting.gallery import Gallery
 from crl_lightning.spreadsheet import as_text, csv_bytes
@@ -19,12 +19,12 @@ _COLUMNS = ("class", "images", "accuracy", "accuracy_low", "accuracy_high", "cho
 
 
 def record_mistakes(
-    folder: Path, reported: Reported, answers: Answers, gallery: Gallery
+    folder: Path, test_set: TestSet, answers: Answers, gallery: Gallery
 ) -> dict[str, Any]:
     """Write both tables in full, and return the part that the report shows."""
-    catalog, labels = reported.corpus.labeled, reported.features.labels
-    names, wrong = catalog.classes, answers.choices != labels
-    classes = _per_class(reported, answers)
+    data_index, labels = test_set.corpus.labeled, test_set.features.labels
+    names, wrong = data_index.classes, answers.choices != labels
+    classes = _per_class(test_set, answers)
     codes, counts = (labels * len(names) + answers.choices).unique(return_counts=True)
     pairs = [
         (*divmod(code, len(names)), n)
@@ -53,7 +53,7 @@ def record_mistakes(
         "classes": [classes[index] for index in shown.tolist()],
         "matrix": matrix[:-1, : len(names)].tolist(),  # then a column for the rest, if any
         "worst": [
-            gallery.card(catalog, int(reported.features.rows[place]))
+            gallery.card(data_index, int(test_set.features.rows[place]))
             | {"said": names[answers.choices[place]], "chance": float(answers.confidence[place])}
             for place in surest[: min(SHOWN_IMAGES, int(wrong.sum()))].tolist()
         ],
@@ -64,19 +64,19 @@ def _cell(value: object) -> object:
     return f"{value:.6g}" if isinstance(value, float) else as_text(str(value))
 
 
-def _per_class(reported: Reported, answers: Answers) -> list[dict[str, Any]]:
-    labels, rows = reported.features.labels, list[dict[str, Any]]()
+def _per_class(test_set: TestSet, answers: Answers) -> list[dict[str, Any]]:
+    labels, rows = test_set.features.labels, list[dict[str, Any]]()
     sizes, chosen = (
-        torch.bincount(t, minlength=reported.classes) for t in (labels, answers.choices)
+        torch.bincount(t, minlength=test_set.classes) for t in (labels, answers.choices)
     )
     members = labels.argsort(stable=True).split(sizes.tolist())
     for name, own, times in zip(
-        reported.corpus.labeled.classes, members, chosen.tolist(), strict=True
+        test_set.corpus.labeled.classes, members, chosen.tolist(), strict=True
     ):
         hits = answers.rivals[own] == 0
         rows.append({"class": name, "images": len(own), "chosen": times})
         if len(own):
-            rows[-1] |= with_interval("accuracy", hits, reported.units[own])
+            rows[-1] |= with_interval("accuracy", hits, test_set.units[own])
         if times:
             rows[-1]["precision"] = int(hits.sum()) / times
     return rows

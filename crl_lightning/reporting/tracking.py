@@ -14,7 +14,7 @@ from PIL import Image
 from pytorch_lightning.loggers import WandbLogger
 
 from crl_lightning.errors import UserError, brief
-from crl_lightning.evaluation.watch import Check
+from crl_lightning.evaluation.evaluator import Evaluation
 from crl_lightning.networks.backbones import is_class_path
 from crl_lightning.networks.encoder import to_uint8
 from crl_lightning.networks.text.models import PREFIX as HUGGING_FACE
@@ -204,7 +204,7 @@ def wandb_logger(
                 on_finish(logger.step, not logger.broken)
 
 
-def log_examples(loggers: Sequence[object], config: WandbConfig, check: Check) -> None:
+def log_examples(loggers: Sequence[object], config: WandbConfig, check: Evaluation) -> None:
     """Send what `check` shows of the user's data, as far as they have asked for that."""
     wandb, row = import_wandb(), {}
     if config.images and (pictures := check.reconstructions):

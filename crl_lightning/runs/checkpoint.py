@@ -10,7 +10,7 @@ import torch
 
 from crl_lightning.callbacks.history import History
 from crl_lightning.config.schema import FinetuneConfig, PretrainConfig, ProbeConfig, RunConfig
-from crl_lightning.data.record import SplitRecord
+from crl_lightning.data.splitting.record import SplitRecord
 from crl_lightning.errors import UserError, require
 from crl_lightning.evaluation.linear import LinearHead
 from crl_lightning.files import plain

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from crl_lightning.config.schema import FinetuneConfig
-from crl_lightning.data.catalog import Catalog, Rules, open_catalog
+from crl_lightning.data.indexing.data_index import DataIndex, Rules, open_index
 from crl_lightning.errors import UserError, require
 from crl_lightning.networks import Encoder
 from crl_lightning.reporting.record import SUMMARY
@@ -92,18 +92,20 @@ class Run:
         """Return this run as the start of another command. See `encoder` for `backbone`."""
         return ModelSource.of_run(self.state, self.path, self.finished, backbone)
 
-    def unsearched_data(self, besides: str = "") -> list[Catalog]:
+    def unsearched_data(self, besides: str = "") -> list[DataIndex]:
         """Return the data that it trained on without storing signatures, if that is still there."""
         state, before = self.state, self.state.history().config
         if state.split.searched:
             return []
         names = {state.config.data, before.data, before.labeled}
         names |= {state.config.unlabeled if isinstance(state.config, FinetuneConfig) else None}
-        catalogs = []
+        data_indexes = []
         for name in sorted(n for n in names if n and n != besides and os.path.exists(n)):
             with suppress(UserError, OSError):
-                catalogs.append(open_catalog(name, rules=Rules(state.config.encoding, True, None)))
-        return catalogs
+                data_indexes.append(
+                    open_index(name, rules=Rules(state.config.encoding, True, None))
+                )
+        return data_indexes
 
 
 def _file_version(path: Path) -> tuple[int, ...]:

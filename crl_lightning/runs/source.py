@@ -10,7 +10,7 @@ from torch import nn
 
 from crl_lightning.config.parsing import parse_settings
 from crl_lightning.config.schema import FinetuneConfig, PretrainConfig
-from crl_lightning.data.record import SplitRecord
+from crl_lightning.data.splitting.record import SplitRecord
 from crl_lightning.errors import UserError, require
 from crl_lightning.files import plain
 from crl_lightning.global_state import keeping_global_state

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from crl_lightning.config.schema import FinetuneConfig, PretrainConfig, RunConfig
 from crl_lightning.data import Corpus
-from crl_lightning.data.record import SplitRecord
+from crl_lightning.data.splitting.record import SplitRecord
 from crl_lightning.evaluation.linear import LinearHead
 from crl_lightning.networks.backbones import is_class_path, is_pretrained
 from crl_lightning.networks.spec import EncoderSpec, Weights

@@ -17,7 +17,7 @@ from pytorch_lightning.loggers import Logger
 from crl_lightning.callbacks.common import log_verdict
 from crl_lightning.cluster import global_rank
 from crl_lightning.data import Corpus
-from crl_lightning.data.record import Role
+from crl_lightning.data.splitting.record import Role
 from crl_lightning.errors import Diverged, UserError, needing_room, require
 from crl_lightning.evaluation.saved import delete_saved_scoring
 from crl_lightning.evaluation.verdict import Verdict
@@ -37,16 +37,16 @@ from crl_lightning.runs.state import RunState
 _UNFLUSHED_ROWS = 300  # W&B writes its own log in blocks of 32 KiB, and a kill loses the last
 
 
-class TestSet(NamedTuple):
+class ReportFacts(NamedTuple):
     """What the report must know from the start: whether labels were used, and a test set's hash."""
 
     used_labels: bool
     scored_on: str
 
     @classmethod
-    def of(cls, corpus: Corpus) -> TestSet:
-        """Describe the test set of `corpus`."""
-        hashes = np.sort(corpus.labeled.hashes[corpus.rows(Role.REPORTED)]).astype("<i8")
+    def of(cls, corpus: Corpus) -> ReportFacts:
+        """Return the facts of `corpus`."""
+        hashes = np.sort(corpus.labeled.hashes[corpus.rows(Role.TEST)]).astype("<i8")
         return cls(corpus.split.used_labels, hashlib.sha256(hashes.tobytes()).hexdigest()[:16])
 
 
@@ -56,7 +56,7 @@ class ResultWriter:
 
     folder: Path
     config: Any
-    test_set: TestSet
+    facts: ReportFacts
     run_id: str = field(default_factory=lambda: secrets.token_hex(4))
     resume_step: int | None = None
     finished: bool = False  # whether there was nothing left to do when it was opened
@@ -67,7 +67,7 @@ class ResultWriter:
     def open(cls, config: Any, corpus: Corpus) -> Iterator[ResultWriter]:
         """Hold `config.out` for a command that saves no checkpoint."""
         with hold(config) as folder:
-            writer = ResultWriter(folder, config, TestSet.of(corpus))
+            writer = ResultWriter(folder, config, ReportFacts.of(corpus))
             writer.write_config()
             yield writer
 
@@ -80,7 +80,7 @@ class ResultWriter:
 
     def findings(self, names: np.ndarray | None = None) -> Findings:
         """Return the record of verdicts and pictures. `names` stand in for missing paths."""
-        return Findings(self.folder, self.test_set._asdict(), self.resume_step, names)
+        return Findings(self.folder, self.facts._asdict(), self.resume_step, names)
 
     @contextmanager
     def logging(self, findings: Findings) -> Iterator[list[Logger]]:
@@ -94,7 +94,7 @@ class ResultWriter:
             settings=plain(self.config),
             run_id=self.run_id,
             job_type=self.config.command,
-            tags=["used labels"] if self.test_set.used_labels else [],
+            tags=["used labels"] if self.facts.used_labels else [],
             on_finish=self._note_wandb,
         )
         with needing_room(self.folder), wandb as logger:
@@ -148,7 +148,7 @@ class ResultWriter:
         if global_rank():
             return
         final = {**scores, **verdict.words, **verdict.scores}
-        final["used_labels"] = self.test_set.used_labels
+        final["used_labels"] = self.facts.used_labels
         numbers = {k: float(value) for k, value in final.items() if not isinstance(value, str)}
         for logger in loggers:
             logger.log_metrics(numbers, step=step)
@@ -182,7 +182,9 @@ class RunWriter(ResultWriter):
                 f"{folder} holds a finished run, but no {CHECKPOINT}. Restore it, or "
                 "choose another --out.",
             )
-            writer = cls(folder, config, TestSet.of(corpus), state=replace(state, config=config))
+            writer = cls(
+                folder, config, ReportFacts.of(corpus), state=replace(state, config=config)
+            )
             if earlier is not None:
                 writer._resume(earlier)
             if global_rank() == 0 and not writer.finished:

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from crl_lightning.errors import require
 from crl_lightning.losses import LossName
-from crl_lightning.theory.dice import Dice, Estimate, chance_loss, jensen_terms
 from crl_lightning.theory.pools import ClassPools
+from crl_lightning.theory.sampling import Estimate, TupleSampler, chance_loss, jensen_terms
 
 _TEMPERATURE_RANGE = (1e-3, 1e2)  # times the mean squared norm
 
@@ -22,28 +22,30 @@ _TEMPERATURE_RANGE = (1e-3, 1e2)  # times the mean squared norm
 class _Margins(NamedTuple):
     """Tuples' margins [M, 1], and what each is on average over its positives and negatives."""
 
-    dice: Dice
+    sampler: TupleSampler
     drawn: Tensor
     centres: Tensor
 
 
 def _margins(pools: ClassPools, collide: bool, block: int, tuples: int, seed: int) -> _Margins:
-    dice = Dice(pools, Dice.outcomes(pools, 2 - collide, 1 + 2 * block), tuples, seed)
-    classes = dice.classes(pools.rho * (pools.rho if collide else 1 - pools.rho))
-    if not dice.exact:
+    sampler = TupleSampler(
+        pools, TupleSampler.outcomes(pools, 2 - collide, 1 + 2 * block), tuples, seed
+    )
+    classes = sampler.classes(pools.rho * (pools.rho if collide else 1 - pools.rho))
+    if not sampler.exact:
         classes = classes.sort(dim=0).values  # so that each class is read while it is in the cache
-    anchors = pools.members(classes, dice.places(pools.counts[classes]))
+    anchors = pools.members(classes, sampler.places(pools.counts[classes]))
     own_sizes = pools.pool_sizes(anchors).expand(-1, block)
-    positives = pools.classmates(anchors, dice.places(own_sizes))
+    positives = pools.classmates(anchors, sampler.places(own_sizes))
     if collide:
-        negatives = pools.classmates(anchors, dice.places(own_sizes))
-        centres = torch.zeros(dice.count, dtype=torch.float64)
+        negatives = pools.classmates(anchors, sampler.places(own_sizes))
+        centres = torch.zeros(sampler.count, dtype=torch.float64)
     else:
-        rivals = dice.rivals(pools.rho, classes)
-        negatives = pools.members(rivals, dice.places(pools.counts[rivals].expand(-1, block)))
+        rivals = sampler.rivals(pools.rho, classes)
+        negatives = pools.members(rivals, sampler.places(pools.counts[rivals].expand(-1, block)))
         centres = pools.own_scores[anchors[:, 0]] - pools.scores(anchors[:, 0], pools.means, rivals)
     positive, negative = (pools.scores(anchors[:, 0], pools.g, b) for b in (positives, negatives))
-    return _Margins(dice, (positive - negative)[:, None], centres[:, None])
+    return _Margins(sampler, (positive - negative)[:, None], centres[:, None])
 
 
 def ladder(
@@ -55,9 +57,9 @@ def ladder(
     values = {"tau": tau, "ell0": ell0}
     for block in (1, *blocks):
         collision_gap, jensen_gap = (
-            dice.estimate(jensen_terms(drawn, centres, loss)[1])
+            sampler.estimate(jensen_terms(drawn, centres, loss)[1])
             for collide in (True, False)
-            for dice, drawn, centres in [_margins(pools, collide, block, tuples, seed + collide)]
+            for sampler, drawn, centres in [_margins(pools, collide, block, tuples, seed + collide)]
         )
         l_eq, l_neq = collision_gap.shifted(ell0), jensen_gap.shifted(l_mu)
         parts = l_eq.shifted(0, tau), l_neq.shifted(0, 1 - tau)
@@ -81,8 +83,8 @@ def tightest_scale(pools: ClassPools, loss: LossName, tuples: int, seed: int) ->
     def contrastive_loss(log_scale: float) -> float:  # convex in 1 / T, so it has one minimum
         scale = math.exp(log_scale)
         equal, different = (
-            dice.estimate(torch.add(*jensen_terms(drawn / scale, centres / scale, loss))).mean
-            for dice, drawn, centres in samples
+            sampler.estimate(torch.add(*jensen_terms(drawn / scale, centres / scale, loss))).mean
+            for sampler, drawn, centres in samples
         )
         return pools.tau * equal + (1 - pools.tau) * different
 

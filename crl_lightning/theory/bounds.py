@@ -18,9 +18,9 @@ from crl_lightning.theory import published
 from crl_lightning.theory.binary import ladder, tightest_scale
 from crl_lightning.theory.classifier import mean_classifier
 from crl_lightning.theory.collisions import collisions
-from crl_lightning.theory.dice import Estimate, chance_loss
 from crl_lightning.theory.negatives import latent_losses, view_loss
 from crl_lightning.theory.pools import ClassPools, Mode, check_sample
+from crl_lightning.theory.sampling import Estimate, chance_loss
 from crl_lightning.theory.spread import class_spread
 from crl_lightning.theory.tasks import task_scores
 

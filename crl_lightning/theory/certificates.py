@@ -16,8 +16,8 @@ from torch import Tensor
 from crl_lightning.errors import require
 from crl_lightning.losses import LossName, margin_loss
 from crl_lightning.theory.classifier import pair_terms
-from crl_lightning.theory.dice import chance_loss
 from crl_lightning.theory.pools import TIE, check_sample, chunks, class_weights
+from crl_lightning.theory.sampling import chance_loss
 
 _BETS = [2.0**-i for i in range(1, 11)] + [1 - 2.0**-i for i in range(2, 8)]
 _HALVINGS = 45

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.stats import binom
 
-from crl_lightning.theory.dice import Estimate
+from crl_lightning.theory.sampling import Estimate
 
 _REFINEMENTS = 20
 

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from crl_lightning.losses import LossName, margin_loss
-from crl_lightning.theory.dice import Dice, Estimate, jensen_terms
 from crl_lightning.theory.pools import ClassPools, chunks
+from crl_lightning.theory.sampling import Estimate, TupleSampler, jensen_terms
 
 _MOST_SHARED, _FEWEST_GROUPS = 256, 100
 
@@ -15,28 +15,33 @@ class _Tuples:
 
     def __init__(self, pools: ClassPools, k: int, positives: int, tuples: int, seed: int) -> None:
         share = max(1, min(k, _MOST_SHARED, tuples // _FEWEST_GROUPS))
-        dice = Dice(pools, Dice.outcomes(pools, 1 + k, 1 + k + positives), tuples, seed, share)
-        self.pools, self.dice = pools, dice
-        self.anchors, self.negatives = (
-            pools.members(classes, dice.places(pools.counts[classes]))
-            for classes in [dice.classes(pools.rho, dice.share), dice.classes(pools.rho, k)]
+        sampler = TupleSampler(
+            pools, TupleSampler.outcomes(pools, 1 + k, 1 + k + positives), tuples, seed, share
         )
-        self.chunks = chunks(dice.count, k * max(dice.share, pools.g.shape[1]))
-        if pools.left_out and dice.exact:
+        self.pools, self.sampler = pools, sampler
+        self.anchors, self.negatives = (
+            pools.members(classes, sampler.places(pools.counts[classes]))
+            for classes in [
+                sampler.classes(pools.rho, sampler.share),
+                sampler.classes(pools.rho, k),
+            ]
+        )
+        self.chunks = chunks(sampler.count, k * max(sampler.share, pools.g.shape[1]))
+        if pools.left_out and sampler.exact:
             sizes = pools.pool_sizes(self.anchors).double()
             classmate = pools.labels[self.negatives] == pools.labels[self.anchors]
             factors = (self.negatives != self.anchors) * (1 + classmate / sizes)
-            dice.weights *= factors.prod(dim=1)
+            sampler.weights *= factors.prod(dim=1)
 
     def scores(self, groups: slice) -> list[Tensor]:
         """The anchors' scores for each view of their negatives: [groups, share, k] a view."""
         pools, anchors, negatives = self.pools, self.anchors[groups], self.negatives[groups]
         scores = [pools.g[anchors] @ view[negatives].mT for view in pools.views]
-        if pools.left_out and not self.dice.exact:
+        if pools.left_out and not self.sampler.exact:
             # An anchor that meets itself draws a classmate instead, which is the law of `loo`.
             met = (anchors[:, :, None] == negatives[:, None]).nonzero(as_tuple=True)
             own = anchors[met[:2]]
-            others = pools.classmates(own, self.dice.places(pools.pool_sizes(own)))
+            others = pools.classmates(own, self.sampler.places(pools.pool_sizes(own)))
             for part, view in zip(scores, pools.views, strict=True):
                 part[met] = torch.linalg.vecdot(pools.g[own], view[others])
         return scores
@@ -47,10 +52,10 @@ def latent_losses(
 ) -> tuple[Estimate, Estimate]:
     """L_un_k, whose positive is a classmate, and J_k, in which class means stand in for both."""
     drawn = _Tuples(pools, k, 1, tuples, seed)
-    dice, anchors = drawn.dice, drawn.anchors
-    classmates = pools.classmates(anchors, dice.places(pools.pool_sizes(anchors)))
+    sampler, anchors = drawn.sampler, drawn.anchors
+    classmates = pools.classmates(anchors, sampler.places(pools.pool_sizes(anchors)))
     positives = pools.scores(anchors.flatten(), pools.g, classmates.view(-1, 1)).view_as(anchors)
-    terms = torch.empty(3, dice.count, dtype=torch.float64)
+    terms = torch.empty(3, sampler.count, dtype=torch.float64)
     for groups in drawn.chunks:
         own, classes = anchors[groups], pools.labels[drawn.negatives[groups]]
         centres = pools.own_scores[own][..., None] - pools.g[own] @ pools.means[classes].mT
@@ -61,8 +66,8 @@ def latent_losses(
         terms[:, groups] = torch.stack([*jensen_terms(margins, centres, loss), cost]).mean(dim=2)
     # A good encoder's loss is nearly all the cost of collisions, whose mean `col` is known.
     floors, gaps, control = terms[0], terms[1], terms[2] - col
-    j_k = dice.estimate(floors, control)
-    return dice.estimate(floors + gaps, control).at_least(j_k.mean), j_k
+    j_k = sampler.estimate(floors, control)
+    return sampler.estimate(floors + gaps, control).at_least(j_k.mean), j_k
 
 
 def view_loss(
@@ -79,10 +84,10 @@ def view_loss(
     If `joint`, all the views of a negative enter one loss; otherwise one of them does, at random.
     """
     drawn = _Tuples(pools, k, 0, tuples, seed)
-    terms = torch.empty(drawn.dice.count, dtype=torch.float64)
+    terms = torch.empty(drawn.sampler.count, dtype=torch.float64)
     for groups in drawn.chunks:
         scores = drawn.scores(groups)
         stacked = torch.cat(scores, dim=-1)[None] if joint else torch.stack(scores)
         margins = positives[drawn.anchors[groups]][..., None] - stacked
         terms[groups] = margin_loss(margins, loss).mean(dim=(0, 2))
-    return drawn.dice.estimate(terms)
+    return drawn.sampler.estimate(terms)

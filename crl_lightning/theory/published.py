@@ -8,8 +8,8 @@ from functools import cache
 
 import numpy as np
 
-from crl_lightning.theory.dice import Estimate
 from crl_lightning.theory.pools import ClassPools
+from crl_lightning.theory.sampling import Estimate
 
 
 def _norm_term(pools: ClassPools) -> float:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from crl_lightning.losses import LossName, margin_loss
-from crl_lightning.theory.dice import Dice, Estimate
 from crl_lightning.theory.pools import ClassPools, chunks
+from crl_lightning.theory.sampling import Estimate, TupleSampler
 
 
 def task_scores(
@@ -17,27 +17,27 @@ def task_scores(
     """The mean loss and accuracy among `ways` classes, each of which is the label equally often."""
     tasks = math.comb(len(pools.rho), ways)
     largest = int(pools.counts.max())
-    dice = Dice(pools, tasks * largest, max(2, math.ceil(tuples / ways)), seed)
-    if dice.exact:
+    sampler = TupleSampler(pools, tasks * largest, max(2, math.ceil(tuples / ways)), seed)
+    if sampler.exact:
         listed = torch.tensor(list(itertools.combinations(range(len(pools.rho)), ways)))
-        choice, places = dice.digits(tasks, 1)[:, 0], dice.digits(largest, 1)
-        dice.weights *= pools.rho.log()[listed].sum(dim=1).softmax(dim=0)[choice]
+        choice, places = sampler.digits(tasks, 1)[:, 0], sampler.digits(largest, 1)
+        sampler.weights *= pools.rho.log()[listed].sum(dim=1).softmax(dim=0)[choice]
         classes = listed[choice]
         sizes = pools.counts[classes]
         shares, places = (places < sizes).double() / (ways * sizes), places % sizes
     else:
-        classes = _distinct_classes(pools.rho, dice.uniform(ways, dice.count))
-        places = dice.places(pools.counts[classes])
+        classes = _distinct_classes(pools.rho, sampler.uniform(ways, sampler.count))
+        places = sampler.places(pools.counts[classes])
         shares = torch.full(classes.shape, 1 / ways, dtype=torch.float64)
     anchors = pools.members(classes, places)
-    terms = torch.empty(2, dice.count, dtype=torch.float64)
-    for rows in chunks(dice.count, ways * max(ways, pools.g.shape[1])):
+    terms = torch.empty(2, sampler.count, dtype=torch.float64)
+    for rows in chunks(sampler.count, ways * max(ways, pools.g.shape[1])):
         scores = pools.g[anchors[rows]] @ pools.means[classes[rows]].mT
         margins = pools.own_scores[anchors[rows]][..., None] - scores
         margins.diagonal(dim1=1, dim2=2).fill_(torch.inf)
         results = torch.stack([margin_loss(margins, loss), margins.amin(dim=2) > pools.tie])
         terms[:, rows] = (results * shares[rows]).sum(dim=2)
-    return dice.estimate(terms[0]), dice.estimate(terms[1])
+    return sampler.estimate(terms[0]), sampler.estimate(terms[1])
 
 
 def _distinct_classes(rho: Tensor, points: Tensor) -> Tensor:

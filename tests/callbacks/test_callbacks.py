@@ -11,10 +11,10 @@ from crl_lightning.callbacks import (
     Progress,
     TrainingLog,
 )
-from crl_lightning.callbacks.judging import check_interval
+from crl_lightning.callbacks.evaluating import check_interval
 from crl_lightning.data import UnlabeledDataModule, load_corpus
-from crl_lightning.data.labeled import scoring_loader
-from crl_lightning.data.record import Role
+from crl_lightning.data.modules.labeled import scoring_loader
+from crl_lightning.data.splitting.record import Role
 from crl_lightning.errors import UserError
 from crl_lightning.methods import SimCLR
 from crl_lightning.networks import to_float

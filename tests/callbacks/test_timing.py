@@ -5,7 +5,7 @@ import pytorch_lightning as pl
 
 from crl_lightning import devices
 from crl_lightning.callbacks import LastCheckpoint, checkpoint, timing
-from crl_lightning.callbacks.judging import Judging
+from crl_lightning.callbacks.evaluating import EvaluationCallback
 from crl_lightning.data import UnlabeledDataModule
 from crl_lightning.methods import SimCLR
 from crl_lightning.reporting.speed import Setup, speed_advice
@@ -31,12 +31,15 @@ def test_every_second_goes_to_its_part_and_a_resume_adds_to_them(photos, tmp_pat
             UnlabeledDataModule(photos, image_size=8, batch_size=12),
             SimCLR(tiny_encoder()),
         )
-        data.feed.load, data.feed.on_device = (
-            taking(1, data.feed.load),
-            taking(2, data.feed.on_device),
+        data.view_loader.load, data.view_loader.on_device = (
+            taking(1, data.view_loader.load),
+            taking(2, data.view_loader.on_device),
         )
         method.compute_loss = taking(4, method.compute_loss)
-        monitor, last = Judging(None, None), LastCheckpoint(tmp_path / "a", every_seconds=1e9)
+        monitor, last = (
+            EvaluationCallback(None, None),
+            LastCheckpoint(tmp_path / "a", every_seconds=1e9),
+        )
         monitor.prepare, monitor.evaluate, monitor.interval = taking(100), taking(10), 1000
         spent = timing.TimeSpent(now[0] - 5, monitor, last)
         saving = pl.callbacks.LambdaCallback(on_save_checkpoint=taking(1000))

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import crl_lightning as crl
 from crl_lightning.cli import main
-from crl_lightning.data.record import Role
+from crl_lightning.data.splitting.record import Role
 from crl_lightning.theory import all_bounds, best_temperature, view_bounds
 from tests.support import QUICK, write_classes, write_csv
 from tests.theory.reference import sample
@@ -268,17 +268,17 @@ def test_a_runs_bounds_and_certificates_come_from_its_reported_split(run, photos
         torch.tensor(features["labels"]),
     )
     roles = torch.tensor(crl.data.load_corpus(photos).roles)
-    reported, monitored = roles == Role.REPORTED, roles == Role.MONITOR
+    test_set, monitored = roles == Role.TEST, roles == Role.MONITOR
 
-    expected = all_bounds(embeddings[reported], labels[reported], 0.7, k=22)
+    expected = all_bounds(embeddings[test_set], labels[test_set], 0.7, k=22)
     assert under("bound/", summary, expected) == pytest.approx(expected, rel=1e-3, abs=1e-5)
     best = best_temperature(embeddings[monitored], labels[monitored])
     assert summary["bound/best/temperature"] == pytest.approx(best, rel=0.02)
     assert summary["bound/best/descriptive"] == 0
 
-    means = torch.stack([embeddings[~reported & (labels == c)].mean(dim=0) for c in range(3)])
-    scores = embeddings[reported] @ means.T / 0.2  # the training temperature, not the given one
-    margins = (scores.gather(1, labels[reported, None]) - scores)[F.one_hot(labels[reported]) == 0]
+    means = torch.stack([embeddings[~test_set & (labels == c)].mean(dim=0) for c in range(3)])
+    scores = embeddings[test_set] @ means.T / 0.2  # the training temperature, not the given one
+    margins = (scores.gather(1, labels[test_set, None]) - scores)[F.one_hot(labels[test_set]) == 0]
     assert summary["certificate/L_mu_observed"] == pytest.approx(
         float(F.softplus(-margins).mean()), rel=1e-3
     )

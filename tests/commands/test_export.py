@@ -14,8 +14,8 @@ from torch import nn
 
 import crl_lightning as crl
 from crl_lightning.cli import main
-from crl_lightning.data.catalog import open_catalog
-from crl_lightning.data.record import Role
+from crl_lightning.data.indexing.data_index import open_index
+from crl_lightning.data.splitting.record import Role
 from crl_lightning.imports import call_code
 from crl_lightning.networks import backbones, build_encoder
 from crl_lightning.networks.spec import EncoderSpec
@@ -159,7 +159,7 @@ def test_predictions_repeat_the_probes_score_and_stay_text(probed, tmp_path):
     run, _, data = probed
     flags = ["--data", data, "--out", tmp_path / "p.csv", "--top", 9, "--batch_size", 8]
     assert main(["predict", str(run.path), *map(str, flags)]) == 0
-    rows, catalog = read(tmp_path / "p.csv"), open_catalog(data)
+    rows, data_index = read(tmp_path / "p.csv"), open_index(data)
     assert [row["path"] for row in rows] == sorted(map(str, data.rglob("*.png")))
     shown = ["-1", "'=1+1", NAMES[2]]
     for row in rows:
@@ -167,11 +167,11 @@ def test_predictions_repeat_the_probes_score_and_stay_text(probed, tmp_path):
         chances = [float(row[f"probability{end}"]) for end in ("", "_2", "_3")]
         assert chances == sorted(chances, reverse=True)
         assert sum(chances) == pytest.approx(1, abs=1e-5)
-    right = np.array([shown.index(row["class"]) for row in rows]) == catalog.labels
-    reported = np.isin(
-        catalog.hashes, run.state.split.hashes[run.state.split.roles == Role.REPORTED]
+    right = np.array([shown.index(row["class"]) for row in rows]) == data_index.labels
+    test_set = np.isin(
+        data_index.hashes, run.state.split.hashes[run.state.split.roles == Role.TEST]
     )
-    assert right[reported].mean() == pytest.approx(run.summary["probe/top1"])
+    assert right[test_set].mean() == pytest.approx(run.summary["probe/top1"])
     assert right.mean() > 0.9
 
 

@@ -11,8 +11,8 @@ import torch
 
 import crl_lightning as crl
 from crl_lightning.cli import main
-from crl_lightning.data.catalog import open_catalog
-from crl_lightning.data.record import Role
+from crl_lightning.data.indexing.data_index import open_index
+from crl_lightning.data.splitting.record import Role
 from crl_lightning.methods.classifier import Classifier
 from tests.stopping import outcome
 from tests.support import QUICK, briskly, checkpoint_of, same_weights
@@ -39,11 +39,11 @@ def tuned(parent, tmp_path_factory):
 
 
 def reported_accuracy(run, predictions):
-    catalog = open_catalog("sklearn:digits")
-    held = np.isin(catalog.hashes, run.state.split.hashes[run.state.split.roles == Role.REPORTED])
+    data_index = open_index("sklearn:digits")
+    held = np.isin(data_index.hashes, run.state.split.hashes[run.state.split.roles == Role.TEST])
     with predictions.open() as file:
         said = np.array([int(row["class"]) for row in csv.DictReader(file)])
-    return np.mean(said[held] == catalog.labels[held])
+    return np.mean(said[held] == data_index.labels[held])
 
 
 def test_the_scores_are_those_of_the_saved_networks(parent, tuned, tmp_path):
@@ -81,7 +81,7 @@ def test_a_fine_tuned_run_serves_as_a_run(parent, tuned, tmp_path):
 def test_its_embeddings_keep_the_split_and_the_mark(tuned, tmp_path):
     path = crl.embed(tuned, data="sklearn:digits", out=tmp_path / "e.npz")
     held = np.isin(
-        open_catalog("sklearn:digits").hashes, tuned.state.split.hashes[~tuned.state.split.trained]
+        open_index("sklearn:digits").hashes, tuned.state.split.hashes[~tuned.state.split.trained]
     )
     assert np.array_equal(np.load(path)["split"] == "test", held)
     summary = crl.probe(embeddings=path, out=tmp_path / "a", label_curve=False, **FP32).summary

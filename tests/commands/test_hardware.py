@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import crl_lightning as crl
-from crl_lightning.callbacks.judging import check_interval
+from crl_lightning.callbacks.evaluating import check_interval
 from crl_lightning.config.hardware import Hardware
 from crl_lightning.config.schema import TrainerConfig
-from crl_lightning.data.batch_size import check_batch_size, default_batch_size
+from crl_lightning.data.sampling.batch_size import check_batch_size, default_batch_size
 from crl_lightning.engine.launch import running_on
 from tests.support import QUICK, TinyNet, write_classes
 

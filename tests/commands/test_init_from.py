@@ -6,7 +6,7 @@ import pytest
 import crl_lightning as crl
 from crl_lightning.cli import main
 from crl_lightning.data import LabeledDataModule, UnlabeledDataModule, load_corpus
-from crl_lightning.data.record import Role
+from crl_lightning.data.splitting.record import Role
 from crl_lightning.methods import LinearProbe, SimCLR
 from tests.stopping import outcome, stopped_at
 from tests.support import QUICK, checkpoint_of, plain_trainer, same_weights, write_classes
@@ -22,7 +22,7 @@ def first(photos, tmp_path_factory):
 
 
 def held_out(run):
-    return set(run.state.split.hashes[run.state.split.roles == Role.REPORTED])
+    return set(run.state.split.hashes[run.state.split.roles == Role.TEST])
 
 
 @pytest.mark.slow

@@ -8,9 +8,10 @@ import pytest
 import torch
 
 import crl_lightning as crl
-from crl_lightning.data import catalog, load_corpus
+from crl_lightning.data import load_corpus
+from crl_lightning.data.indexing import data_index
 from crl_lightning.data.near import pictures
-from crl_lightning.data.record import Role
+from crl_lightning.data.splitting.record import Role
 from crl_lightning.errors import UserError
 from tests.data.test_near_copies import write_scenes
 from tests.support import QUICK, label_names, write_classes, write_topics
@@ -30,10 +31,12 @@ def clips(tmp_path):
 @contextmanager
 def as_format_5(monkeypatch, *folders):
     """Runs that are made meanwhile read their data, and are stored, as in version 0.5.0."""
-    listing = catalog.list_source
+    listing = data_index.list_source
     with monkeypatch.context() as patch:
         patch.setattr(pictures, "signatures", lambda _, rows: np.zeros((len(rows), 48), np.int8))
-        patch.setattr(catalog, "list_source", lambda name, coding, _: listing(name, coding, True))
+        patch.setattr(
+            data_index, "list_source", lambda name, coding, _: listing(name, coding, True)
+        )
         yield
     for folder in folders:
         saved = torch.load(folder / "last.ckpt", weights_only=True)
@@ -48,7 +51,7 @@ def as_format_5(monkeypatch, *folders):
 def test_no_split_divides_a_clip_and_pairs_still_come_from_the_classes(clips, use_groups):
     corpus = load_corpus(clips, use_groups=use_groups)
     assert (corpus.roles.reshape(20, 4) == corpus.roles[::4, None]).all()
-    assert len(corpus.rows(Role.REPORTED)) == 16
+    assert len(corpus.rows(Role.TEST)) == 16
     assert (corpus.groups and corpus.groups.names) == (["run", "walk"] if use_groups else None)
 
 
@@ -72,7 +75,7 @@ def test_predictions_read_as_a_manifest(tmp_path):
     table = crl.predict(probe, data=data, out=tmp_path / "p.csv", top=2)
     with table.open() as file:
         predicted = [row["class"].lstrip("'") for row in csv.DictReader(file)]
-    assert label_names(catalog.open_catalog(table)) == predicted
+    assert label_names(data_index.open_index(table)) == predicted
     assert set(predicted) == {"=a", "b"}
 
 
@@ -85,7 +88,7 @@ def test_stored_runs_resume_on_their_own_split_but_earn_no_new_certificate(
         run = crl.pretrain(data=clips, out=first, **JOB)
         crl.finetune(run, unlabeled=clips, out=tuned, max_steps=1, **QUICK)
         roles = run.state.split.roles
-    assert (roles == Role.REPORTED).sum() == 16
+    assert (roles == Role.TEST).sum() == 16
     for _ in range(2):
         np.testing.assert_array_equal(crl.pretrain(out=first, **QUICK).state.split.roles, roles)
     assert crl.finetune(out=tuned, **QUICK).summary["data/reported"] == 16

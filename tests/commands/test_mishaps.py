@@ -12,8 +12,8 @@ from torch.utils.data import get_worker_info
 
 import crl_lightning as crl
 from crl_lightning.cli import main
-from crl_lightning.data.store import Squares
-from crl_lightning.data.workers import worker_options
+from crl_lightning.data.decoding.store import Squares
+from crl_lightning.data.processes.workers import worker_options
 from tests.support import QUICK, briskly, checkpoint_of, on_ranks
 
 pytestmark = pytest.mark.usefixtures("brisk")

@@ -7,7 +7,7 @@ from pytorch_lightning.callbacks import ModelCheckpoint
 
 import crl_lightning as crl
 from crl_lightning.data import SupervisedDataModule, UnlabeledDataModule
-from crl_lightning.data.record import Role
+from crl_lightning.data.splitting.record import Role
 from crl_lightning.methods import FineTune, SimCLR
 from crl_lightning.networks import build_encoder
 from tests.support import QUICK, TinyNet, plain_trainer, same_weights, tiny_encoder
@@ -36,7 +36,7 @@ def test_a_pretraining_serves_in_probe_embed_and_export(photos, tmp_path):
 
     probe = crl.probe(path, data=photos, out=tmp_path / "probe", **QUICK)
     assert "your own Trainer" in probe.summary["certificate/withheld"]
-    tested = probe.state.split.hashes[probe.state.split.roles == Role.REPORTED]
+    tested = probe.state.split.hashes[probe.state.split.roles == Role.TEST]
     assert len(tested)
     assert not np.isin(tested, data.corpus.data.hashes[data.corpus.pretrain_rows]).any()
     assert probe.source().method["temperature"] == 0.3

@@ -13,9 +13,9 @@ from PIL import ExifTags, Image
 import crl_lightning as crl
 from crl_lightning import cli
 from crl_lightning.data import LabeledDataModule
-from crl_lightning.data.catalog import Rules, open_catalog
-from crl_lightning.data.images import Images
-from crl_lightning.data.levels import Levels
+from crl_lightning.data.decoding.levels import Levels
+from crl_lightning.data.indexing.data_index import Rules, open_index
+from crl_lightning.data.indexing.images import Images
 from crl_lightning.errors import UserError
 from tests.support import QUICK, all_pixels, encoded, noise, write_classes
 
@@ -42,8 +42,8 @@ def write_files(folder, images, suffix):
 def test_twelve_bits_in_files_are_as_bright_as_in_an_array(tmp_path, values, suffix):
     folder = write_files(tmp_path / "set", values, suffix)
     for source in (folder, values, list(values)):
-        np.testing.assert_array_equal(all_pixels(open_catalog(source)), as_eight_bits(values, 4095))
-    assert all_pixels(open_catalog(folder, rules=Rules(levels=None))).max() <= 16
+        np.testing.assert_array_equal(all_pixels(open_index(source)), as_eight_bits(values, 4095))
+    assert all_pixels(open_index(folder, rules=Rules(levels=None))).max() <= 16
 
 
 def test_a_files_own_depth_is_heeded_and_one_hot_pixel_is_not(tmp_path):
@@ -54,11 +54,11 @@ def test_a_files_own_depth_is_heeded_and_one_hot_pixel_is_not(tmp_path):
     png, chunk = encoded(ten_bits), b"sBIT\x0a"
     marked = png[:33] + struct.pack(">I5sI", 1, chunk, zlib.crc32(chunk)) + png[33:]
     for source in ([tmp_path / "a.tif"], [marked]):
-        assert open_catalog(source).levels.integers == (0, 1023)
+        assert open_index(source).levels.integers == (0, 1023)
     hot = np.tile(GREY, (4, 1, 1))
     hot[0, 0, 0] = 65535
-    assert open_catalog(hot).levels.integers == (0, 4095)
-    assert open_catalog(GREY * 16).levels.integers == (0, 65535)
+    assert open_index(hot).levels.integers == (0, 4095)
+    assert open_index(GREY * 16).levels.integers == (0, 65535)
 
 
 def test_every_later_use_takes_the_runs_range(tmp_path, capsys):
@@ -112,18 +112,16 @@ def test_only_declared_alpha_is_transparency(tmp_path, caplog):
     colors = noise(2, 8, 8, 3)
     bands = np.concatenate([colors, np.zeros((2, 8, 8, 1), np.uint8)], axis=3)
     for source in (bands, np.tile(bands, 2)[..., :7], bands.transpose(0, 3, 1, 2)):
-        np.testing.assert_array_equal(all_pixels(open_catalog(source)), colors)
+        np.testing.assert_array_equal(all_pixels(open_index(source)), colors)
     assert "7 bands. Using up to three" in caplog.text
-    np.testing.assert_array_equal(
-        all_pixels(open_catalog(bands[..., :2]))[..., :2], colors[..., :2]
-    )
-    assert all_pixels(open_catalog(bands, rules=Rules(levels=None))).min() == 255
+    np.testing.assert_array_equal(all_pixels(open_index(bands[..., :2]))[..., :2], colors[..., :2])
+    assert all_pixels(open_index(bands, rules=Rules(levels=None))).min() == 255
 
     overhead = Rules(levels=Levels(tiff_alpha=False))
     tiff, png = ([encoded(image, form) for image in bands] for form in ("TIFF", "PNG"))
-    np.testing.assert_array_equal(all_pixels(open_catalog(tiff, rules=overhead)), colors)
+    np.testing.assert_array_equal(all_pixels(open_index(tiff, rules=overhead)), colors)
     for source, rules in ((tiff, None), (png, overhead)):
-        assert all_pixels(open_catalog(source, rules=rules)).min() == 255
+        assert all_pixels(open_index(source, rules=rules)).min() == 255
 
 
 def test_a_file_that_is_overwritten_during_a_run_stops_it(tmp_path, monkeypatch):
@@ -151,7 +149,7 @@ def test_a_file_that_is_overwritten_during_a_run_stops_it(tmp_path, monkeypatch)
     ],
 )
 def test_a_pretrained_encoders_size_follows_the_data_and_the_device(encoder, side, device, size):
-    assert open_catalog(noise(1, side, side, 3)).images.usual_size(encoder, device, None) == size
+    assert open_index(noise(1, side, side, 3)).images.usual_size(encoder, device, None) == size
 
 
 def test_tensors_from_0_to_1_and_deep_files_each_get_their_range(tmp_path):

@@ -15,8 +15,8 @@ import crl_lightning as crl
 from crl_lightning.augment.pipeline import _albumentations
 from crl_lightning.config.parsing import parse_settings
 from crl_lightning.config.settings import read_settings, recipe_names
-from crl_lightning.data.record import Role
-from crl_lightning.data.store import Store
+from crl_lightning.data.decoding.store import Store
+from crl_lightning.data.splitting.record import Role
 from crl_lightning.files import plain
 from crl_lightning.methods import Method
 from crl_lightning.optim import OptimizerConfig
@@ -104,13 +104,13 @@ def test_no_held_out_image_is_read_before_the_last_step(photos, tmp_path, monkey
 
     monkeypatch.setattr(Store, "load", spy)
     run = crl.pretrain(data=photos, out=tmp_path, **TINY)
-    catalog = crl.data.catalog.open_catalog(photos)
-    reported = np.flatnonzero(
-        np.isin(catalog.hashes, run.state.split.hashes[run.state.split.roles == Role.REPORTED])
+    data_index = crl.data.indexing.data_index.open_index(photos)
+    test_set = np.flatnonzero(
+        np.isin(data_index.hashes, run.state.split.hashes[run.state.split.roles == Role.TEST])
     )
-    steps = [step for rows, step in loaded if np.isin(rows, reported).any()]
+    steps = [step for rows, step in loaded if np.isin(rows, test_set).any()]
     assert steps == [run.summary["step"]] * 3  # once for each encoder, and once for the views
-    assert (len(reported), run.state.split.trained.sum()) == (18, 72)
+    assert (len(test_set), run.state.split.trained.sum()) == (18, 72)
 
 
 def test_without_labels_it_trains_and_says_that_there_are_no_scores(tmp_path, capsys):

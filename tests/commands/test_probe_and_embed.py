@@ -5,9 +5,9 @@ from PIL import Image
 from sklearn import linear_model, pipeline, preprocessing
 
 import crl_lightning as crl
-from crl_lightning.data.catalog import open_catalog
-from crl_lightning.data.embeddings import read_embeddings
-from crl_lightning.data.record import Role
+from crl_lightning.data.indexing.data_index import open_index
+from crl_lightning.data.indexing.embeddings import read_embeddings
+from crl_lightning.data.splitting.record import Role
 from tests.support import QUICK, checkpoint_of, same_weights, write_classes, write_csv, write_image
 
 FP32 = {**QUICK, "trainer.precision": "32-true"}
@@ -37,8 +37,8 @@ def test_scikit_learn_gets_the_reported_accuracy_from_the_embeddings(run, tmp_pa
     arrays = np.load(crl.embed(run, data="sklearn:digits", out=tmp_path / "e.npz"))
     features, labels = arrays["embeddings"].astype(float), arrays["labels"]
     held = np.isin(
-        open_catalog("sklearn:digits").hashes,
-        run.state.split.hashes[run.state.split.roles == Role.REPORTED],
+        open_index("sklearn:digits").hashes,
+        run.state.split.hashes[run.state.split.roles == Role.TEST],
     )
     strength = 1 / (run.summary["probe/penalty"] * (~held).sum())
     reference = pipeline.make_pipeline(
@@ -100,8 +100,8 @@ def test_embed_keeps_copies_and_group_mates_of_held_out_images_out_of_train(run,
     assert np.load(file)["split"].tolist() == [*splits, *["unused"] * 3, "train"]
     probed = crl.probe(embeddings=file, out=tmp_path / "a", **QUICK)
     assert probed.summary["data/reported"] == 2
-    catalog = read_embeddings(file).catalog
-    assert catalog.labels.tolist() == [0, 1] * 8 + [-1] * 4
+    data_index = read_embeddings(file).data_index
+    assert data_index.labels.tolist() == [0, 1] * 8 + [-1] * 4
 
 
 def test_scores_on_images_that_pretraining_saw_say_so(photos, tmp_path, capsys):

@@ -10,7 +10,7 @@ from sklearn import linear_model, metrics, pipeline, preprocessing
 from sklearn.datasets import load_digits
 
 import crl_lightning as crl
-from crl_lightning.data import spill
+from crl_lightning.data.decoding import on_disk
 from crl_lightning.networks import build_encoder
 from tests.support import HOSTILE, QUICK, TinyNet, same_weights, write_classes
 
@@ -33,7 +33,7 @@ def test_a_file_gets_scikit_learns_scores_and_tables(tmp_path, monkeypatch, stre
         "split": np.where(test, "test", "train"),
     }
     np.savez(tmp_path / "e.npz", **arrays)
-    monkeypatch.setattr(spill, "MEMORY_SHARE", 1e-6 if streamed else 1)
+    monkeypatch.setattr(on_disk, "MEMORY_SHARE", 1e-6 if streamed else 1)
     run = crl.probe(embeddings=tmp_path / "e.npz", out=tmp_path / "a", folds=3, **QUICK)
     summary, truth = run.summary, classes[y[test]]
     model = linear_model.LogisticRegression(

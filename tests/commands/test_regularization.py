@@ -12,8 +12,8 @@ from torch import nn
 import crl_lightning as crl
 from crl_lightning.cli import main
 from crl_lightning.data import RegularizedDataModule, SupervisedDataModule, load_corpus
-from crl_lightning.data.catalog import open_catalog
-from crl_lightning.data.record import Role
+from crl_lightning.data.indexing.data_index import open_index
+from crl_lightning.data.splitting.record import Role
 from crl_lightning.methods import Autoencoder, FineTune, RegularizationConfig, Regularized, SimCLR
 from crl_lightning.networks import Encoder
 from crl_lightning.networks.batchnorm import (
@@ -107,7 +107,7 @@ def test_no_held_out_image_is_trained_on_and_the_run_reruns(photos, others, tmp_
     nodes = np.searchsorted(split.hashes, np.unique(drawn))
     assert (split.roles[nodes] == Role.TRAIN).all() and split.trained[nodes].all()
     assert 100 < len(nodes) <= 70 + 57 - 16  # less one held-out batch
-    assert np.isin(open_catalog(photos).hashes, drawn).sum() > 40
+    assert np.isin(open_index(photos).hashes, drawn).sum() > 40
     assert (config["views"]["jitter"], config["unlabeled_views"]["jitter"]) == (0, 0.8)
     assert config["views"]["flip"] == config["unlabeled_views"]["flip"] == 0
     assert "regularization/met" not in run.summary

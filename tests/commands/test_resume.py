@@ -13,7 +13,7 @@ import crl_lightning as crl
 from crl_lightning.callbacks import gradient_cache
 from crl_lightning.callbacks.history import History
 from crl_lightning.config import defaults, hardware
-from crl_lightning.data import catalog, images
+from crl_lightning.data.indexing import data_index, images
 from crl_lightning.errors import Diverged
 from crl_lightning.methods import base
 from crl_lightning.runs import writer
@@ -142,7 +142,7 @@ def test_what_was_chosen_for_one_machine_holds_on_another(photos, tmp_path, monk
     ],
 )
 def test_a_contradiction_is_refused_before_the_data_is_read(stopped, monkeypatch, change, message):
-    monkeypatch.delattr(catalog, "scan")
+    monkeypatch.delattr(data_index, "scan")
     with pytest.raises(crl.UserError, match=f"{message}(.|\n)*--init_from"):
         crl.pretrain(out=stopped[0].path, **change)
 
@@ -153,7 +153,7 @@ def test_changed_data_and_a_live_job_are_refused(stopped, monkeypatch):
     write_image(settings["data"] / "ant" / "new.png", seed=99)
     with pytest.raises(crl.UserError, match=r"2 file\(s\) or name\(s\) are new, and 1 are gone"):
         crl.pretrain(**settings)
-    monkeypatch.delattr(catalog, "scan")
+    monkeypatch.delattr(data_index, "scan")
     with filelock.FileLock(run.path / ".lock"), pytest.raises(crl.UserError, match="Another job"):
         crl.pretrain(**settings)
 

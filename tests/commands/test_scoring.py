@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import crl_lightning as crl
-from crl_lightning.data import progress
+from crl_lightning.data.processes import progress
 from crl_lightning.engine import scoring
 from crl_lightning.evaluation import extraction, folds, linear, neighbors, probing
 from crl_lightning.evaluation.features import Features
@@ -122,7 +122,9 @@ def test_what_was_saved_for_other_settings_is_not_used(tmp_path, monkeypatch, br
     }
     settings |= {"penalty": 1.0, "label_curve": False, **FP32}
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(scoring.Assessment, "_check", lambda *_: signal.raise_signal(signal.SIGTERM))
+        patch.setattr(
+            scoring.FinalEvaluator, "_check", lambda *_: signal.raise_signal(signal.SIGTERM)
+        )
         crl.probe(out=tmp_path, **settings)
     assert list((tmp_path / SCORING).glob("*/probe-trained.pt"))
     resumed, fresh = (

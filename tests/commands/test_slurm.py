@@ -10,7 +10,7 @@ from pytorch_lightning.utilities import rank_zero_only
 from crl_lightning.cluster import launcher_environment
 from crl_lightning.config.hardware import Hardware
 from crl_lightning.config.schema import TrainerConfig
-from crl_lightning.data.parallel import host_memory, local_ranks
+from crl_lightning.data.processes.parallel import host_memory, local_ranks
 from crl_lightning.engine.trainer import make_trainer
 from crl_lightning.errors import UserError
 from tests.support import ROOT

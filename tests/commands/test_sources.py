@@ -12,8 +12,8 @@ from PIL import ExifTags, Image
 from torchvision.transforms.v2 import functional as TF
 
 import crl_lightning as crl
-from crl_lightning.data import pretraining
-from crl_lightning.data.catalog import open_catalog
+from crl_lightning.data.indexing.data_index import open_index
+from crl_lightning.data.modules import pretraining
 from crl_lightning.methods import SimCLR
 from tests.support import (
     QUICK,
@@ -133,7 +133,7 @@ def test_the_cache_changes_nothing_in_a_run(tmp_path, cache_dir, monkeypatch, ca
 
 def test_a_photo_has_one_embedding_however_it_was_saved(real_data, tmp_path):
     photo = next(iter(sorted(real_data("flowers").glob("roses/*.jpg"))))
-    pixels = open_catalog([photo]).images.open(0)
+    pixels = open_index([photo]).images.open(0)
     image, folder, exif = Image.fromarray(pixels), tmp_path / "saved", Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
     folder.mkdir()

@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 
 import crl_lightning as crl
-from crl_lightning.data import scan
+from crl_lightning.data.indexing import scan
 from crl_lightning.data.near import pictures
 from tests.support import QUICK, ROOT, checkpoint_of, read_metrics, same_weights, write_classes
 

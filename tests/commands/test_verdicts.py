@@ -7,7 +7,7 @@ import pytest
 from sklearn.datasets import load_digits
 
 import crl_lightning as crl
-from crl_lightning.data.samplers import place_in_class
+from crl_lightning.data.sampling.samplers import place_in_class
 from tests.stopping import TIMED
 from tests.support import QUICK, TinyNet, read_metrics, wandb_folders, wandb_records, write_image
 

@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import ExifTags, Image, ImageCms
 
-from crl_lightning.data.catalog import open_catalog
-from crl_lightning.data.decode import decode, explain, measure
+from crl_lightning.data.decoding.decode import decode, explain, measure
+from crl_lightning.data.indexing.data_index import open_index
 from tests.support import encoded, noise, write_classes
 
 RAMP = np.linspace(0, 1, 256)[None].repeat(4, axis=0)
@@ -157,7 +157,7 @@ def test_the_pixel_limit_holds_when_pillows_is_lifted(monkeypatch):
 
 CAPPED = """
 import resource, sys
-from crl_lightning.data.catalog import open_catalog
+from crl_lightning.data.indexing.data_index import open_catalog
 mapped = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (mapped + 2**28,) * 2)
 print(len(open_catalog(sys.argv[1])))
@@ -193,13 +193,13 @@ def by_opencv(path):
 
 
 def test_real_files_of_many_formats_decode_as_in_opencv_or_are_named(real_data, caplog):
-    catalog = open_catalog(real_data("formats"))
+    data_index = open_index(real_data("formats"))
     assert "1 unreadable of 205 images: misc/image-rs/hpredict_cmyk.tiff" in caplog.text
     differing = {}
-    for row, size in enumerate(catalog.images.sizes):
-        ours = decode(catalog.images.items.read(catalog.images.indices[row]), profile=False)
+    for row, size in enumerate(data_index.images.sizes):
+        ours = decode(data_index.images.items.read(data_index.images.indices[row]), profile=False)
         assert ours.shape == (*size, 3)
-        error = np.abs(ours - by_opencv(catalog.images.path(row)).astype(np.float32)).mean()
+        error = np.abs(ours - by_opencv(data_index.images.path(row)).astype(np.float32)).mean()
         if error > 1.1:  # the two libraries round CMYK and 16 bits differently
-            differing[catalog.images.name(row)] = error
+            differing[data_index.images.name(row)] = error
     assert not differing

@@ -10,13 +10,14 @@ from PIL import Image, ImageCms
 from scipy.ndimage import gaussian_filter
 
 import crl_lightning as crl
-from crl_lightning.data import load_corpus, scan
-from crl_lightning.data.catalog import Rules, open_catalog
+from crl_lightning.data import load_corpus
+from crl_lightning.data.indexing import scan
+from crl_lightning.data.indexing.data_index import Rules, open_index
 from crl_lightning.data.near import pictures, search
 from crl_lightning.data.near.joining import joinable
-from crl_lightning.data.record import Role, SplitRecord
+from crl_lightning.data.splitting.record import Role, SplitRecord
+from crl_lightning.data.splitting.units import link
 from crl_lightning.data.text import documents
-from crl_lightning.data.units import link
 from tests.support import QUICK, noise, write_csv
 
 JOB = QUICK | {"encoder": "tests.support.TinyNet", "image_size": 16, "max_steps": 1}
@@ -54,14 +55,14 @@ def test_resized_recompressed_and_shifted_copies_share_a_side(tmp_path, monkeypa
     units = corpus.units(np.arange(120)).reshape(30, 4)
     assert (units == units[:, :1]).all()
     assert len(np.unique(units)) == 30
-    assert (len(corpus.rows(Role.REPORTED)), corpus.reported_but_seen()) == (24, 0)
+    assert (len(corpus.rows(Role.TEST)), corpus.test_examples_seen()) == (24, 0)
 
 
 def test_the_datas_copies_of_test_images_are_not_trained_on(tmp_path):
     data = write_scenes(tmp_path / "data", range(40), ["half"])
     corpus = load_corpus(data, write_scenes(tmp_path / "labeled", range(30), ["whole"]))
     trained = {corpus.data.images.name(row)[:5] for row in corpus.pretrain_rows}
-    tested = {corpus.labeled.images.name(row)[:5] for row in corpus.rows(Role.REPORTED)}
+    tested = {corpus.labeled.images.name(row)[:5] for row in corpus.rows(Role.TEST)}
     assert (len(trained), len(tested), trained & tested) == (34, 6, set())
 
 
@@ -115,7 +116,7 @@ def test_nearly_identical_documents_share_a_unit(tmp_path):
     units = units_of(write_csv(tmp_path / "t.csv", ["text"], rows)).reshape(40, 3)
     assert (units[:, 0] == units[:, 1]).all()
     assert len(np.unique(units)) == 80
-    read = open_catalog(tmp_path / "t.csv").documents
+    read = open_index(tmp_path / "t.csv").documents
     np.testing.assert_array_equal(read.signatures, read.sign(np.arange(120)))
 
 
@@ -127,21 +128,21 @@ def test_the_scans_signatures_are_those_of_a_second_reading(tmp_path, monkeypatc
     forms = itertools.product([32, 72, 203, 208], [None, swapped], ["jpg", "png", "tif"])
     for seed, (side, profile, suffix) in enumerate(forms):
         scene(seed, side).save(tmp_path / f"{seed}.{suffix}", icc_profile=profile)
-    unsigned = open_catalog(tmp_path, rules=Rules(sign=False))
+    unsigned = open_index(tmp_path, rules=Rules(sign=False))
     assert not unsigned.inputs.signatures.any()
     expected = search.find_near_copies([unsigned], SplitRecord.empty())
     monkeypatch.delattr(search, "_mapped")
-    found = search.find_near_copies([open_catalog(tmp_path)], SplitRecord.empty())
+    found = search.find_near_copies([open_index(tmp_path)], SplitRecord.empty())
     np.testing.assert_allclose(found.signatures, expected.signatures, atol=2)
 
 
 def test_a_second_start_reads_no_image_and_searches_for_nothing(tmp_path, monkeypatch, cache_dir):
     monkeypatch.setattr(search, "REMEMBERED_FILES", 0)
-    catalog = open_catalog(write_scenes(tmp_path, range(10)))
-    first = search.find_near_copies([catalog], SplitRecord.empty())
+    data_index = open_index(write_scenes(tmp_path, range(10)))
+    first = search.find_near_copies([data_index], SplitRecord.empty())
     for name in ("thumbnails", "pairs"):
         monkeypatch.delattr(pictures, name)
-    second = search.find_near_copies([catalog], SplitRecord.empty())
+    second = search.find_near_copies([data_index], SplitRecord.empty())
     assert first.pairs.shape[1] >= 30
     np.testing.assert_equal(first, second)
 
@@ -149,10 +150,10 @@ def test_a_second_start_reads_no_image_and_searches_for_nothing(tmp_path, monkey
 def test_a_second_start_signs_no_document(tmp_path, monkeypatch, cache_dir):
     monkeypatch.setattr(search, "REMEMBERED_FILES", 0)
     table = write_csv(tmp_path / "t.csv", ["text"], [[f"Note number {n} is this."] for n in "abc"])
-    first = search.find_near_copies([open_catalog(table)], SplitRecord.empty())
+    first = search.find_near_copies([open_index(table)], SplitRecord.empty())
     monkeypatch.delattr(documents, "signature")
     np.testing.assert_equal(
-        search.find_near_copies([open_catalog(table)], SplitRecord.empty()), first
+        search.find_near_copies([open_index(table)], SplitRecord.empty()), first
     )
 
 

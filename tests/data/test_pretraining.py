@@ -13,10 +13,10 @@ from torchvision.transforms.v2 import functional as TF
 
 from crl_lightning.augment import StandardViews, ViewsConfig
 from crl_lightning.data import LatentClassDataModule, UnlabeledDataModule
-from crl_lightning.data.batch_size import default_batch_size
-from crl_lightning.data.catalog import open_catalog
-from crl_lightning.data.feeds import CropFeed, build_feed
-from crl_lightning.data.labeled import scoring_loader
+from crl_lightning.data.indexing.data_index import open_index
+from crl_lightning.data.modules.labeled import scoring_loader
+from crl_lightning.data.sampling.batch_size import default_batch_size
+from crl_lightning.data.sampling.view_loaders import CropLoader, build_view_loader
 from crl_lightning.errors import UserError
 from tests.stopping import wait_until
 from tests.support import write_classes, write_image
@@ -89,10 +89,10 @@ def test_without_augmentation_a_view_is_the_central_square(tmp_path):
 @pytest.mark.parametrize("size", [(40, 50), (150, 130), (500, 700)])
 def test_crops_on_the_host_equal_those_on_the_device(tmp_path, size):
     write_classes(tmp_path, {".": 4}, size=size)
-    images, keys = open_catalog(tmp_path).images, np.arange(24).reshape(6, 4)
+    images, keys = open_index(tmp_path).images, np.arange(24).reshape(6, 4)
     views = StandardViews(ViewsConfig(source_size=1000, quarter_turns=True, blur=0.5), 160)
-    feed = CropFeed(images, views)
-    made = feed.on_device(feed.load(np.arange(4)[None], keys, None))
+    view_loader = CropLoader(images, views)
+    made = view_loader.on_device(view_loader.load(np.arange(4)[None], keys, None))
     whole = torch.from_numpy(np.stack([images.open(row) for row in range(4)]))
     expected = views(whole, torch.from_numpy(keys))
     assert (made - expected).abs().mean() < 0.5 / 255  # crops travel as whole numbers
@@ -100,12 +100,16 @@ def test_crops_on_the_host_equal_those_on_the_device(tmp_path, size):
 
 
 def test_reduced_photos_keep_the_pixels_that_the_smallest_crop_needs(real_data):
-    images = open_catalog(real_data("formats") / "exif_orientation").images
+    images = open_index(real_data("formats") / "exif_orientation").images
     plain, keys = ViewsConfig(jitter=0, grayscale=0, blur=0), np.arange(36).reshape(4, 9)
 
     def views(**options):
-        feed = build_feed(images, replace(plain, crop_scale=(0.08, 0.08), **options), 96)
-        return feed.on_device(feed.load(np.arange(9)[None], keys, None)), feed.store.sizes
+        view_loader = build_view_loader(
+            images, replace(plain, crop_scale=(0.08, 0.08), **options), 96
+        )
+        return view_loader.on_device(
+            view_loader.load(np.arange(9)[None], keys, None)
+        ), view_loader.store.sizes
 
     def detail(made):
         return float(made.diff(dim=3).abs().mean())
@@ -154,13 +158,13 @@ def test_a_workers_own_memory_stays_flat_over_a_million_rows(tmp_path):
 
 def test_workers_run_ahead_into_the_next_epoch(photos, tmp_path):
     data = UnlabeledDataModule(photos, image_size=8, batch_size=36, workers=1)
-    load = data.feed.load
+    load = data.view_loader.load
 
-    def noted(rows, keys, spares):
+    def noted(rows, keys, replacements):
         (tmp_path / str(keys[0, 0])).touch()
-        return load(rows, keys, spares)
+        return load(rows, keys, replacements)
 
-    data.feed.load = noted
+    data.view_loader.load = noted
     loader = data.train_dataloader()
     first = [batch.keys for batch in loader]
     wait_until(lambda: len(list(tmp_path.iterdir())) > len(first), 20)

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import crl_lightning as crl
-from crl_lightning.data.catalog import open_catalog
-from crl_lightning.data.levels import UNDECIDED, Levels
-from crl_lightning.data.ranges import settle_levels
+from crl_lightning.data.decoding.levels import UNDECIDED, Levels
+from crl_lightning.data.decoding.ranges import settle_levels
+from crl_lightning.data.indexing.data_index import open_index
 from crl_lightning.data.sources.arrays import Arrays
 from tests.support import all_pixels
 
@@ -16,9 +16,9 @@ RAMPS = np.linspace(0, 1, 24 * 16 * 16).reshape(24, 16, 16)
 @pytest.mark.parametrize(("top", "white"), [(3000, 4095), (10_000, 10_000), (40_000, 65535)])
 def test_values_that_use_little_of_sixteen_bits_are_not_dark(top, white):
     values = (RAMPS * top).astype(np.uint16)
-    catalog = open_catalog(values)
-    assert catalog.levels.integers == pytest.approx((0, white), abs=2)
-    assert all_pixels(catalog).max() == round(255 * top / white)
+    data_index = open_index(values)
+    assert data_index.levels.integers == pytest.approx((0, white), abs=2)
+    assert all_pixels(data_index).max() == round(255 * top / white)
 
 
 def test_inspect_prints_the_range_only_for_more_than_eight_bits(tmp_path, capsys):

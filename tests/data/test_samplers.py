@@ -3,7 +3,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from crl_lightning.data.samplers import LatentClassSampler, ShuffledSampler
+from crl_lightning.data.sampling.samplers import LatentClassSampler, ShuffledSampler
 from crl_lightning.data.sources.listing import Groups
 from crl_lightning.errors import UserError
 

@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from crl_lightning.data import load_corpus
-from crl_lightning.data.catalog import Catalog
+from crl_lightning.data.indexing.data_index import DataIndex
 from crl_lightning.data.near.search import NearCopies
-from crl_lightning.data.record import Role, SplitRecord
 from crl_lightning.data.sources.listing import Groups
-from crl_lightning.data.splits import split
+from crl_lightning.data.splitting.record import Role, SplitRecord
+from crl_lightning.data.splitting.splits import split
 from crl_lightning.errors import UserError
 from tests.support import write_classes, write_csv
 
@@ -30,7 +30,7 @@ def folders(corpus, *roles):
 
 def test_a_stratified_fifth_is_reported_and_never_trained_on(tmp_path):
     corpus = load_corpus(write_classes(tmp_path, {"a": 50, "b": 10, "c": 2, "d": 1}))
-    assert np.bincount(corpus.labeled.labels[corpus.rows(Role.REPORTED)]).tolist() == [10, 2, 1]
+    assert np.bincount(corpus.labeled.labels[corpus.rows(Role.TEST)]).tolist() == [10, 2, 1]
     assert np.bincount(corpus.labeled.labels[corpus.rows(Role.MONITOR)]).tolist() == [8, 2]
     assert pretrained_on(corpus) == content(corpus, Role.TRAIN, Role.MONITOR)
     assert not corpus.split.used_labels
@@ -40,26 +40,26 @@ def test_the_split_follows_content_and_seed_not_names(photos, tmp_path):
     for index, path in enumerate(sorted(photos.rglob("*.png"), reverse=True)):
         (tmp_path / path.parent.name).mkdir(exist_ok=True)
         shutil.copy(path, tmp_path / path.parent.name / f"{index}.png")
-    reported = content(load_corpus(photos), Role.REPORTED)
-    assert content(load_corpus(tmp_path), Role.REPORTED) == reported
-    assert content(load_corpus(photos, split_seed=1), Role.REPORTED) != reported
+    test_set = content(load_corpus(photos), Role.TEST)
+    assert content(load_corpus(tmp_path), Role.TEST) == test_set
+    assert content(load_corpus(photos, split_seed=1), Role.TEST) != test_set
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("present", "reported", "monitored"),
+    ("present", "test_set", "monitored"),
     [(["val", "test"], "test", "val"), (["test"], "test", "train"), (["val"], "val", "train")],
 )
-def test_declared_splits_and_their_copies_are_held_out(tmp_path, present, reported, monitored):
+def test_declared_splits_and_their_copies_are_held_out(tmp_path, present, test_set, monitored):
     for seed, name in enumerate(["train", *present]):
         write_classes(tmp_path / name, {"a": 10, "b": 10}, seed)
     for name in present:
         shutil.copy(tmp_path / name / "a" / "000.png", tmp_path / "train" / "a" / f"{name}.png")
     corpus = load_corpus(tmp_path)
-    assert folders(corpus, Role.REPORTED) == {reported}
+    assert folders(corpus, Role.TEST) == {test_set}
     assert folders(corpus, Role.MONITOR, Role.VALIDATION) == {monitored}
     assert len(corpus.pretrain_rows) == len(corpus.rows(Role.TRAIN, Role.MONITOR)) == 20
-    assert not pretrained_on(corpus) & content(corpus, Role.REPORTED, Role.VALIDATION)
+    assert not pretrained_on(corpus) & content(corpus, Role.TEST, Role.VALIDATION)
 
 
 def test_held_out_labelled_images_are_removed_from_a_separate_folder(photos, tmp_path):
@@ -68,7 +68,7 @@ def test_held_out_labelled_images_are_removed_from_a_separate_folder(photos, tmp
     write_classes(tmp_path, {"test": 5, "more": 7}, seed=1)
     corpus = load_corpus(tmp_path, photos)
     assert len(corpus.pretrain_rows) == 90 - 18 + 7
-    assert not pretrained_on(corpus) & content(corpus, Role.REPORTED)
+    assert not pretrained_on(corpus) & content(corpus, Role.TEST)
 
 
 @pytest.mark.parametrize("source", ["folders", "column", "copy"])
@@ -83,7 +83,7 @@ def test_groups_that_are_the_labels_are_split_within_and_marked(photos, tmp_path
         data = shutil.copytree(photos, tmp_path / "copy")
     corpus = load_corpus(data, labeled, use_groups=True)
     assert corpus.split.used_labels
-    assert np.bincount(corpus.labeled.labels[corpus.rows(Role.REPORTED)]).tolist() == [6, 6, 6]
+    assert np.bincount(corpus.labeled.labels[corpus.rows(Role.TEST)]).tolist() == [6, 6, 6]
     assert pretrained_on(corpus) == content(corpus, Role.TRAIN)
     assert not load_corpus(data, labeled).split.used_labels
 
@@ -101,13 +101,13 @@ def test_a_held_out_frame_takes_its_whole_clip_with_it(photos, tmp_path):
     first_frames = [(path, path.parent.name) for path, _ in rows if int(path.stem) % 3 == 0]
     labeled = write_csv(tmp_path / "labeled.csv", ["path", "label"], first_frames)
     corpus = load_corpus(clips, labeled, use_groups=True)
-    assert len(corpus.rows(Role.REPORTED)) == 6
+    assert len(corpus.rows(Role.TEST)) == 6
     assert len(corpus.pretrain_rows) == 90 - 6 * 3
     assert not corpus.split.used_labels
     # A later command on a plain folder still knows the clips.
     later = load_corpus(photos, photos, inherited=corpus.record(pretrained=True))
-    assert len(later.rows(Role.REPORTED)) == 6 * 3
-    assert later.reported_but_seen() == 0
+    assert len(later.rows(Role.TEST)) == 6 * 3
+    assert later.test_examples_seen() == 0
 
 
 @pytest.mark.parametrize("use_groups", [False, True])
@@ -122,7 +122,7 @@ def test_a_group_is_known_by_its_name_in_both_files_and_in_later_runs(photos, tm
     corpus = load_corpus(data, labeled, use_groups=use_groups)
     assert corpus.pretrain_rows.tolist() == [row for row in range(45) if row % 5]
     blind = load_corpus(data, use_groups=use_groups).record(pretrained=True)
-    assert load_corpus(labeled, labeled, inherited=blind).reported_but_seen() == 9
+    assert load_corpus(labeled, labeled, inherited=blind).test_examples_seen() == 9
 
 
 @pytest.mark.parametrize("burst", [8, 29])
@@ -139,7 +139,7 @@ def test_an_image_in_two_class_folders_does_not_stop_the_classes_being_split(tmp
     shutil.copy(tmp_path / "b" / "000.png", tmp_path / "c" / "copy.png")
     corpus = load_corpus(tmp_path, use_groups=True)
     assert corpus.split.used_labels
-    assert set(corpus.labeled.labels[corpus.rows(Role.REPORTED)]) == {0, 1, 2}
+    assert set(corpus.labeled.labels[corpus.rows(Role.TEST)]) == {0, 1, 2}
 
 
 def test_a_probe_finds_out_that_the_groups_were_its_labels(photos, tmp_path):
@@ -151,7 +151,7 @@ def test_a_probe_finds_out_that_the_groups_were_its_labels(photos, tmp_path):
     assert not groups_only.split.used_labels
     for labeled, seen in [(photos, 18), (others, 0)]:
         later = load_corpus(labeled, labeled, inherited=groups_only.record(pretrained=True))
-        assert (later.split.used_labels, later.reported_but_seen()) == (True, seen)
+        assert (later.split.used_labels, later.test_examples_seen()) == (True, seen)
 
 
 image = st.tuples(st.integers(0, 39), st.integers(-1, 2), st.sampled_from([0] * 12 + [1, 2]))
@@ -167,13 +167,13 @@ def test_nothing_tied_to_a_held_out_image_is_trained_on(images, memberships, see
     memberships = [*memberships, (0, 99), (1, 99)]
     labels[:2] = 0, 1  # one group of mixed classes, so that the groups are not the labels
     groups = Groups(*np.array(memberships).T, [str(i) for i in range(100)])
-    catalog = Catalog("", None, hashes, hashes, hashes, labels, ["a", "b", "c"], declared, groups)
-    empty = SplitRecord.empty()
-    result = split(catalog, catalog, labels, None, empty, seed, NearCopies.stored_in(empty))
-
-    held = set(
-        hashes[(declared > 0) | np.isin(result.labeled_roles, [Role.VALIDATION, Role.REPORTED])]
+    data_index = DataIndex(
+        "", None, hashes, hashes, hashes, labels, ["a", "b", "c"], declared, groups
     )
+    empty = SplitRecord.empty()
+    result = split(data_index, data_index, labels, None, empty, seed, NearCopies.stored_in(empty))
+
+    held = set(hashes[(declared > 0) | np.isin(result.labeled_roles, [Role.VALIDATION, Role.TEST])])
     for _ in memberships:
         tied = {group for row, group in memberships if hashes[row] in held}
         held |= {hashes[row] for row, group in memberships if group in tied}
@@ -187,11 +187,11 @@ def test_a_later_run_keeps_the_split_and_splits_only_new_data(photos, tmp_path):
     grown = shutil.copytree(photos, tmp_path / "grown")
     write_classes(grown, {"ant/new": 10, "bee/new": 10}, seed=1)
     later = load_corpus(grown, grown, split_seed=5, inherited=record)
-    for role in (Role.TRAIN, Role.MONITOR, Role.REPORTED):
+    for role in (Role.TRAIN, Role.MONITOR, Role.TEST):
         assert content(later, role) & set(first.labeled.hashes) == content(first, role)
-    assert len(later.rows(Role.REPORTED)) == 18 + 4
+    assert len(later.rows(Role.TEST)) == 18 + 4
     assert later.split.used_labels
-    assert later.reported_but_seen() == 0
+    assert later.test_examples_seen() == 0
 
 
 @pytest.mark.parametrize(("pretrained", "seen"), [(20, 0), (30, 18)])
@@ -201,7 +201,7 @@ def test_labels_that_come_later_are_reported_on_unseen_images_if_possible(
     rows = [[path] for path in photos.rglob("*.png") if int(path.stem) < pretrained]
     record = load_corpus(write_csv(tmp_path / "m.csv", ["path"], rows)).record(pretrained=True)
     later = load_corpus(photos, photos, inherited=record)
-    assert (len(later.rows(Role.REPORTED)), later.reported_but_seen()) == (18, seen)
+    assert (len(later.rows(Role.TEST)), later.test_examples_seen()) == (18, seen)
 
 
 def test_a_class_only_in_test_is_an_error(tmp_path):

@@ -10,9 +10,11 @@ import time
 import numpy as np
 import pytest
 
-from crl_lightning.data import UnlabeledDataModule, cache, pretraining, store
-from crl_lightning.data.catalog import open_catalog
-from crl_lightning.data.store import Store, reduced
+from crl_lightning.data import UnlabeledDataModule
+from crl_lightning.data.decoding import cache, store
+from crl_lightning.data.decoding.store import Store, reduced
+from crl_lightning.data.indexing.data_index import open_index
+from crl_lightning.data.modules import pretraining
 from tests.support import write_classes, write_image
 
 COUNT = 12
@@ -34,9 +36,9 @@ def decoded(monkeypatch):
 
 
 def cached(folder, **options):
-    catalog = open_catalog(folder)
-    kept = reduced(catalog.images, 50, 16)
-    return kept if kept.keep_on_disk(catalog.name, catalog.contents, **options) else None
+    data_index = open_index(folder)
+    kept = reduced(data_index.images, 50, 16)
+    return kept if kept.keep_on_disk(data_index.name, data_index.contents, **options) else None
 
 
 def contents(kept):
@@ -44,7 +46,7 @@ def contents(kept):
 
 
 def fresh(folder):
-    return contents(reduced(open_catalog(folder).images, 50, 16))
+    return contents(reduced(open_index(folder).images, 50, 16))
 
 
 def files(cache_dir):
@@ -180,5 +182,5 @@ def test_images_are_kept_only_where_that_repays(folder, monkeypatch, fits, epoch
         monkeypatch.setattr(pretraining, "MEMORY_BUDGET", 0)
     data = UnlabeledDataModule(folder, image_size=16, batch_size=4, preload=preload)
     data.keep(epochs * data.steps_per_epoch, ranks=1)
-    assert data.feed.store.place.startswith(place)
-    np.testing.assert_array_equal(data.feed.store.get(5), data.feed.store.decode(5))
+    assert data.view_loader.store.place.startswith(place)
+    np.testing.assert_array_equal(data.view_loader.store.get(5), data.view_loader.store.decode(5))

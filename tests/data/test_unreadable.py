@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import crl_lightning as crl
-from crl_lightning.data import LatentClassDataModule, UnlabeledDataModule, scan
-from crl_lightning.data.pretraining import _Batches
+from crl_lightning.data import LatentClassDataModule, UnlabeledDataModule
+from crl_lightning.data.indexing import scan
+from crl_lightning.data.modules.pretraining import _Batches
 from tests.support import QUICK, TinyNet, read_metrics, write_classes
 
 SIZE = (70, 130)
@@ -22,19 +23,19 @@ def cut(*paths):
 def test_a_tuple_with_one_gives_way_to_another_on_any_number_of_ranks(tmp_path, batch_size):
     write_classes(tmp_path, {"a": 14, "b": 14}, size=SIZE)
     data = LatentClassDataModule(tmp_path, image_size=8, batch_size=batch_size, preload=False)
-    catalog, broken = data.corpus.data, data.sampler.rows[[0, -1]]
-    cut(*(tmp_path / catalog.images.name(row) for row in broken))
+    data_index, broken = data.corpus.data, data.sampler.rows[[0, -1]]
+    cut(*(tmp_path / data_index.images.name(row) for row in broken))
     skipped = set()
     for epoch in range(8):
         whole = _Batches(data, 0, 1)[epoch, 0]
         rows = whole.rows.view(2, batch_size).numpy()
         assert whole.images.shape == (2 * batch_size, 8, 8, 3)
         assert np.isin(rows, np.setdiff1d(data.sampler.rows, broken)).all()
-        assert (catalog.labels[rows[0]] == catalog.labels[rows[1]]).all()
+        assert (data_index.labels[rows[0]] == data_index.labels[rows[1]]).all()
         halves = [_Batches(data, rank, 2)[epoch, 0].rows.view(2, -1) for rank in range(2)]
         np.testing.assert_array_equal(np.hstack(halves), rows)
         skipped |= {problem.split()[0] for problem in whole.skipped}
-    assert skipped == {catalog.images.name(row) for row in broken}
+    assert skipped == {data_index.images.name(row) for row in broken}
 
 
 def test_too_many_stop_training_and_are_listed(tmp_path):

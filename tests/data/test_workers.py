@@ -7,7 +7,7 @@ SCRIPT = """
 import multiprocessing, os, sys
 import numpy as np, torch
 from crl_lightning.data import UnlabeledDataModule
-from crl_lightning.data.parallel import parallel_map
+from crl_lightning.data.processes.parallel import parallel_map
 
 print("script")
 if sys.argv[1] != "None":

@@ -9,13 +9,13 @@ import torch
 from sklearn.datasets import load_digits
 
 from crl_lightning.data import load_corpus
-from crl_lightning.data.embeddings import read_embeddings
-from crl_lightning.data.record import Role
-from crl_lightning.data.samplers import place_in_class
+from crl_lightning.data.indexing.embeddings import read_embeddings
+from crl_lightning.data.sampling.samplers import place_in_class
+from crl_lightning.data.splitting.record import Role
+from crl_lightning.evaluation.evaluator import JUDGED, Evaluation, monitored_rows
 from crl_lightning.evaluation.features import Features
 from crl_lightning.evaluation.folds import ENOUGH_SCORED, Fold, fold_hits, monitoring_folds
 from crl_lightning.evaluation.verdict import Judge
-from crl_lightning.evaluation.watch import JUDGED, Check, monitored_rows
 
 CPU = torch.device("cpu")
 
@@ -25,7 +25,7 @@ def corpus_of(tmp_path):
     def build(labels, **columns):
         values = np.random.default_rng(0).normal(size=(len(labels), 2))
         np.savez(tmp_path / "a.npz", embeddings=values, labels=labels, **columns)
-        return load_corpus(read_embeddings(tmp_path / "a.npz").catalog)
+        return load_corpus(read_embeddings(tmp_path / "a.npz").data_index)
 
     return build
 
@@ -37,7 +37,7 @@ def rows_by_fold(corpus):
 
 def checked(corpus, values, step=0):
     rows = torch.from_numpy(monitored_rows(corpus))
-    check = Check(step, {"health/rankme": 1}, None, None, None)
+    check = Evaluation(step, {"health/rankme": 1}, None, None, None)
     labels = torch.from_numpy(corpus.labeled.labels)
     check.add_labeled(corpus, Features(values[rows], labels[rows], rows), CPU)
     return check

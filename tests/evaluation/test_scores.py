@@ -8,8 +8,9 @@ from scipy.stats import binomtest
 from sklearn import linear_model, metrics, neighbors, pipeline, preprocessing
 from sklearn.datasets import load_digits
 
-from crl_lightning.data import load_corpus, spill
-from crl_lightning.data.record import Role
+from crl_lightning.data import load_corpus
+from crl_lightning.data.decoding import on_disk
+from crl_lightning.data.splitting.record import Role
 from crl_lightning.evaluation import neighbors as search
 from crl_lightning.evaluation.accuracy import Answers, classifier_scores, with_interval
 from crl_lightning.evaluation.features import Features
@@ -226,7 +227,7 @@ def test_features_past_the_limit_live_in_a_nameless_file(digits, monkeypatch, ca
         return open("/proc/self/maps").read().count(str(cache_dir))
 
     expected = LogisticRegression(digits[0], 10).solve(1e-2)
-    monkeypatch.setattr(spill, "MEMORY_SHARE", 0)
+    monkeypatch.setattr(on_disk, "MEMORY_SHARE", 0)
     train = digits[0].select(torch.arange(1000))
     problem = LogisticRegression(train, 10)
     assert (mapped(), list(cache_dir.iterdir())) == (2, [])

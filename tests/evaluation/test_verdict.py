@@ -8,15 +8,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from crl_lightning.evaluation.advice import advise
+from crl_lightning.evaluation.evaluator import Evaluation
 from crl_lightning.evaluation.verdict import NO_LABELS, NOISE, Judge, paired_gain
-from crl_lightning.evaluation.watch import Check
 
 HEALTHY = {"rankme": 80, "spread": 0.5, "retrieval": 0.5, "alignment": 0.3}
 
 
 def check(step, accuracy=None, images=2000, moved=1.0, **health):
     """Images are solved in order of their number, so a higher accuracy loses none of them."""
-    made = Check(step, {}, None, None, None, weights=torch.ones(4) + moved * step)
+    made = Evaluation(step, {}, None, None, None, weights=torch.ones(4) + moved * step)
     made.add_health(HEALTHY | health)
     if accuracy is not None:
         made.units = torch.arange(images)

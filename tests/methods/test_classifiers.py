@@ -14,8 +14,8 @@ from crl_lightning.data import (
     UnlabeledDataModule,
     load_corpus,
 )
-from crl_lightning.data.record import Role
-from crl_lightning.data.supervised import with_labels
+from crl_lightning.data.modules.supervised import with_labels
+from crl_lightning.data.splitting.record import Role
 from crl_lightning.methods import FineTune, LinearProbe, SimCLR
 from crl_lightning.networks import Encoder
 from crl_lightning.optim import OptimizerConfig

@@ -18,7 +18,7 @@ from crl_lightning.data import (
     UnlabeledDataModule,
     load_corpus,
 )
-from crl_lightning.data.record import Role
+from crl_lightning.data.splitting.record import Role
 from crl_lightning.errors import UserError
 from crl_lightning.methods import LatentClass, LinearProbe, SimCLR
 from crl_lightning.networks import build_encoder

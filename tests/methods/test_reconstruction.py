@@ -16,7 +16,7 @@ import crl_lightning as crl
 from crl_lightning.augment import ViewsConfig
 from crl_lightning.cli import main
 from crl_lightning.data import ViewBatch, load_corpus
-from crl_lightning.data.labeled import scoring_loader
+from crl_lightning.data.modules.labeled import scoring_loader
 from crl_lightning.evaluation.reconstruction import examine
 from crl_lightning.methods import Autoencoder, Masked
 from crl_lightning.networks import build_encoder

@@ -71,7 +71,7 @@ def test_class_file_and_run_names_stay_text(run, visit):
     assert page.locator("b, script, img[src=x]").count() == 0
 
 
-class Reported(SimCLR):
+class TestSet(SimCLR):
     """Asks for the report of its own run in the middle of it."""
 
     def configure_callbacks(self):

@@ -15,8 +15,8 @@ from huggingface_hub import hf_hub_download
 import crl_lightning as crl
 from crl_lightning.cli import main
 from crl_lightning.data import load_corpus
-from crl_lightning.data.forms import scoring_transform
-from crl_lightning.data.record import Role
+from crl_lightning.data.sampling.input_specs import scoring_transform
+from crl_lightning.data.splitting.record import Role
 from crl_lightning.methods import MaskedText
 from crl_lightning.networks import build_encoder
 from tests.support import QUICK, briskly, same_weights, write_csv
@@ -148,7 +148,7 @@ def test_fine_tuning_fits_its_tokenizer_on_no_monitoring_document(tmp_path):
     corpus = load_corpus(table)
     learned = np.flatnonzero([len(ids) == 1 for ids in run.encoder().form.encode(words)])
     assert len(corpus.rows(Role.MONITOR)) > 0
-    assert set(learned) == set(corpus.rows(Role.TRAIN)) - set(corpus.spare_rows)
+    assert set(learned) == set(corpus.rows(Role.TRAIN)) - set(corpus.held_out_rows)
 
 
 def test_distilbert_by_name_gives_its_own_features_and_guesses():

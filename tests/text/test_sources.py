@@ -18,12 +18,12 @@ from crl_lightning.data import (
     UnlabeledDataModule,
     load_corpus,
 )
-from crl_lightning.data.catalog import Rules, open_catalog
-from crl_lightning.data.labeled import scoring_loader
-from crl_lightning.data.record import Role
+from crl_lightning.data.indexing.data_index import Rules, open_index
+from crl_lightning.data.modules.labeled import scoring_loader
+from crl_lightning.data.splitting.record import Role
 from crl_lightning.data.text import tokens as token_cache
 from crl_lightning.data.text.documents import TextTransform
-from crl_lightning.networks.text.form import train_tokenizer
+from crl_lightning.networks.text.spec import train_tokenizer
 from tests.support import label_names, text_encoder, write_csv
 
 TEXTS = ['Größe, "so" he said.\n\nA second line.', "猫 is a cat; =1+1.", "Long. " * 30_000]
@@ -40,8 +40,8 @@ def form(corpus):
     return text_encoder("transformer", corpus).form
 
 
-def texts_of(catalog):
-    return list(catalog.documents.texts(np.arange(len(catalog))))
+def texts_of(data_index):
+    return list(data_index.documents.texts(np.arange(len(data_index))))
 
 
 @pytest.mark.parametrize(
@@ -61,10 +61,10 @@ def test_every_kind_of_source_gives_the_same_documents(tmp_path, stored, told, n
     (tmp_path / "a.jsonl").write_bytes((newline * 2).join(lines).encode(stored))
     expected = sorted(zip(map(str.strip, TEXTS), LABELS, strict=True))
     for name in ("folder", "a.csv", "a.jsonl"):
-        catalog = pickle.loads(
-            pickle.dumps(open_catalog(tmp_path / name, rules=Rules(encoding=told)))
+        data_index = pickle.loads(
+            pickle.dumps(open_index(tmp_path / name, rules=Rules(encoding=told)))
         )
-        assert sorted(zip(texts_of(catalog), label_names(catalog), strict=True)) == expected
+        assert sorted(zip(texts_of(data_index), label_names(data_index), strict=True)) == expected
 
 
 def test_odd_documents_are_handled_and_counted(tmp_path, form, caplog):
@@ -72,7 +72,7 @@ def test_odd_documents_are_handled_and_counted(tmp_path, form, caplog):
     files |= {"line": b"xak " * 5000, "latin": b"caf\xe9", "wide": "Hi".encode("utf-16-le")}
     for name, content in files.items():
         (tmp_path / f"{name}.txt").write_bytes(content)
-    documents = open_catalog(tmp_path).documents
+    documents = open_index(tmp_path).documents
     assert [documents.name(row) for row in range(3)] == ["line.txt", "one.txt", "two.txt"]
     assert "latin.txt (not utf-8)" in caplog.text and "wide.txt (it holds null" in caplog.text
     assert documents.oddities(form) == {"data/empty": 2, "data/one_sentence": 1, "data/long": 1}
@@ -82,7 +82,7 @@ def test_odd_documents_are_handled_and_counted(tmp_path, form, caplog):
     for index in range(9):
         (tmp_path / f"{index}.txt").write_bytes(b"\xff")
     with pytest.raises(UserError, match=r"(?s)11 of the 16 documents.*--encoding"):
-        open_catalog(tmp_path)
+        open_index(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -102,35 +102,33 @@ def test_odd_documents_are_handled_and_counted(tmp_path, form, caplog):
 def test_an_ambiguous_file_names_its_cause(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=message):
-        open_catalog(tmp_path / name)
+        open_index(tmp_path / name)
 
 
 def test_copies_and_groups_of_held_out_documents_are_not_trained_on(corpus, tmp_path):
     texts = texts_of(corpus.data)
-    held = {texts[row] for row in corpus.rows(Role.REPORTED)}
+    held = {texts[row] for row in corpus.rows(Role.TEST)}
     rows = [("  " + text.upper().replace(" ", "\t"), index) for index, text in enumerate(texts)]
     rows += [(f"A mate of {index}. Yes.", index) for index in range(len(texts))]
     other = load_corpus(write_csv(tmp_path / "a.csv", ["text", "group"], rows), corpus.labeled)
-    used = {row % len(texts) for row in (*other.pretrain_rows, *other.spare_rows)}
-    hidden = {texts[row] for row in other.rows(Role.REPORTED)}
+    used = {row % len(texts) for row in (*other.pretrain_rows, *other.held_out_rows)}
+    hidden = {texts[row] for row in other.rows(Role.TEST)}
     assert len(hidden) == len(held) and {texts[row] for row in used} == set(texts) - hidden
-    spare = other.spare_rows % len(texts)
+    spare = other.held_out_rows % len(texts)
     assert len(spare) and not np.isin(other.pretrain_rows % len(texts), spare).any()
 
 
 def test_tokens_are_made_once_and_follow_the_text(articles, form, tmp_path, cache_dir, monkeypatch):
     folder = shutil.copytree(articles, tmp_path / "copy")
-    documents = open_catalog(folder).documents
+    documents = open_index(folder).documents
     first = documents.tokens(form)
     assert isinstance(first.ids.array.base, np.memmap)
     assert first.load(np.array([5]))[0].tolist() == TextTransform(form)(documents.text(5)).tolist()
     with monkeypatch.context() as patch:
         patch.setattr(token_cache, "_write", None)
-        assert np.array_equal(
-            open_catalog(folder).documents.tokens(form).ids.array, first.ids.array
-        )
+        assert np.array_equal(open_index(folder).documents.tokens(form).ids.array, first.ids.array)
     (folder / "ant/000.txt").write_text("Another text.")
-    changed = open_catalog(folder).documents.tokens(form)
+    changed = open_index(folder).documents.tokens(form)
     assert form.decode(changed.load(np.array([0]))[0]) == " another text."
     with pytest.raises(UserError, match="has changed"):
         documents.text(0)
@@ -138,11 +136,11 @@ def test_tokens_are_made_once_and_follow_the_text(articles, form, tmp_path, cach
 
 def test_a_long_document_has_a_batch_to_itself_and_checks_read_its_start(form, tmp_path):
     rows = [["xak " * (200_000 if n == 2 else 3 + n)] for n in range(70)]
-    catalog = open_catalog(write_csv(tmp_path / "a.csv", ["text"], rows))
+    data_index = open_index(write_csv(tmp_path / "a.csv", ["text"], rows))
     whole, brief = (
         [
             batch.images.shape
-            for batch in scoring_loader(catalog, np.arange(70), form, "cpu", brief=b)
+            for batch in scoring_loader(data_index, np.arange(70), form, "cpu", brief=b)
         ]
         for b in (False, True)
     )
@@ -152,10 +150,12 @@ def test_a_long_document_has_a_batch_to_itself_and_checks_read_its_start(form, t
 
 def test_spare_documents_are_never_ones_that_the_encoder_has_seen(corpus, tmp_path):
     record, texts = corpus.record(pretrained=True), texts_of(corpus.data)
-    assert np.array_equal(load_corpus(corpus.data, inherited=record).spare_rows, corpus.spare_rows)
+    assert np.array_equal(
+        load_corpus(corpus.data, inherited=record).held_out_rows, corpus.held_out_rows
+    )
     rows = [[texts[row]] for row in corpus.pretrain_rows]
     seen = load_corpus(write_csv(tmp_path / "a.csv", ["text"], rows), inherited=record)
-    assert (len(corpus.spare_rows), len(seen.spare_rows)) == (4, 0)
+    assert (len(corpus.held_out_rows), len(seen.held_out_rows)) == (4, 0)
 
 
 def test_the_tokenizer_is_reproducible(corpus, form):

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 import crl_lightning as crl
 from crl_lightning.data import load_corpus
-from crl_lightning.data.catalog import open_catalog
+from crl_lightning.data.indexing.data_index import open_index
 from crl_lightning.data.text.tokens import sentence_ids
-from crl_lightning.networks import TextForm
+from crl_lightning.networks import TextSpec
 from crl_lightning.networks.text.folder import as_folder
 from crl_lightning.networks.text.transformer import Transformer
 from tests.support import QUICK, briskly, text_encoder, write_csv
@@ -37,7 +37,7 @@ def run(articles, tmp_path_factory):
 
 @pytest.fixture
 def documents(tmp_path):
-    return open_catalog(write_csv(tmp_path / "a.csv", ["text"], [[DOCUMENT]])).documents
+    return open_index(write_csv(tmp_path / "a.csv", ["text"], [[DOCUMENT]])).documents
 
 
 def trained_on(documents, form):
@@ -103,7 +103,7 @@ def test_roberta_keeps_its_line_breaks_and_spaces(documents):
         tokenizer = transformers.AutoTokenizer.from_pretrained(name := "FacebookAI/roberta-base")
     except Exception as error:
         pytest.skip(f"cannot download {name}: {error!r}")
-    form = TextForm(tokenizer.backend_tokenizer.to_str(), 128)
+    form = TextSpec(tokenizer.backend_tokenizer.to_str(), 128)
     sentences, expected = trained_on(documents, form), tokenizer(DOCUMENT).input_ids[1:-1]
     assert [token for ids in sentences for token in ids] == expected
     assert [form.decode(ids).strip() for ids in sentences] == [s.strip() for s in SENTENCES]

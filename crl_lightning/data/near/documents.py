@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from crl_lightning.data.record import SIGNATURE_BYTES
-from crl_lightning.data.units import copies
+from crl_lightning.data.splitting.record import SIGNATURE_BYTES
+from crl_lightning.data.splitting.units import copies
 
 _PHRASE = 16  # bytes, or about three words; unlike words, they need no spaces between them
 _SAMPLED = 512  # of a document's phrases

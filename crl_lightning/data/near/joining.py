@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from crl_lightning.data.units import link
+from crl_lightning.data.splitting.units import link
 
 _LARGEST_SHARE, _ALWAYS_ALLOWED = 0.1, 50  # of a source's units, in one chain
 

@@ -11,11 +11,11 @@ from scipy.spatial import KDTree
 from torch import Tensor
 
 from crl_lightning.augment.geometry import resize_into
-from crl_lightning.data.parallel import cores_per_rank
-from crl_lightning.data.unreadable import Unreadable
+from crl_lightning.data.indexing.unreadable import Unreadable
+from crl_lightning.data.processes.parallel import cores_per_rank
 
 if TYPE_CHECKING:  # the scan imports this module
-    from crl_lightning.data.images import Images
+    from crl_lightning.data.indexing.images import Images
 
 SIDE = 32  # of a thumbnail
 NEIGHBORS = 3

@@ -8,9 +8,16 @@ from typing import cast
 
 import numpy as np
 
-from crl_lightning.data.cache import Mapped
-from crl_lightning.data.decode import MAX_PIXELS
-from crl_lightning.data.levels import EIGHT_BITS, Levels, Span, extremes, to_rgb, value_span
+from crl_lightning.data.decoding.cache import Mapped
+from crl_lightning.data.decoding.decode import MAX_PIXELS
+from crl_lightning.data.decoding.levels import (
+    EIGHT_BITS,
+    Levels,
+    Span,
+    extremes,
+    to_rgb,
+    value_span,
+)
 from crl_lightning.data.sources import npz
 from crl_lightning.data.sources.columns import Columns
 from crl_lightning.data.sources.joined import join

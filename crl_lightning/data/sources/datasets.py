@@ -16,9 +16,9 @@ from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
 from torchvision.datasets import DatasetFolder
 from torchvision.datasets.folder import default_loader
 
-from crl_lightning.data.decode import explain
-from crl_lightning.data.levels import extremes
-from crl_lightning.data.parallel import MEMORY_BUDGET, parallel_map, processes, runs
+from crl_lightning.data.decoding.decode import explain
+from crl_lightning.data.decoding.levels import extremes
+from crl_lightning.data.processes.parallel import MEMORY_BUDGET, parallel_map, processes, runs
 from crl_lightning.data.sources.arrays import Scaled, list_array, share_span
 from crl_lightning.data.sources.files import Files
 from crl_lightning.data.sources.folder import is_image

@@ -7,7 +7,7 @@ from typing import IO, cast
 
 from PIL.ContainerIO import ContainerIO
 
-from crl_lightning.data.decode import open_image
+from crl_lightning.data.decoding.decode import open_image
 from crl_lightning.data.sources.listing import Items, Stamp, Texts
 
 MAX_BYTES = 2**31

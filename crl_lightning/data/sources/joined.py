@@ -6,7 +6,7 @@ from typing import cast
 
 import numpy as np
 
-from crl_lightning.data.levels import Levels, extremes
+from crl_lightning.data.decoding.levels import Levels, extremes
 from crl_lightning.data.sources.listing import (
     UNLABELED,
     Groups,

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from crl_lightning.data.levels import UNDECIDED, Levels
+from crl_lightning.data.decoding.levels import UNDECIDED, Levels
 
 UNLABELED = -1
 # What programs and spreadsheets write for no label. NA is North America too often to be one.

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from crl_lightning.data import cache
+from crl_lightning.data.decoding import cache
 from crl_lightning.errors import UserError
 
 _LOADED_BYTES = 2**27

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from crl_lightning.data.decode import as_shown
-from crl_lightning.data.levels import UNDECIDED, Levels
+from crl_lightning.data.decoding.decode import as_shown
+from crl_lightning.data.decoding.levels import UNDECIDED, Levels
 from crl_lightning.data.sources.arrays import channels_last
 from crl_lightning.data.sources.files import read_file
 

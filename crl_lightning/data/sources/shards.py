@@ -16,8 +16,8 @@ from typing import IO, Any, NamedTuple, cast
 
 import numpy as np
 
-from crl_lightning.data import cache
-from crl_lightning.data.parallel import parallel_map, processes
+from crl_lightning.data.decoding import cache
+from crl_lightning.data.processes.parallel import parallel_map, processes
 from crl_lightning.data.sources.files import Files
 from crl_lightning.data.sources.folder import count_suffixes, is_hidden, is_image
 from crl_lightning.data.sources.layouts import interpret

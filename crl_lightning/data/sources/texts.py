@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from crl_lightning.data import cache
+from crl_lightning.data.decoding import cache
 from crl_lightning.data.sources.files import Files
 from crl_lightning.data.sources.folder import count_suffixes
 from crl_lightning.data.sources.layouts import interpret

@@ -8,18 +8,18 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from crl_lightning.data.inputs import Inputs
+from crl_lightning.data.indexing.inputs import Inputs
+from crl_lightning.data.indexing.scan import content_hash
+from crl_lightning.data.indexing.unreadable import Ledger
 from crl_lightning.data.near.documents import signature
-from crl_lightning.data.progress import shown
-from crl_lightning.data.record import SIGNATURE_BYTES
-from crl_lightning.data.scan import content_hash
+from crl_lightning.data.processes.progress import shown
 from crl_lightning.data.sources.texts import TextItems
+from crl_lightning.data.splitting.record import SIGNATURE_BYTES
 from crl_lightning.data.text.tokens import CHECKED_TOKENS, Tokens, sentence_ids, tokenized
-from crl_lightning.data.unreadable import Ledger
 from crl_lightning.errors import UserError, brief, require
-from crl_lightning.networks import TextForm
-from crl_lightning.networks.text.form import PAD
+from crl_lightning.networks import TextSpec
 from crl_lightning.networks.text.models import NAMES, is_text_model
+from crl_lightning.networks.text.spec import PAD
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +85,7 @@ class Documents(Inputs):
         """Return the signatures of `rows`, by reading them again."""
         return np.array([signature(_likeness(text)) for text in self.texts(rows)])
 
-    def tokens(self, form: TextForm) -> Tokens:
+    def tokens(self, form: TextSpec) -> Tokens:
         """All the documents' tokens, from the cache if they are there."""
         if (key := (form.tokenizer_json, form.whole_documents)) not in self._tokens:
             texts = self.texts(np.arange(len(self)))
@@ -103,10 +103,10 @@ class Documents(Inputs):
         )
         require(asked is None, "Text has no image_size. Its length is --encoder_args.window.")
 
-    def volume(self, rows: np.ndarray, form: TextForm) -> int:
+    def volume(self, rows: np.ndarray, form: TextSpec) -> int:
         return int(self.tokens(form).lengths(rows).clip(0, CHECKED_TOKENS).sum())
 
-    def oddities(self, form: TextForm) -> dict[str, int]:
+    def oddities(self, form: TextSpec) -> dict[str, int]:
         tokens = self.tokens(form)
         single = int((np.diff(tokens.firsts.array) == 1).sum())
         return {"data/empty": self.empty, "data/one_sentence": single, "data/long": tokens.long}
@@ -116,7 +116,7 @@ class Documents(Inputs):
 class TextTransform:
     """A document -> its ids [L]. To batch several, fill them on the right with -1."""
 
-    form: TextForm
+    form: TextSpec
 
     def __call__(self, text: str) -> torch.Tensor:
         (sentences,) = sentence_ids([_clean(text)], self.form)

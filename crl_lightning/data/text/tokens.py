@@ -12,12 +12,12 @@ from pathlib import Path
 
 import numpy as np
 
-from crl_lightning.data import cache
-from crl_lightning.data.progress import shown
+from crl_lightning.data.decoding import cache
+from crl_lightning.data.processes.progress import shown
 from crl_lightning.files import atomic_write
 from crl_lightning.imports import import_extra
-from crl_lightning.networks import TextForm
-from crl_lightning.networks.text.form import PAD
+from crl_lightning.networks import TextSpec
+from crl_lightning.networks.text.spec import PAD
 
 LONGEST_SENTENCE = 96  # tokens; one that is longer counts as several, and loses none
 CHECKED_TOKENS = 4096  # the most of a document that a check during training reads
@@ -73,7 +73,7 @@ class Tokens:
         return cuts[: len(rows)]
 
 
-def sentence_ids(texts: Sequence[str], form: TextForm) -> list[list[list[int]]]:
+def sentence_ids(texts: Sequence[str], form: TextSpec) -> list[list[list[int]]]:
     """Return each text's ids, without marks, in a list for each of its sentences."""
     if form.whole_documents:
         encodings = form.tokenizer.encode_batch(texts, add_special_tokens=False)
@@ -99,7 +99,7 @@ def _sentences_of(text: str) -> list[str]:
     return [" " * bool(place) + part for place, part in enumerate(filter(None, parts))]
 
 
-def tokenized(source: str, hashes: np.ndarray, texts: Iterator[str], form: TextForm) -> Tokens:
+def tokenized(source: str, hashes: np.ndarray, texts: Iterator[str], form: TextSpec) -> Tokens:
     """The tokens of `texts`, which have these `hashes` and are read only if they must be."""
     import_extra("sentencex")
     kind = f"tokens {hashlib.sha256(form.tokenizer_json.encode()).hexdigest()}"
@@ -119,7 +119,7 @@ def tokenized(source: str, hashes: np.ndarray, texts: Iterator[str], form: TextF
         )
 
 
-def _write(path: Path, texts: Iterable[str], form: TextForm) -> None:
+def _write(path: Path, texts: Iterable[str], form: TextSpec) -> None:
     starts, firsts, long = array.array("q", [0]), array.array("q", [0]), 0
     with atomic_write(path) as file:
         for documents in _batches(texts):

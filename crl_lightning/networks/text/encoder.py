@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from crl_lightning.devices import to_device
 from crl_lightning.networks.encoder import Encoder, evaluating
-from crl_lightning.networks.text.form import PAD, TextForm
+from crl_lightning.networks.text.spec import PAD, TextSpec
 from crl_lightning.networks.text.transformer import Transformer
 
 _TOKENS_AT_ONCE = 8192
@@ -26,11 +26,11 @@ class TextEncoder(Encoder):
         form: The tokenizer and the window.
     """
 
-    form: TextForm
+    form: TextSpec
     image_size = None  # type: ignore[assignment]
     description: tuple[str, dict[str, Any]] | None = None
 
-    def __init__(self, backbone: nn.Module, form: TextForm) -> None:
+    def __init__(self, backbone: nn.Module, form: TextSpec) -> None:
         nn.Module.__init__(self)
         self.backbone, self.form = backbone.cpu(), form
         self.width = self.test_output().shape[1]

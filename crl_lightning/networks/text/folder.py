@@ -12,7 +12,7 @@ from crl_lightning.errors import UserError, require
 from crl_lightning.imports import import_extra
 from crl_lightning.networks.encoder import Encoder
 from crl_lightning.networks.text.encoder import TextEncoder
-from crl_lightning.networks.text.form import TextForm
+from crl_lightning.networks.text.spec import TextSpec
 from crl_lightning.networks.text.transformer import Transformer, fetch
 
 CLASSIFIER = "classifier.safetensors"
@@ -64,7 +64,7 @@ def as_folder(
     return files, facts, outputs
 
 
-def _check_tokenizer(folder: str, form: TextForm, special: Iterable[str]) -> None:
+def _check_tokenizer(folder: str, form: TextSpec, special: Iterable[str]) -> None:
     """Refuse a folder whose tokenizer, loaded as its users will load it, gives other ids."""
     # A run that tokenises its sentences apart can agree on no more than one plain sentence.
     text = " ".join([_DOCUMENT, *special]) if form.whole_documents else _SENTENCE

@@ -9,8 +9,8 @@ from torch import nn
 from crl_lightning.errors import require
 from crl_lightning.networks.text import layers
 from crl_lightning.networks.text.encoder import TextEncoder
-from crl_lightning.networks.text.form import SPECIAL, TextForm, train_tokenizer
 from crl_lightning.networks.text.pooling import MEAN, Pooling
+from crl_lightning.networks.text.spec import SPECIAL, TextSpec, train_tokenizer
 from crl_lightning.networks.text.transformer import Transformer, fetch
 
 PREFIX = "hf:"
@@ -93,7 +93,7 @@ def text_code(name: str, args: Mapping[str, Any]) -> list[str] | None:
 
 
 def _kinds(options: Mapping[str, Any]) -> int:
-    return int(TextForm(options["tokenizer"], options["window"]).tokenizer.get_vocab_size())
+    return int(TextSpec(options["tokenizer"], options["window"]).tokenizer.get_vocab_size())
 
 
 def _checked(name: str, usual: dict[str, Any], args: Mapping[str, Any]) -> dict[str, Any]:
@@ -111,8 +111,8 @@ def _checked(name: str, usual: dict[str, Any], args: Mapping[str, Any]) -> dict[
 def _described(name: str, backbone: nn.Module, args: Mapping[str, Any]) -> TextEncoder:
     longest = args.get("longest", args["window"])
     require(args["window"] <= longest, f"This model takes windows of up to {longest} tokens.")
-    form = TextForm(args["tokenizer"], args["window"], args.get(_WHOLE, False))
+    form = TextSpec(args["tokenizer"], args["window"], args.get(_WHOLE, False))
     encoder = TextEncoder(backbone, form)
     encoder.description, encoder.pace = (name, dict(args)), _PACE[name]
-    encoder.has_spare_weights = isinstance(backbone, Transformer)
+    encoder.has_unused_weights = isinstance(backbone, Transformer)
     return encoder

@@ -12,8 +12,8 @@ from crl_lightning.devices import to_device
 from crl_lightning.errors import UserError, brief, require
 from crl_lightning.imports import import_extra
 from crl_lightning.networks.attention import should_fuse
-from crl_lightning.networks.text.form import PAD, TextForm
 from crl_lightning.networks.text.pooling import POOLING_FILE, Pooling
+from crl_lightning.networks.text.spec import PAD, TextSpec
 from crl_lightning.networks.weights import describe_names
 
 _PRIVATE = ("_name_or_path", "auto_map", "attn_implementation", "_attn_implementation")
@@ -86,7 +86,7 @@ class Transformer(nn.Module):
         with self.model.base_model.register_forward_hook(keep_chosen):
             return self.model(**self._inputs(ids)).logits[0]
 
-    def save(self, folder: Path, form: TextForm, with_head: bool = True) -> None:
+    def save(self, folder: Path, form: TextSpec, with_head: bool = True) -> None:
         """Write what `transformers` loads, with or without the head for masked tokens."""
         tokenizer = import_extra("transformers").PreTrainedTokenizerFast(
             tokenizer_object=import_extra("tokenizers").Tokenizer.from_str(form.tokenizer_json),

@@ -3,7 +3,7 @@ import pickle
 import numpy as np
 import pytest
 
-from crl_lightning.data.catalog import open_catalog
+from crl_lightning.data.indexing.data_index import open_index
 from crl_lightning.data.sources import npz
 from crl_lightning.errors import UserError
 from tests.support import all_pixels, label_names, noise
@@ -38,12 +38,12 @@ def test_arrays_of_any_type_give_the_picture(tmp_path, form, save, monkeypatch):
     save(tmp_path / "a", stored) if save is np.save else save(
         tmp_path / "a", other=1, images=stored
     )
-    np.testing.assert_array_equal(all_pixels(open_catalog(next(tmp_path.iterdir()))), expected)
+    np.testing.assert_array_equal(all_pixels(open_index(next(tmp_path.iterdir()))), expected)
 
 
 def test_one_range_serves_the_whole_array():
     dark = np.concatenate([COLOR, COLOR[:1] % 2])
-    np.testing.assert_array_equal(all_pixels(open_catalog(dark.astype(float))), dark)
+    np.testing.assert_array_equal(all_pixels(open_index(dark.astype(float))), dark)
 
 
 @pytest.mark.parametrize(
@@ -62,15 +62,15 @@ def test_one_range_serves_the_whole_array():
 )
 def test_labels_keep_their_names(tmp_path, columns, names):
     np.savez(tmp_path / "a.npz", images=COLOR, **columns)
-    catalog = open_catalog(tmp_path / "a.npz")
-    assert label_names(catalog) == names
-    assert set(catalog.classes) == set(names) - {None}
+    data_index = open_index(tmp_path / "a.npz")
+    assert label_names(data_index) == names
+    assert set(data_index.classes) == set(names) - {None}
 
 
 def test_labels_beside_an_npy_file_and_numbers_keep_their_order(tmp_path):
     np.save(tmp_path / "train_images.npy", noise(12, 5, 5))
     np.save(tmp_path / "train_labels.npy", np.arange(12))
-    assert open_catalog(tmp_path / "train_images.npy").labels.tolist() == list(range(12))
+    assert open_index(tmp_path / "train_images.npy").labels.tolist() == list(range(12))
 
 
 @pytest.mark.parametrize(
@@ -88,16 +88,19 @@ def test_labels_beside_an_npy_file_and_numbers_keep_their_order(tmp_path):
 )
 def test_declared_splits(tmp_path, arrays):
     np.savez(tmp_path / "a.npz", **arrays)
-    catalog = open_catalog(tmp_path / "a.npz")
-    assert (catalog.splits.tolist(), label_names(catalog)) == ([0] * 4 + [2] * 2, list("010111"))
-    np.testing.assert_array_equal(all_pixels(catalog), COLOR)
+    data_index = open_index(tmp_path / "a.npz")
+    assert (data_index.splits.tolist(), label_names(data_index)) == (
+        [0] * 4 + [2] * 2,
+        list("010111"),
+    )
+    np.testing.assert_array_equal(all_pixels(data_index), COLOR)
 
 
 def test_splits_share_one_range_and_equal_values_are_copies_in_any_file(tmp_path):
     train = COLOR.astype(np.uint16) * 15
     test = np.concatenate([train[:1], train[1:2] * 17])
     np.savez(tmp_path / "a.npz", x_train=train, x_test=test)
-    both, alone = open_catalog(tmp_path / "a.npz"), open_catalog(train)
+    both, alone = open_index(tmp_path / "a.npz"), open_index(train)
     np.testing.assert_array_equal(both.images.open(0), both.images.open(6))
     assert both.hashes[6] == alone.hashes[0]
     assert both.pictures[6] != alone.pictures[0]
@@ -106,18 +109,18 @@ def test_splits_share_one_range_and_equal_values_are_copies_in_any_file(tmp_path
 def test_other_common_layouts(tmp_path, caplog):
     np.save(tmp_path / "X_train.npy", COLOR)
     np.save(tmp_path / "y_train.npy", np.eye(3)[[2, 1, 0, 0, 1, 2]])
-    assert label_names(open_catalog(tmp_path / "X_train.npy")) == list("210012")
+    assert label_names(open_index(tmp_path / "X_train.npy")) == list("210012")
     np.savez(
         tmp_path / "a.npz", images=COLOR, label=np.ones((6, 14), int), group=[5, 5, 6, 6, 7, -1]
     )
-    catalog = open_catalog(tmp_path / "a.npz")
-    assert (catalog.classes, catalog.groups.ids.tolist()) == ([], [0, 0, 1, 1, 2])
+    data_index = open_index(tmp_path / "a.npz")
+    assert (data_index.classes, data_index.groups.ids.tolist()) == ([], [0, 0, 1, 1, 2])
     assert "several labels" in caplog.text
 
 
 def test_a_mapped_array_reaches_another_process_by_its_path(tmp_path):
     np.save(tmp_path / "a.npy", images := noise(50, 100, 100, 3))
-    sent = pickle.dumps(open_catalog(tmp_path / "a.npy"))
+    sent = pickle.dumps(open_index(tmp_path / "a.npy"))
     assert len(sent) < images.nbytes / 100
     np.testing.assert_array_equal(all_pixels(pickle.loads(sent)), images)
 
@@ -144,7 +147,7 @@ class Trap:
 def test_bad_arrays_are_refused_with_their_cause(tmp_path, arrays, message):
     np.savez(tmp_path / "a.npz", **arrays)
     with pytest.raises(UserError, match=message):
-        open_catalog(tmp_path / "a.npz")
+        open_index(tmp_path / "a.npz")
 
 
 def test_pickled_and_cut_files_are_refused(tmp_path):
@@ -156,4 +159,4 @@ def test_pickled_and_cut_files_are_refused(tmp_path):
         (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:600])
     for path in tmp_path.iterdir():
         with pytest.raises(UserError, match="pickled" if path.stem == "a" else "damaged"):
-            open_catalog(path)
+            open_index(path)

@@ -19,11 +19,12 @@ from torchvision import datasets
 from torchvision.transforms import v2
 
 import crl_lightning as crl
-from crl_lightning.data import UnlabeledDataModule, load_corpus, scan
-from crl_lightning.data.catalog import open_catalog
-from crl_lightning.data.record import Role
+from crl_lightning.data import UnlabeledDataModule, load_corpus
+from crl_lightning.data.indexing import scan
+from crl_lightning.data.indexing.data_index import open_index
 from crl_lightning.data.sources import datasets as our_datasets
 from crl_lightning.data.sources.named import SETS
+from crl_lightning.data.splitting.record import Role
 from crl_lightning.errors import UserError
 from tests.support import QUICK, all_pixels, encoded, label_names, noise
 
@@ -56,24 +57,24 @@ KINDS = {
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_any_dataset_gives_its_images_and_labels(kind):
-    catalog = open_catalog(KINDS[kind])
-    np.testing.assert_array_equal(all_pixels(catalog), IMAGES)
-    assert (catalog.classes, catalog.labels.tolist()) == (["2", "10"], [1, 0, 0, -1, 1, 0])
-    assert catalog.splits.tolist() == [0] * 5 + [2 * (kind == "a dict of splits")]
+    data_index = open_index(KINDS[kind])
+    np.testing.assert_array_equal(all_pixels(data_index), IMAGES)
+    assert (data_index.classes, data_index.labels.tolist()) == (["2", "10"], [1, 0, 0, -1, 1, 0])
+    assert data_index.splits.tolist() == [0] * 5 + [2 * (kind == "a dict of splits")]
 
 
 def test_an_image_folder_keeps_its_class_names_however_it_is_wrapped(photos):
-    expected = open_catalog(photos)
+    expected = open_index(photos)
     plain, converted = (datasets.ImageFolder(photos, f) for f in (None, v2.PILToTensor()))
-    assert open_catalog(plain).images.path(3) == expected.images.path(3)
+    assert open_index(plain).images.path(3) == expected.images.path(3)
     for dataset in (
         plain,
         converted,
         ConcatDataset([Subset(plain, range(i, i + 45)) for i in (0, 45)]),
     ):
-        catalog = open_catalog(dataset)
-        assert label_names(catalog) == label_names(expected)
-        assert catalog.pictures.tolist() == expected.pictures.tolist()
+        data_index = open_index(dataset)
+        assert label_names(data_index) == label_names(expected)
+        assert data_index.pictures.tolist() == expected.pictures.tolist()
 
 
 @pytest.fixture(scope="module")
@@ -111,7 +112,7 @@ def test_an_image_folders_files_are_recognised_whatever_is_done_to_them(
     monkeypatch.setattr(scan, "DECODED_FILES", 0 if large else 99)
     folder = datasets.ImageFolder(awkward, steps and v2.Compose(steps))
     corpus = load_corpus(Subset(folder, range(29, -1, -1)), awkward)
-    held_out = {corpus.labeled.images.path(row) for row in corpus.rows(Role.REPORTED)}
+    held_out = {corpus.labeled.images.path(row) for row in corpus.rows(Role.TEST)}
     trained = {corpus.data.images.path(row) for row in corpus.pretrain_rows}
     assert (len(held_out), len(trained), len(held_out | trained)) == (6, 24, 30)
     same = np.array_equal(corpus.data.images.open(19), corpus.labeled.images.open(10))  # 16 bits
@@ -119,24 +120,24 @@ def test_an_image_folders_files_are_recognised_whatever_is_done_to_them(
 
 
 def test_photos_with_colour_profiles_are_recognised_as_pillow_images(real_data):
-    folder = open_catalog(real_data("flowers") / "tulips")
+    folder = open_index(real_data("flowers") / "tulips")
     opened = [Image.open(folder.images.path(row)).convert("RGB") for row in range(len(folder))]
-    catalog = open_catalog(opened)
-    assert catalog.pictures.tolist() == folder.pictures.tolist()
-    assert (catalog.contents != catalog.pictures).any()
+    data_index = open_index(opened)
+    assert data_index.pictures.tolist() == folder.pictures.tolist()
+    assert (data_index.contents != data_index.pictures).any()
 
 
 def test_items_give_their_split_and_any_kind_of_group():
     groups = [uuid.UUID(int=1), (1, "a"), 0.5, torch.tensor([1, 2]), None, float("nan")]
     splits = ["train", None, "Test", "val", "", "train"]
-    catalog = open_catalog(
+    data_index = open_index(
         [
             {"image": i, "group": g, "split": s}
             for i, g, s in zip(IMAGES, groups, splits, strict=True)
         ]
     )
-    assert catalog.splits.tolist() == [0, 0, 2, 1, 0, 0]
-    assert (catalog.groups.rows.tolist(), len(catalog.groups.names)) == ([0, 1, 2, 3], 4)
+    assert data_index.splits.tolist() == [0, 0, 2, 1, 0, 0]
+    assert (data_index.groups.rows.tolist(), len(data_index.groups.names)) == ([0, 1, 2, 3], 4)
 
 
 @pytest.mark.parametrize(
@@ -149,13 +150,13 @@ def test_items_give_their_split_and_any_kind_of_group():
 )
 def test_only_numbers_index_the_classes(labels, classes, names):
     dataset = type("Named", (list,), {"classes": classes})(zip(IMAGES, labels, strict=False))
-    assert label_names(open_catalog(dataset)) == names
+    assert label_names(open_index(dataset)) == names
 
 
 def test_every_item_of_every_split_decides_the_one_range():
     dim = [image.astype(np.uint16) * 15 for image in noise(100, 8, 8, 3)]
     bright = dim[0] * 17
-    pixels = all_pixels(open_catalog({"train": dim, "test": [dim[0], bright, *dim]}))
+    pixels = all_pixels(open_index({"train": dim, "test": [dim[0], bright, *dim]}))
     np.testing.assert_array_equal(pixels[0], pixels[100])
     np.testing.assert_allclose(pixels[101], bright / 257, atol=0.5)
 
@@ -195,7 +196,7 @@ def test_an_item_that_fails_is_named_and_skipped(caplog):
         def __getitem__(self, index):
             return 1 / (index - 2) and super().__getitem__(index)
 
-    assert label_names(open_catalog(Failing(PAIRS))) == ["10", "2", None, "10", "2"]
+    assert label_names(open_index(Failing(PAIRS))) == ["10", "2", None, "10", "2"]
     assert "row 2 (division by zero)" in caplog.text
 
 
@@ -215,7 +216,7 @@ def test_datasets_that_cannot_serve_are_refused(photos, monkeypatch):
         ("object:my.Dataset", "Pass it again"),
     ]:
         with pytest.raises(UserError, match=message):
-            open_catalog(source)
+            open_index(source)
 
 
 def test_a_torchvision_set_is_downloaded_once_and_keeps_its_splits(tmp_path, monkeypatch):
@@ -235,14 +236,17 @@ def test_a_torchvision_set_is_downloaded_once_and_keeps_its_splits(tmp_path, mon
             datasets.FashionMNIST, "mirrors", [f"http://127.0.0.1:{server.server_port}/"]
         )
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        downloaded = open_catalog("torchvision:fashion_mnist")
+        downloaded = open_index("torchvision:fashion_mnist")
         server.shutdown()
-    for catalog in (downloaded, open_catalog(f"torchvision:FashionMNIST:{tmp_path}/home/datasets")):
-        np.testing.assert_array_equal(all_pixels(catalog)[..., 0], grey)
-        assert label_names(catalog)[3:] == ["Ankle boot", "Ankle boot", "T-shirt/top"]
-        assert catalog.splits.tolist() == [0, 0, 0, 0, 2, 2]
+    for data_index in (
+        downloaded,
+        open_index(f"torchvision:FashionMNIST:{tmp_path}/home/datasets"),
+    ):
+        np.testing.assert_array_equal(all_pixels(data_index)[..., 0], grey)
+        assert label_names(data_index)[3:] == ["Ankle boot", "Ankle boot", "T-shirt/top"]
+        assert data_index.splits.tolist() == [0, 0, 0, 0, 2, 2]
     with pytest.raises(UserError, match="cannot be downloaded"):
-        open_catalog(f"torchvision:FashionMNIST:{tmp_path}/elsewhere")
+        open_index(f"torchvision:FashionMNIST:{tmp_path}/elsewhere")
 
 
 @pytest.mark.parametrize("name", SETS)

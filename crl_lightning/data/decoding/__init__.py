@@ -1,0 +1,1 @@
+"""Turning stored images into pixels, and caching the results."""

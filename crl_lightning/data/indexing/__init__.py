@@ -1,0 +1,1 @@
+"""Reading a source into an index of its usable images or documents."""

@@ -1,0 +1,1 @@
+"""The worker processes that read data, and their progress."""

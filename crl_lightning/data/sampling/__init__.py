@@ -1,0 +1,1 @@
+"""Choosing the examples of each batch, and making their views."""

@@ -1,0 +1,1 @@
+"""Dividing the data into training, validation and test sets."""
