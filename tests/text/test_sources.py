@@ -196,7 +196,9 @@ def test_windows_cover_every_token_once_and_views_stay_inside_a_document(corpus,
     whole = torch.from_numpy(corpus.data.documents.tokens(form).load(corpus.pretrain_rows))
     assert ids.shape[2] <= form.room < whole.shape[1]
     assert torch.equal(ids[ids >= 0].bincount(), whole[whole >= 0].bincount())
-    views, labels = epoch(SupervisedDataModule(corpus, form=form))[0]
+    supervised = SupervisedDataModule(corpus, form=form)
+    batch = supervised.on_after_batch_transfer(next(iter(supervised.train_dataloader())), 0)
+    views, labels = batch.views, batch.labels
     texts = [" " + text.lower() for text in texts_of(corpus.labeled)]
     owners = [next(n for n, t in enumerate(texts) if view in t) for (view,) in decoded(form, views)]
     assert corpus.labeled.labels[owners].tolist() == labels.tolist()
