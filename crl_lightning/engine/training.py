@@ -32,12 +32,15 @@ from crl_lightning.data import PretrainDataModule
 from crl_lightning.distributed import gather_objects
 from crl_lightning.engine.trainer import can_compile, make_trainer
 from crl_lightning.errors import require
+from crl_lightning.files import plain
 from crl_lightning.methods.trainable import Trainable
 from crl_lightning.networks.batchnorm import batch_norms
 from crl_lightning.reporting.data_facts import describe_data
 from crl_lightning.reporting.findings import Findings
+from crl_lightning.reporting.record import flat_settings
 from crl_lightning.reporting.speed import Setup, speed_advice
 from crl_lightning.reporting.terminal import announce
+from crl_lightning.reporting.tracking import public_settings
 from crl_lightning.runs.checkpoint import CHECKPOINT
 from crl_lightning.runs.writer import RunWriter
 from crl_lightning.signals import Stopped
@@ -138,8 +141,10 @@ class Training[C: RunConfig, M: Trainable]:
             finalizers = [logger.finalize for logger in self.loggers]
             for logger in self.loggers:  # the Trainer would close them before the scoring
                 vars(logger)["finalize"] = lambda status, save=logger.save: save()
-            status = "failed"
+            status, settings = "failed", public_settings(plain(self.writer.config))
             try:
+                for logger in self.loggers if self.writer.resume_step is None else ():
+                    logger.log_hyperparams(flat_settings(settings))
                 yield [*ours, *self.loggers]
                 status = "success"
             finally:

@@ -58,7 +58,9 @@ def test_tensorboard_and_mlflow_get_the_rows_of_the_csv_file(photos, tmp_path, m
         history = flow.experiment.get_metric_history(flow.run_id, name)
         assert {point.step: point.value for point in history} == expected
         assert tensorboard_curve(board.log_dir, name) == expected
-    assert flow.experiment.get_run(flow.run_id).info.status == "FINISHED"
+    tracked = flow.experiment.get_run(flow.run_id)
+    assert (tracked.info.status, tracked.data.params["method.name"]) == ("FINISHED", "simclr")
+    assert str(photos) not in str(tracked.data.params)
     assert any(name.startswith("lr-") for row in read_metrics(run.path) for name in row)
 
 
