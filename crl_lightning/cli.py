@@ -134,12 +134,9 @@ def _stored_method(given: dict[str, Any]) -> str | None:
 
 def _switched_on(arguments: list[str], parser: argparse.ArgumentParser) -> list[str]:
     """Read a true-or-false flag that has no value as true."""
-    switches = {
-        flag
-        for action in parser._actions
-        if isinstance(action.default, bool) or getattr(action, "_typehint", None) == bool | None
-        for flag in action.option_strings
-    }
+    from crl_lightning._compat import boolean_flags
+
+    switches = boolean_flags(parser)
     return [
         f"{word}=true" if word in switches and following.startswith("-") else word
         for word, following in itertools.pairwise([*arguments, "-"])

@@ -1,29 +1,41 @@
-"""Printing that cannot end a job."""
+"""A console whose printing cannot crash a job."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, Any, cast
 
 import rich.console
-from rich.segment import Segment
 
 
 class Console(rich.console.Console):
-    """Escapes the characters that its stream's encoding lacks.
+    """Escapes characters that the stream cannot encode, and falls silent if the stream fails."""
 
-    It falls silent once its reader has gone, as when a signal to the job also ends `tee`.
-    """
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.file = cast(IO[str], _SafeStream(self.file, self.encoding))
 
-    def on_broken_pipe(self) -> None:
-        # What the stream still holds would fail again at exit, and change the status.
-        with open(os.devnull, "wb") as nowhere:
-            os.dup2(nowhere.fileno(), self.file.fileno())
 
-    def _render_buffer(self, buffer: Iterable[Segment]) -> str:
-        text = super()._render_buffer(buffer)
-        return text.encode(self.encoding, "backslashreplace").decode(self.encoding)
+class _SafeStream:
+    def __init__(self, stream: IO[str], encoding: str) -> None:
+        self._stream, self.encoding = stream, encoding
 
-    def _check_buffer(self) -> None:
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> None:
+        with self._silent_after_failure():
+            self._stream.write(text.encode(self.encoding, "backslashreplace").decode(self.encoding))
+
+    def flush(self) -> None:
+        with self._silent_after_failure():
+            self._stream.flush()
+
+    @contextmanager
+    def _silent_after_failure(self) -> Iterator[None]:
         try:
-            super()._check_buffer()
-        except OSError:  # a terminal that was closed, or a log on a full disk
-            self.on_broken_pipe()
+            yield
+        except OSError:  # a closed pipe or terminal, or a log on a full disk
+            # What the stream still holds would fail again at exit, and change the exit status.
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
-from crl_lightning import signals
+from crl_lightning import _compat, signals
 from crl_lightning.distributed import gather_objects
 from crl_lightning.errors import UserError, brief
 from crl_lightning.signals import Stopped
@@ -55,9 +55,8 @@ class ProcessGroup:
     def __init__(self) -> None:
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
         prefix = gather_objects(secrets.token_hex(8))[0]  # the store can outlive an attempt
-        store = dist.distributed_c10d._get_default_store()
         # A connection of its own, as torch blocks the usual one while it waits for a key.
-        self._store = dist.PrefixStore(prefix, store.clone())
+        self._store = dist.PrefixStore(prefix, _compat.default_store().clone())
         self._meetings, self._unanswered = 0, 0
         self._failure: _Failure | None = None
         self._parted, self._left = threading.Event(), threading.Event()

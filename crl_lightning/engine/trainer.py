@@ -17,23 +17,14 @@ from pytorch_lightning.plugins.environments import (
     TorchElasticEnvironment,
 )
 from pytorch_lightning.strategies import DDPStrategy
-from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
+from crl_lightning import _compat
 from crl_lightning.callbacks import AtomicCheckpointIO
 from crl_lightning.cluster import launcher_environment
 from crl_lightning.config.hardware import Hardware
 from crl_lightning.evaluation.extraction import Device
 
 _TIMEOUT = timedelta(minutes=30)  # Lightning's
-
-
-class _DDPStrategy(DDPStrategy):
-    """Builds DDP on the stream that trains. On Lightning's side stream, every rank warns."""
-
-    def _setup_model(self, model: nn.Module) -> DistributedDataParallel:
-        # Given its device, DDP would copy to it what a batch keeps on the host, and wait for that.
-        return DistributedDataParallel(model, **self._ddp_kwargs)
 
 
 def rank_device(hardware: Hardware, workers: int | None = None) -> Device:
@@ -82,12 +73,13 @@ def make_trainer(
     """
     shared = [rank_device(hardware).device] * hardware.devices if hardware.shared_backend else None
     alone = TorchElasticEnvironment() if shared else LightningEnvironment()
-    ddp = _DDPStrategy(
+    ddp = DDPStrategy(
         parallel_devices=shared,
         process_group_backend=hardware.backend,
         find_unused_parameters=unused_parameters == "varying",
         static_graph=unused_parameters == "fixed",
     )
+    _compat.build_ddp_plainly(ddp)
     defaults: dict[str, Any] = {"logger": False, "log_every_n_steps": 0}
     trainer = pl.Trainer(
         accelerator=hardware.accelerator,
@@ -104,10 +96,7 @@ def make_trainer(
         default_root_dir=os.devnull,  # under Slurm, it would load any hpc_ckpt_* file there
         **defaults | options,
     )
-    # Its handler exits 0, and deadlocks several ranks. No option turns it off.
-    trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
-    # Without the handler, this only makes every rank wait for its GPU at every step.
-    trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
+    _compat.disable_signal_handling(trainer)
     return trainer
 
 

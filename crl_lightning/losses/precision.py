@@ -15,4 +15,4 @@ def has_fast_bf16(accelerator: str) -> bool:
     """Whether bf16 runs natively. Emulated, it is slower than fp32."""
     if accelerator == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return accelerator == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return accelerator == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16", False)

@@ -12,16 +12,16 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from crl_lightning._compat import AnyShapeBatchNorm, BatchNorm, batch_norm_gradients
 from crl_lightning.distributed import rank
 
 log = logging.getLogger(__name__)
 
 
-def batch_norms(module: nn.Module) -> list[_BatchNorm]:
+def batch_norms(module: nn.Module) -> list[BatchNorm]:
     """Return the module's BatchNorm layers, of every kind."""
-    return [layer for layer in module.modules() if isinstance(layer, _BatchNorm)]
+    return [layer for layer in module.modules() if isinstance(layer, BatchNorm)]
 
 
 def _moments(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -78,8 +78,8 @@ class _Normalize(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, mean, variance, count = ctx.saved_tensors
         inverse = (variance + ctx.eps).rsqrt()
-        direct, of_weight, of_bias = torch.ops.aten.native_batch_norm_backward(
-            gradient, x, weight, mean, variance, mean, inverse, False, ctx.eps, [True, True, True]
+        direct, of_weight, of_bias = batch_norm_gradients(
+            gradient, x, weight, mean, variance, inverse, ctx.eps
         )
         sums = _summed(torch.stack([of_weight, of_bias]))
         # What flows back through the statistics is linear in the normalised input.
@@ -88,11 +88,8 @@ class _Normalize(torch.autograd.Function):
         return of_x, of_weight, of_bias, None, None, None, None  # DDP averages the last two
 
 
-class SynchronizedBatchNorm(_BatchNorm):
+class SynchronizedBatchNorm(AnyShapeBatchNorm):
     """In training, it normalises by the statistics of all ranks' batches together."""
-
-    def _check_input_dim(self, input: Tensor) -> None:
-        """It takes [N, C, ...] with any number of further dimensions."""
 
     def forward(self, input: Tensor) -> Tensor:
         if not self.training:
@@ -123,7 +120,7 @@ class SynchronizedBatchNormAct(SynchronizedBatchNorm):
 
 
 _REPLACEMENTS = {
-    "_BatchNorm.forward": SynchronizedBatchNorm,
+    BatchNorm.forward.__qualname__: SynchronizedBatchNorm,
     "SyncBatchNorm.forward": SynchronizedBatchNorm,
     "BatchNormAct2d.forward": SynchronizedBatchNormAct,
     "SyncBatchNormAct.forward": SynchronizedBatchNormAct,

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from crl_lightning._compat import buffer_dict
 from crl_lightning.devices import to_device
 from crl_lightning.errors import require
 from crl_lightning.randomness import RandomState, keeping_random_state
@@ -63,7 +64,7 @@ class _Buffers:
 
     def __init__(self, module: nn.Module) -> None:
         self._places = [
-            (layer._buffers, name, buffer)
+            (buffer_dict(layer), name, buffer)
             for layer in module.modules()
             for name, buffer in layer.named_buffers(recurse=False)
             if 0 not in buffer.stride()  # an expanded one cannot be written to
@@ -91,7 +92,7 @@ class _Buffers:
 
     def set(self, values: list[Tensor]) -> None:
         if values:
-            torch._foreach_copy_(self._memory, values)
+            torch.foreach.copy_(self._memory, values)
         for holder, name, buffer in self._places:
             holder[name] = buffer
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from crl_lightning._compat import add_positions
 from crl_lightning.errors import require
 from crl_lightning.networks.encoder import Encoder
 
@@ -65,6 +66,6 @@ def set_sine_positions(encoder: Encoder) -> None:
 def encode_visible(encoder: Encoder, normalized: Tensor, visible: Tensor) -> Tensor:
     """The ViT's last tokens, [N, P + V, D]: P such as the class token, then `visible` [N, V]."""
     vit: Any = encoder.backbone
-    tokens, first = vit._pos_embed(vit.patch_embed(normalized)), vit.num_prefix_tokens
+    tokens, first = add_positions(vit, vit.patch_embed(normalized)), vit.num_prefix_tokens
     tokens = torch.cat([tokens[:, :first], pick(tokens[:, first:], visible)], dim=1)
     return vit.norm(vit.blocks(vit.norm_pre(tokens)))

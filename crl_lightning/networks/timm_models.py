@@ -8,6 +8,7 @@ from typing import Any, cast
 
 from torch import nn
 
+from crl_lightning._compat import timm_folder_config
 from crl_lightning.errors import UserError, brief, require
 from crl_lightning.imports import call_code
 from crl_lightning.networks.attention import tune_attention
@@ -21,15 +22,14 @@ class TimmModel:
 
     def __init__(self, name: str) -> None:
         import timm
-        from timm.models import _hub
 
         self._name, self._args = name.removeprefix(PREFIX), dict[str, Any]()
         source, _, place = self._name.partition(":")
         self._pretrained = bool(place) or "." in self._name
         if place:
             loaders: dict[str, Any] = {
-                "hf-hub": _hub.load_model_config_from_hf,
-                "local-dir": _hub.load_model_config_from_path,
+                "hf-hub": timm.models.load_model_config_from_hf,
+                "local-dir": timm_folder_config,
             }
             require(source in loaders, f"Unknown source in {name}. Use hf-hub: or local-dir:.")
             with self._fetching():

@@ -4,18 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
+
+from crl_lightning._compat import UnscalingOptimizer
 
 
-class GroupedOptimizer(Optimizer):
+class GroupedOptimizer(UnscalingOptimizer):
     """A subclass defines `update`, which must change nothing at an `overflow`."""
-
-    _step_supports_amp_scaling = True  # so fp16's scaler leaves the skipping to it, and never waits
-
-    @property
-    def overflow(self) -> Tensor | None:
-        """In fp16: 1 if this step's gradients are not finite, and otherwise 0, on the device."""
-        return getattr(self, "found_inf", None)
 
     def update(self, weights: list[Tensor], gradients: list[Tensor], group: dict[str, Any]) -> None:
         """Change the `weights` of a group that have gradients."""
@@ -33,8 +27,8 @@ class GroupedOptimizer(Optimizer):
 
     def _gradients(self, weights: list[Any]) -> list[Tensor]:
         gradients = [weight.grad for weight in weights]
-        if (scale := getattr(self, "grad_scale", None)) is not None:  # nobody has unscaled them
-            torch._foreach_div_(gradients, scale)
+        if (scale := self.loss_scale) is not None:
+            torch.foreach.div_(gradients, scale)
         return gradients
 
     def kept(self, name: str, weights: list[Tensor]) -> list[Tensor]:

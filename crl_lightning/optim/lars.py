@@ -32,14 +32,14 @@ class LARS(SGD):
         self.clip_trust = clip_trust
 
     def update(self, weights: list[Tensor], gradients: list[Tensor], group: dict[str, Any]) -> None:
-        updates = torch._foreach_add(gradients, weights, alpha=group["weight_decay"])
+        updates = torch.foreach.add(gradients, weights, alpha=group["weight_decay"])
         if group["adaptive"]:
             of_weights, of_updates = (
-                torch.stack(torch._foreach_norm(t)) for t in (weights, updates)
+                torch.stack(torch.foreach.norm(t)) for t in (weights, updates)
             )
             ratios = group["trust"] * of_weights / of_updates
             if self.clip_trust:
                 ratios = (ratios / group["lr"]).clamp(max=1)
             ratios = ratios.where((of_weights > 0) & (of_updates > 0), 1.0)
-            torch._foreach_mul_(updates, ratios.unbind())
+            torch.foreach.mul_(updates, ratios.unbind())
         self.descend(weights, updates, group, decay=0.0)

@@ -57,9 +57,9 @@ class Muon(GroupedOptimizer):
             gradients = [
                 new.where(finite, old) for new, old in zip(gradients, averages, strict=True)
             ]
-        torch._foreach_lerp_(averages, gradients, 1 - group["momentum"])
-        directions = torch._foreach_lerp(gradients, averages, group["momentum"])
-        torch._foreach_mul_(weights, 1 - rate * group["weight_decay"] * taken)
+        torch.foreach.lerp_(averages, gradients, 1 - group["momentum"])
+        directions = torch.foreach.lerp(gradients, averages, group["momentum"])
+        torch.foreach.mul_(weights, 1 - rate * group["weight_decay"] * taken)
         alike = defaultdict[torch.Size, list[tuple[Tensor, Tensor]]](list)
         for weight, direction in zip(weights, directions, strict=True):
             # The order of the columns does not matter, and this one is a channels-last weight's.

@@ -13,6 +13,7 @@ from typing import Any, Literal
 from PIL import Image
 from pytorch_lightning.loggers import WandbLogger
 
+from crl_lightning import _compat
 from crl_lightning.errors import UserError, brief
 from crl_lightning.evaluation.evaluator import Evaluation
 from crl_lightning.networks.backbones import is_class_path
@@ -34,8 +35,7 @@ _PRIVATE: dict[str, Any] = {
     "disable_code": True,
     "disable_git": True,
     "save_code": False,
-    "x_disable_meta": True,  # the command line, working directory and program path
-    "x_save_requirements": False,
+    **_compat.WANDB_WITHOUT_METADATA,
     "host": "anonymous",
     "program": "crl",
     "program_abspath": "crl",
@@ -173,8 +173,8 @@ def wandb_logger(
                 ) from error
             lesser = "offline" if mode in _ONLINE else "disabled"
             log.warning("W&B did not start the run (%s), so it is %s.", brief(error), lesser)
-            with suppress(Exception):  # its service keeps the id of a run that failed to start
-                wandb.setup().assert_service().inform_finish(run_id)
+            with suppress(Exception):
+                _compat.release_wandb_run_id(wandb, run_id)
             return start(lesser)
 
     mode = choose_mode(config.mode)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from crl_lightning import _compat
 from crl_lightning.devices import to_device
 from crl_lightning.errors import UserError, brief, require
 from crl_lightning.imports import import_extra
@@ -16,7 +17,7 @@ from crl_lightning.networks.text.pooling import POOLING_FILE, Pooling
 from crl_lightning.networks.text.spec import PAD, TextSpec
 from crl_lightning.networks.weights import describe_names
 
-_PRIVATE = ("_name_or_path", "auto_map", "attn_implementation", "_attn_implementation")
+_PRIVATE = ("auto_map", "attn_implementation", *_compat.PRIVATE_CONFIG_KEYS)
 # A configuration can name an attention kernel, which would be fetched from the hub and run.
 _NO_REMOTE_CODE: dict[str, Any] = {"trust_remote_code": False, "attn_implementation": None}
 _TAKE_SQUARE_MASKS = ("bert", "distilbert", "roberta", "xlm-roberta", "camembert", "electra")
@@ -35,7 +36,7 @@ class Transformer(nn.Module):
         super().__init__()
         self.model = model.train()
         self.special = dict(special)
-        self._can_fuse = self._fused = self.model.config._attn_implementation == "sdpa"
+        self._can_fuse = self._fused = _compat.uses_fused_attention(self.model)
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], special: Mapping[str, str]) -> Transformer:
@@ -140,13 +141,7 @@ def fetch(place: str) -> Published:
 
 
 def _declared_pooling(place: str) -> Pooling:
-    # With these switches, transformers looks for its own optional files, offline too.
-    file = import_extra("transformers").utils.cached_file(
-        place,
-        POOLING_FILE.as_posix(),
-        _raise_exceptions_for_missing_entries=False,
-        _raise_exceptions_for_connection_errors=False,
-    )
+    file = _compat.optional_model_file(place, POOLING_FILE.as_posix())
     return Pooling.from_config(json.loads(Path(file).read_bytes())) if file else Pooling()
 
 
