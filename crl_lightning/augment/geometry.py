@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from crl_lightning._compat import resize_antialiased
+
 CROP_ATTEMPTS = 10
 CROP_DRAWS = 2 * CROP_ATTEMPTS + 2
 _NEGLIGIBLE = 1e-9
@@ -85,8 +87,8 @@ def resized_crop(images: Tensor, boxes: Tensor, flip: Tensor, size: int) -> Tens
 def resize_into(target: np.ndarray, pixels: np.ndarray) -> None:
     """Resize one uint8 [H, W, 3] image on the host, bilinearly and antialiased, into `target`."""
     source, out = (torch.from_dlpack(a[None].transpose(0, 3, 1, 2)) for a in (pixels, target))
-    # What `interpolate` calls. Without `out`, it takes twice as long, to change the layout.
-    torch.ops.aten._upsample_bilinear2d_aa.out(source, target.shape[:2], False, out=out)
+    # `interpolate` has no `out`, and takes twice as long, because it changes the layout.
+    resize_antialiased(source, out)
 
 
 def turn(images: Tensor, quarters: Tensor) -> Tensor:
