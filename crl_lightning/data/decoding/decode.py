@@ -9,6 +9,7 @@ import numpy as np
 import simplejpeg
 from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError
 
+from crl_lightning._compat import set_image_size
 from crl_lightning.data.decoding.levels import (
     EIGHT_BITS,
     SIXTEEN_BITS,
@@ -269,7 +270,7 @@ class _FloatTiff(Image.Image):
             or named.get("Orientation", 1) != 1
         ):
             raise ValueError("a TIFF that is damaged, or has unsupported channels")
-        self._size = named["ImageWidth"], named["ImageLength"]
+        set_image_size(self, named["ImageWidth"], named["ImageLength"])
 
     def values(self) -> np.ndarray:
         self._file.seek(0)
