@@ -54,7 +54,7 @@ def keeping_statistics(module: nn.Module) -> Iterator[None]:
     before = [tensor.clone() for tensor in statistics]
     yield
     if statistics:
-        torch._foreach_copy_(statistics, before)
+        torch.foreach.copy_(statistics, before)
 
 
 class Encoder(nn.Module):
