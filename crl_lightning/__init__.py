@@ -30,34 +30,20 @@ if TYPE_CHECKING:
 
 __version__ = "0.6.0"
 
-_HOMES = {
-    "UserError": "errors",
-    "DiagnoseConfig": "config.schema",
-    "DoctorConfig": "config.schema",
-    "EmbedConfig": "config.schema",
-    "FinetuneConfig": "config.schema",
-    "PredictConfig": "config.schema",
-    "PretrainConfig": "config.schema",
-    "ProbeConfig": "config.schema",
-    "diagnose": "commands.diagnose",
-    "doctor": "commands.doctor",
-    "embed": "commands.embed",
-    "export": "commands.export",
-    "finetune": "commands.finetune",
-    "inspect": "commands.inspect",
+_CONFIGURED = ("diagnose", "doctor", "embed", "finetune", "predict", "pretrain", "probe")
+_COMMANDS = (*_CONFIGURED, "export", "inspect", "report", "workspace")
+_MODULES = {
+    **{name: f"commands.{name}" for name in _COMMANDS},
+    **{f"{name.title()}Config": "config.schema" for name in _CONFIGURED},
     "load": "commands.export",
-    "predict": "commands.predict",
-    "pretrain": "commands.pretrain",
-    "probe": "commands.probe",
-    "report": "commands.report",
-    "workspace": "commands.workspace",
     "Run": "runs.run",
+    "UserError": "errors",
 }
-__all__ = list(_HOMES)
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     with importing():
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -1,4 +1,4 @@
-"""Every use of a library's private names, so that a new release has one file to break."""
+"""The only module that uses libraries' private names, which any release may change."""
 
 from argparse import ArgumentParser
 from collections.abc import Callable, Iterator, Mapping

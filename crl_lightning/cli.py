@@ -1,4 +1,4 @@
-"""The `crl` command: parsing and exit codes only. Listing the commands imports no torch."""
+"""The `crl` command: parsing and exit codes. Listing the commands does not import torch."""
 
 import argparse
 import itertools
@@ -45,7 +45,7 @@ HELP = "\n".join(
     ]
 )
 _INSPECT = (
-    "Count and check the data of a pretraining, and draw its views. The flags are pretrain's, but "
+    "Count and check pretraining data, and draw its views. The flags are pretrain's, but "
     "--out is an .html file (by default inspect.html), a folder for one, or a .png of the views."
 )
 
@@ -126,14 +126,13 @@ def _stored_method(given: dict[str, Any]) -> str | None:
     for key in (key for key in ("out", "init_from", "run") if given.get(key)):
         with suppress(UserError):  # the command itself will say what is wrong
             source = crl_lightning.Run(str(given[key])).source()
-            return (source.pretraining.config.method if key == "init_from" else source.method)[
-                "name"
-            ]
+            method = source.pretraining.config.method if key == "init_from" else source.method
+            return method["name"]
     return None
 
 
 def _switched_on(arguments: list[str], parser: argparse.ArgumentParser) -> list[str]:
-    """Read a true-or-false flag that has no value as true."""
+    """Return the arguments with `=true` after each boolean flag that has no value."""
     from crl_lightning._compat import boolean_flags
 
     switches = boolean_flags(parser)

@@ -1,4 +1,4 @@
-"""The launcher that started this process, torchrun or Slurm, as Lightning needs to know it."""
+"""Lightning's cluster environment for the launcher of this process, torchrun or Slurm."""
 
 import os
 
@@ -12,7 +12,7 @@ from crl_lightning.slurm import SlurmStep, slurm_step
 
 
 class _SlurmStepEnvironment(SLURMEnvironment):
-    """Lightning's own reads the whole job's layout, and insists on `--ntasks-per-node`."""
+    """Reads the job step's layout. Lightning's class reads the job's, and needs more flags."""
 
     def __init__(self, step: SlurmStep) -> None:
         self.step, self.auto_requeue, self.requeue_signal = step, False, None
@@ -26,7 +26,7 @@ class _SlurmStepEnvironment(SLURMEnvironment):
         return self.step.tasks
 
     def validate_settings(self, num_devices: int, num_nodes: int) -> None:
-        """`Hardware.choose` has compared them with the step."""
+        """Do nothing, since `Hardware.choose` has already checked them against the step."""
 
 
 def launcher_environment() -> ClusterEnvironment | None:
@@ -39,6 +39,6 @@ def launcher_environment() -> ClusterEnvironment | None:
 
 
 def global_rank() -> int:
-    """Return this process's rank, which is known before any process group is."""
+    """Return this process's rank, even before the process group exists."""
     environment = launcher_environment()
     return environment.global_rank() if environment else 0

@@ -17,7 +17,7 @@ WITHOUT_FLOAT64 = {"mps"}
 
 
 class _HostEvent:
-    """A CPU has done its work by the time that a call returns."""
+    """Stands in for a CUDA event on a device whose work is done when the call returns."""
 
     def __init__(self) -> None:
         self.time = time.perf_counter()
@@ -33,21 +33,21 @@ class _HostEvent:
 
 
 def _mark(device: torch.device) -> Any:
-    """An event at the end of the work that has been queued."""
+    """Return an event that follows all the work queued on `device` so far."""
     if device.type != "cuda":
         return _HostEvent()
     return torch.cuda.current_stream(device).record_event(torch.cuda.Event(enable_timing=True))
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """Return `tensor` on `device`. A copy to a GPU joins its queue, through pinned memory."""
+    """Return `tensor` on `device`. A copy to a GPU is asynchronous, through pinned memory."""
     if tensor.is_cpu and device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 
 
 def float64_device(device: torch.device) -> torch.device:
-    """Return where to work in float64 on the results of `device`. Apple's GPUs lack the type."""
+    """Return `device` if it supports float64, and otherwise the CPU. Apple's GPUs do not."""
     return torch.device("cpu") if device.type in WITHOUT_FLOAT64 else device
 
 
@@ -57,26 +57,26 @@ def wait_for(device: torch.device) -> None:
 
 
 class Later:
-    """A tensor on its way to the host."""
+    """An asynchronous copy of a tensor to the host."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._copy, self._arrival = tensor.to("cpu", non_blocking=True), _mark(tensor.device)
 
     def get(self) -> Tensor:
-        """Wait for it, but not for the work that was queued since."""
+        """Return the copy, waiting for it but not for any work that was queued after it."""
         self._arrival.synchronize()
         return self._copy
 
 
 class Stopwatch:
-    """Adds up spans of a device's time. Host work that hides behind the queue counts as none."""
+    """Adds up the device's time in blocks of code. Host work that overlaps it is not counted."""
 
     def __init__(self) -> None:
         self._seconds, self._spans = 0.0, deque[tuple[Any, Any]]()
 
     @contextmanager
     def timing(self, device: torch.device) -> Iterator[None]:
-        """Count the time meanwhile."""
+        """Add the device's time in this block to the total."""
         start = _mark(device)
         yield
         self._spans.append((start, _mark(device)))
@@ -85,7 +85,7 @@ class Stopwatch:
 
     @property
     def seconds(self) -> float:
-        """The total. It waits for the spans that the device has not reached."""
+        """The total time. Reading it waits until the device has finished every timed block."""
         while self._spans:
             self._spans[0][1].synchronize()
             self._add_oldest()

@@ -1,4 +1,4 @@
-"""Collectives that also work, as the identity, in a single process."""
+"""Collective operations that also work in a single process."""
 
 from collections import deque
 from collections.abc import Iterable
@@ -14,12 +14,12 @@ FLAG_LAG = {"cpu": 0, "cuda": 1}
 
 
 def world_size() -> int:
-    """The number of processes training together."""
+    """Return the number of processes that train together."""
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
 def rank() -> int:
-    """This process's index among them."""
+    """Return this process's index in the process group, or 0 if there is none."""
     return dist.get_rank() if dist.is_initialized() else 0
 
 
@@ -48,7 +48,7 @@ def gather_rows(local: Tensor) -> Tensor:
 
 
 def gather_objects[T](local: T) -> list[T]:
-    """Every rank's value, in rank order. Sizes may differ."""
+    """Return every rank's value, in rank order. Their sizes may differ."""
     gathered = [local] * world_size()
     if world_size() > 1:
         dist.all_gather_object(gathered, local)
@@ -56,7 +56,7 @@ def gather_objects[T](local: T) -> list[T]:
 
 
 def sum_over_ranks(local: Tensor) -> Tensor:
-    """The elementwise sum of every rank's tensor, without gradients. It may be on the CPU."""
+    """Return the elementwise sum over ranks, without gradients. `local` may be on the CPU."""
     if world_size() == 1:
         return local.detach()
     device = "cuda" if local.is_cpu and dist.get_backend() == "nccl" else local.device
@@ -66,12 +66,12 @@ def sum_over_ranks(local: Tensor) -> Tensor:
 
 
 def mean_over_ranks(local: Tensor) -> Tensor:
-    """The elementwise mean of every rank's tensor, without gradients."""
+    """Return the elementwise mean over ranks, without gradients."""
     return sum_over_ranks(local) / world_size()
 
 
 def max_over_ranks(local: int, device: torch.device) -> int:
-    """The largest of every rank's number, or whether any rank's flag is set."""
+    """Return the largest of the ranks' numbers, or whether any rank's flag is set."""
     return int(_largest(local, device) if world_size() > 1 else local)
 
 
@@ -82,13 +82,13 @@ def _largest(local: int, device: torch.device) -> Tensor:
 
 
 class SharedFlag:
-    """`max_over_ranks` for every step. Several GPUs answer one call late, so that none waits."""
+    """A `max_over_ranks` for every step. On GPUs it answers one call late, to avoid waiting."""
 
     def __init__(self) -> None:
         self._answers = deque[Later]()
 
     def poll(self, local: int, device: torch.device) -> int:
-        """Every rank must call this, and gets the same answer."""
+        """Return the largest `local` of any rank. Every rank must call this."""
         if world_size() == 1:
             return int(local)
         self._answers.append(Later(_largest(local, device)))

@@ -1,7 +1,7 @@
 """The errors that a user can fix."""
 
 import errno
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -9,11 +9,11 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class UserError(ValueError):
-    """A mistake in the data or the settings. The message names the cause and the cure."""
+    """A mistake in the data or the settings. The message says what is wrong and how to fix it."""
 
 
 class Diverged(UserError):
-    """Numbers that are no longer finite. `what` ends in its verb, as in "the loss is"."""
+    """Training gave NaN or infinity. `what` is a subject and verb, as in "the loss is"."""
 
     cure = "lower --optimizer.lr or raise any --method.temperature, and use a new --out"
 
@@ -24,9 +24,15 @@ class Diverged(UserError):
 
 
 def brief(error: BaseException) -> str:
-    """The start of a library's complaint, to go in the middle of a line."""
+    """Return the first line of an error's message, shortened to fit inside a sentence."""
     text = getattr(error, "strerror", None) or str(error).strip().partition("\n")[0]
     return text[:200].rstrip(".: ") or type(error).__name__
+
+
+def abridge(names: Sequence[str], most: int = 3) -> str:
+    """Join the first few names with commas, and say how many more there are."""
+    more = len(names) - most
+    return ", ".join(names[:most]) + f" and {more:,} more" * (more > 0)
 
 
 def require(condition: object, message: str) -> None:
@@ -37,13 +43,13 @@ def require(condition: object, message: str) -> None:
 
 @contextmanager
 def needing_room(path: Path) -> Iterator[None]:
-    """Report a full disk with `path`, since the error of a write names no file."""
+    """Turn a full disk into a `UserError` that names `path`, which the `OSError` does not."""
     try:
         yield
     except OSError as error:
         if error.errno not in _NO_ROOM:
             raise
         raise UserError(
-            f"Cannot write to {path}: {error.strerror}. What was saved before is whole. "
+            f"Cannot write to {path}: {error.strerror}. What was saved before is intact. "
             "Make room, and run the same command again."
         ) from error

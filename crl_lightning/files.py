@@ -22,7 +22,7 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
-        with suppress(OSError):  # not every system syncs a folder, which makes the rename last
+        with suppress(OSError):  # this makes the rename durable, on systems that allow it
             sync(path.parent)
     finally:
         partial.unlink(missing_ok=True)
@@ -38,7 +38,7 @@ def sync(path: Path) -> None:
 
 
 def delete_partial_files(folder: Path) -> None:
-    """Delete what killed writers left. No live one may be writing to `folder`."""
+    """Delete the leftovers of interrupted writes. Nothing may be writing to `folder`."""
     for path in folder.glob(f".*.{'[0-9a-f]' * 8}.partial"):
         path.unlink()
 
@@ -50,7 +50,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def plain(value: Any) -> Any:
-    """`value` with dataclasses, tuples, enums, paths and NumPy values as built-in types."""
+    """Convert dataclasses, tuples, enums, paths and NumPy values to built-in types."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {
             field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)

@@ -1,4 +1,4 @@
-"""Leaving the calling program's global state as it was."""
+"""Restoring the calling program's global state after a command."""
 
 import os
 import sys

@@ -11,7 +11,7 @@ OBJECT = "object:"  # in a config, before the class path of something given as a
 
 
 def class_path(cls: type) -> str:
-    """The dotted name that `import_class` resolves."""
+    """Return the dotted name that `import_class` resolves to `cls`."""
     return f"{cls.__module__}.{cls.__qualname__}"
 
 
@@ -34,7 +34,7 @@ def import_class[T](path: str, base: type[T]) -> type[T]:
 
 
 def import_extra(module: str) -> Any:
-    """A library of the extra `text`."""
+    """Import a library of the `text` extra, or tell the user how to install it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -44,7 +44,7 @@ def import_extra(module: str) -> Any:
 
 
 def call_code(function: str, /, *values: object, **options: object) -> str:
-    """The Python that calls `function`. Values, and names that are no identifiers, are literals."""
+    """Return the source of a call to `function`, with every argument as a literal."""
     named = [
         f"{name}={value!r}"
         if name.isidentifier() and not iskeyword(name)

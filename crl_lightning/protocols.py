@@ -1,4 +1,4 @@
-"""Asking whether a module has what a protocol lists."""
+"""Checking at run time whether a torch module implements a protocol."""
 
 from typing import TypeIs, get_protocol_members
 

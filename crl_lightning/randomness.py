@@ -11,7 +11,7 @@ _CPU = torch.device("cpu")
 
 
 class RandomState:
-    """The generators' states as they are now, with that of `device`."""
+    """A snapshot of the global generators and of the generator of `device`."""
 
     def __init__(self, device: torch.device = _CPU) -> None:
         self._host = torch.get_rng_state(), np.random.get_state(), random.getstate()
@@ -20,7 +20,7 @@ class RandomState:
             self._on_device = torch.get_device_module(device).get_rng_state(device)
 
     def restore(self) -> None:
-        """Put the generators back in those states."""
+        """Put the generators back in the saved states."""
         torch.set_rng_state(self._host[0])
         np.random.set_state(self._host[1])
         random.setstate(self._host[2])
@@ -30,7 +30,7 @@ class RandomState:
 
 @contextmanager
 def keeping_random_state(device: torch.device = _CPU) -> Iterator[None]:
-    """Restore the generators on leaving, after an error too, which Lightning's helper does not."""
+    """Restore the generators after the block, even after an error, unlike Lightning's helper."""
     state = RandomState(device)
     try:
         yield

@@ -1,4 +1,4 @@
-"""Signals that ask a job to stop. One ends it at once, unless there is something to save first."""
+"""Signals that ask a job to stop. They end it at once, unless it must save first."""
 
 import os
 import signal
@@ -16,9 +16,9 @@ _ORPHAN_SECONDS = 0.5
 
 
 class Stopped(SystemExit):
-    """Exits as a shell would report the signal: 143 for SIGTERM.
+    """Exits with the status that a shell reports for the signal, such as 143 for SIGTERM.
 
-    `step` is the one at which every rank has saved, if they have.
+    `step` is the step at which every rank saved a checkpoint, or None if they did not.
     """
 
     def __init__(self, number: int, step: int | None = None) -> None:
@@ -38,12 +38,12 @@ _state = _State()
 
 
 def received() -> int:
-    """The first signal since `stopping` began, or 0."""
+    """Return the number of the first signal since `stopping` began, or 0."""
     return _state.number
 
 
 def ask_to_stop(number: int) -> bool:
-    """From any thread: have training save and stop as for that signal. Return whether any runs."""
+    """Ask training, from any thread, to save and stop. Return whether training is running."""
     if _state.deferred and not _state.number:
         _state.number, _state.time = number, time.monotonic()
     return _state.deferred
@@ -61,13 +61,13 @@ def _handle(number: int, frame: FrameType | None) -> None:
 
 @contextmanager
 def stopping(deferred: bool = False) -> Iterator[None]:
-    """Meanwhile a signal raises `Stopped`; if `deferred`, only a second Ctrl-C does."""
-    if threading.current_thread() is not threading.main_thread():  # no other may have handlers
+    """Within the block, a signal raises `Stopped`. If `deferred`, only a second Ctrl-C does."""
+    if threading.current_thread() is not threading.main_thread():  # only it can set handlers
         yield
         return
     outer, _state.deferred, _state.depth = _state.deferred, deferred, _state.depth + 1
-    heeded = [number for number in SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
-    handlers = {number: signal.signal(number, _handle) for number in heeded}
+    handled = [number for number in SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+    handlers = {number: signal.signal(number, _handle) for number in handled}
     try:
         yield
     except Exception as error:
@@ -83,7 +83,7 @@ def stopping(deferred: bool = False) -> Iterator[None]:
 
 
 def follow_parent() -> None:
-    """In a loader's worker: end when the parent says so or is gone, and ignore anyone else.
+    """Make a loader's worker ignore signals, and exit only if its parent says so or has gone.
 
     A scheduler signals every process of a job, and the parent needs its workers until it has saved.
     """
@@ -91,7 +91,7 @@ def follow_parent() -> None:
         return
     parent = os.getppid()
 
-    def evaluator() -> None:
+    def exit_with_parent() -> None:
         while os.getppid() == parent:
             sent = signal.sigtimedwait(SIGNALS, _ORPHAN_SECONDS)
             if sent and (sent.si_pid, sent.si_signo) == (parent, signal.SIGTERM):
@@ -99,4 +99,4 @@ def follow_parent() -> None:
         os._exit(0)
 
     signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
-    threading.Thread(target=evaluator, daemon=True).start()
+    threading.Thread(target=exit_with_parent, daemon=True).start()

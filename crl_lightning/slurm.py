@@ -10,7 +10,7 @@ _SHELL_JOB_NAMES = ("bash", "sh", "zsh", "interactive")  # as `srun --pty` and `
 
 
 class SlurmStep(NamedTuple):
-    """A step of so many `tasks` on so many `nodes`, which Slurm lists as `hosts`."""
+    """A job step's numbers of tasks and nodes, and Slurm's list of its hosts."""
 
     tasks: int
     nodes: int

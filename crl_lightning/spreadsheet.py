@@ -1,4 +1,4 @@
-"""CSV that a spreadsheet shows as it is."""
+"""CSV files that are safe to open in a spreadsheet."""
 
 import csv
 import io
@@ -9,7 +9,7 @@ _FORMULA = re.compile(r"\s*[=@]|[\t\r]|\s*[+-](?![\d.]*$)")
 
 
 def as_text(cell: str) -> str:
-    """A spreadsheet would run a name that looks like a formula."""
+    """Escape a cell that a spreadsheet would otherwise run as a formula."""
     return "'" + cell if _FORMULA.match(cell) else cell
 
 
@@ -19,7 +19,7 @@ def from_text(cell: str) -> str:
 
 
 def csv_bytes(rows: Iterable[Iterable[object]]) -> bytes:
-    """The rows in UTF-8. A file's name keeps its own bytes."""
+    """Return the rows as UTF-8 CSV. Undecodable bytes in file names are kept as they are."""
     text = io.StringIO()
     csv.writer(text).writerows(rows)
     return text.getvalue().encode(errors="surrogateescape")

@@ -1,4 +1,4 @@
-"""Keeping Python's garbage collector off the libraries, which it would scan for seconds."""
+"""Faster imports: Python's garbage collector would spend seconds scanning the libraries."""
 
 import atexit
 import gc
@@ -9,9 +9,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def importing(for_good: bool = False) -> Iterator[None]:
-    """Pause the collector meanwhile.
+    """Pause the garbage collector within the block.
 
-    A process of our own keeps it off what was imported `for_good`, which speeds up its exit too.
+    With `for_good`, the collector never scans what was imported, which also speeds up the exit. Use
+    that only in a process that this package owns.
     """
     if for_good:
         atexit.register(_close_stderr)  # before the libraries' own handlers, so that it runs last
@@ -27,6 +28,6 @@ def importing(for_good: bool = False) -> Iterator[None]:
 
 
 def _close_stderr() -> None:
-    """Triton lists the objects that were never collected as leaks, after Python has ended."""
+    """Hide Triton's report at exit, which lists the frozen objects as leaks."""
     with open(os.devnull, "wb") as nowhere:
         os.dup2(nowhere.fileno(), 2)

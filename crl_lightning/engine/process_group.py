@@ -1,6 +1,7 @@
-"""The ranks that torchrun or Slurm started: they wait for a slow one, and not for a dead one.
+"""The ranks that torchrun or Slurm started, which wait for a slow rank but not for a dead one.
 
-A collective cannot tell the two apart, so they meet and watch each other through torch's store.
+A collective operation cannot tell the two apart, so the ranks send heartbeats and wait for each
+other through torch's key-value store.
 """
 
 import os
@@ -21,7 +22,7 @@ from crl_lightning.errors import UserError, brief
 from crl_lightning.signals import Stopped
 
 BEAT_SECONDS = 1.0
-SILENT_BEATS = 60  # counted, not timed, so that a job can be suspended
+SILENT_BEATS = 60  # counted in beats, not in seconds, so that a suspended job survives
 _GRACE_SECONDS = 5  # for the main thread to notice a failure itself, and close its logs
 _SAVING_BEATS = 60  # for the ranks to finish a step and save, once their launcher is gone
 _POLL_SECONDS = 0.05
@@ -46,27 +47,27 @@ _STORE_LOST = _Failure(1, f"The first node has ended, or cannot be reached. {_HO
 
 
 class ProcessGroup:
-    """Watches the other ranks of the job. Every rank must make one.
+    """Ends this process when another rank fails. Every rank must create one.
 
-    One thread sends heartbeats through the store. A call to that hangs when a link is cut, so a
-    second thread, which never uses it, keeps the time.
+    One thread sends heartbeats through the store. Calls to the store hang when a link is cut, so a
+    second thread, which never uses the store, enforces the time limit.
     """
 
     def __init__(self) -> None:
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
         prefix = gather_objects(secrets.token_hex(8))[0]  # the store can outlive an attempt
-        # A connection of its own, as torch blocks the usual one while it waits for a key.
+        # A separate connection is needed, since torch blocks its own while it waits for a key.
         self._store = dist.PrefixStore(prefix, _compat.default_store().clone())
         self._meetings, self._unanswered = 0, 0
         self._failure: _Failure | None = None
         self._parted, self._left = threading.Event(), threading.Event()
-        self._beater = threading.Thread(target=self._beat, daemon=True)
+        self._heartbeat = threading.Thread(target=self._beat, daemon=True)
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """Meanwhile, the failure of any rank ends this process too."""
-        self._beater.start()
-        threading.Thread(target=self._evaluator, args=[os.getppid()], daemon=True).start()
+        """Within the block, the failure of any rank ends this process too."""
+        self._heartbeat.start()
+        threading.Thread(target=self._enforce_failure, args=[os.getppid()], daemon=True).start()
         try:
             yield
             self._leave()
@@ -81,11 +82,11 @@ class ProcessGroup:
             raise
         finally:
             self._parted.set()
-            self._beater.join(_GRACE_SECONDS)
+            self._heartbeat.join(_GRACE_SECONDS)
             self._left.set()
 
     def meet(self) -> None:
-        """Wait for the other ranks, for as long as they live."""
+        """Wait until every rank has called this, without a time limit unless one fails."""
         self._meetings += 1
         name = f"meeting-{self._meetings}"
         arriving = 1
@@ -100,7 +101,7 @@ class ProcessGroup:
     def _leave(self) -> None:
         self.meet()
         self._parted.set()
-        self._beater.join()
+        self._heartbeat.join()
         # Rank 0 may be the store's host, so it goes last.
         with suppress(dist.DistError):
             gone, deadline = self._store.add("gone", 1), time.monotonic() + _GRACE_SECONDS
@@ -142,7 +143,7 @@ class ProcessGroup:
             if self._parted.wait(BEAT_SECONDS):
                 return
 
-    def _evaluator(self, launcher: int) -> None:
+    def _enforce_failure(self, launcher: int) -> None:
         """End the process after a failure, unless the main thread ends it first."""
         while self._failure is None and self._unanswered <= SILENT_BEATS:
             if os.getppid() != launcher:
@@ -150,7 +151,7 @@ class ProcessGroup:
             self._unanswered += 1
             if self._left.wait(BEAT_SECONDS):
                 return
-        # A store that has closed may have ended with torchrun alone, and the ranks can still save.
+        # If only torchrun and its store have ended, the ranks can still save a checkpoint.
         saving = self._failure is _STORE_LOST and signals.ask_to_stop(signal.SIGHUP)
         if not self._left.wait(_SAVING_BEATS * BEAT_SECONDS if saving else _GRACE_SECONDS):
             failure = self._failure or _STORE_LOST

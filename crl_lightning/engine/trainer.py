@@ -1,4 +1,4 @@
-"""The one Trainer, and the device that each rank computes on."""
+"""Building the Trainer that every command uses, and choosing each rank's device."""
 
 import atexit
 import os

@@ -15,7 +15,7 @@ LossName = Literal["logistic", "hinge"]
 
 
 def margin_loss(margins: Tensor, loss: LossName) -> Tensor:
-    """ln(1 + sum_i exp(-v_i)) or max(0, 1 - min_i v_i) of margins v: [..., k] -> [...]."""
+    """Return ln(1 + sum_i exp(-v_i)) or max(0, 1 - min_i v_i) of margins v: [..., k] -> [...]."""
     require(loss in ("logistic", "hinge"), f"The loss is {loss}; use logistic or hinge.")
     if loss == "hinge":
         return F.relu(1 - margins.amin(dim=-1))
@@ -32,11 +32,11 @@ def latent_class_loss(
     normalize: bool = True,
     gather: bool = True,
 ) -> Tensor:
-    """The mean `margin_loss` of v_i = f(x) . (mean f(x+) - mean f(x_i-)) / T, means over a block.
+    """Return the mean `margin_loss` of v_i = f(x) . (mean f(x+) - mean f(x_i-)) / T.
 
-    Shapes: `anchors` [N, D], `positives` [b, N, D], `negatives` [k, b, N, D]. Without `negatives`,
-    the other anchors' positive blocks serve, on every rank if `gather`. Those of the anchor's own
-    class are kept, as the model requires.
+    The inner means are over a block of b examples. Shapes: `anchors` [N, D], `positives` [b, N, D],
+    `negatives` [k, b, N, D]. Without `negatives`, the other anchors' positive blocks are used, from
+    every rank if `gather`. Negatives of the anchor's own class are kept, as the model requires.
     """
     with torch.autocast(anchors.device.type, enabled=False):
         anchors = loss_space(anchors, normalize) / temperature

@@ -11,7 +11,7 @@ from crl_lightning.losses.tiles import sum_over_tiles
 def neighbor_loss(
     embeddings: Tensor, present: Tensor, temperature: float, gather: bool = True
 ) -> Tensor:
-    """Each sentence's cross-entropy over all the others, with its neighbours sharing the target.
+    """Return each sentence's cross-entropy over all others, with its neighbours as the target.
 
     `embeddings` [S, N, D] are N runs of consecutive sentences, of which two or more are `present`
     [S, N]. Scores are cosines over T. With `gather`, the others are those of every rank. The mean
@@ -19,10 +19,9 @@ def neighbor_loss(
     """
     with torch.autocast(embeddings.device.type, enabled=False):
         units, weights = loss_space(embeddings, normalize=True), present.flatten().float()
-        linked = present[1:].float()  # whether a slot has a next one
-        degrees = (torch.cat([linked, 0 * linked[:1]]) + torch.cat([0 * linked[:1], linked])).clamp(
-            1
-        )
+        linked = present[1:].float()  # whether a sentence has a next one
+        none = torch.zeros_like(linked[:1])
+        degrees = (torch.cat([linked, none]) + torch.cat([none, linked])).clamp(min=1)
         shares = linked * (1 / degrees[:-1] + 1 / degrees[1:])
         rewards = ((units[:-1] * units[1:]).sum(dim=2) * shares).sum() / temperature
 

@@ -11,7 +11,7 @@ from crl_lightning.losses.tiles import sum_over_tiles
 
 
 def nt_xent(embeddings: Tensor, temperature: float, gather: bool = True) -> Tensor:
-    """The mean over anchors i of -log(exp(s(i, i+) / T) / sum over j != i of exp(s(i, j) / T)).
+    """Return the mean over anchors i of -log(exp(s(i, i+) / T) / sum_{j != i} exp(s(i, j) / T)).
 
     `embeddings` is [2, N, D]: two views of N images; s is cosine similarity. With `gather`, j
     runs over every rank's views and the result is the mean over this rank's anchors.

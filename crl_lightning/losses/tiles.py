@@ -1,4 +1,4 @@
-"""A loss of all the dot products between two sets, in memory that is linear in the sets."""
+"""Losses of all dot products between two sets, in memory that is linear in their sizes."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,7 @@ TileLoss = Callable[[Tensor, int], Tensor]
 
 
 def sum_over_tiles(tile_loss: TileLoss, anchors: Tensor, candidates: Tensor) -> Tensor:
-    """The sum of `tile_loss(scores, first)` over row blocks of `anchors` @ `candidates`.T.
+    """Sum `tile_loss(scores, first)` over blocks of rows of `anchors @ candidates.T`.
 
     `scores` is [rows, M] and starts at row `first`. The function may mask `scores.detach()` in
     place. With more than one tile, the result has a gradient but no second derivative.
@@ -27,7 +27,7 @@ def sum_over_tiles(tile_loss: TileLoss, anchors: Tensor, candidates: Tensor) -> 
 
 
 class _Tiles(torch.autograd.Function):
-    """The result is a scalar, so each tile's gradient is taken at once, and none is made twice."""
+    """Takes each tile's gradient in the forward pass, so that no tile is computed twice."""
 
     @staticmethod
     def forward(

@@ -1,4 +1,4 @@
-"""The faster of two ways to compute attention."""
+"""Choosing between fused and plain attention for speed."""
 
 from torch import Tensor, nn
 
@@ -6,7 +6,7 @@ _SHORT = 256  # tokens; beyond, the memory that the fused kernel saves starts to
 
 
 def should_fuse(layer: nn.Module, tokens: Tensor) -> bool:
-    """Not to train short sequences [N, L, ...] on a CPU: the fused backward is slow in bf16."""
+    """Return False for training short sequences [N, L, ...] on a CPU, where fusing is slower."""
     return not (layer.training and tokens.is_cpu and tokens.shape[1] <= _SHORT)
 
 

@@ -20,18 +20,18 @@ _WEIGHT_ARGUMENTS = {"weights", "pretrained", "checkpoint_path"}
 
 
 def is_class_path(name: str) -> bool:
-    """Whether an encoder is the user's own code."""
+    """Return whether an encoder's name is the import path of a user's class."""
     return "." in name and not name.startswith((*_LIBRARIES, text_models.PREFIX))
 
 
 def is_pretrained(name: str) -> bool:
-    """Whether an encoder's name asks for published weights."""
+    """Return whether an encoder's name asks for pretrained weights."""
     tagged = name.startswith(_LIBRARIES) and ("." in name or name.count(":") > 1)
     return tagged or name.startswith(text_models.PREFIX)
 
 
 def library_model(name: str) -> timm_models.TimmModel | torchvision_models.TorchvisionModel | None:
-    """The model of timm or torchvision that `name` means, if it means one."""
+    """Return the timm or torchvision model that `name` refers to, if any."""
     if name in (*DESIGNS, LINEAR) or is_class_path(name) or text_models.is_text_model(name):
         return None
     if name.startswith(timm_models.PREFIX):
@@ -40,7 +40,7 @@ def library_model(name: str) -> timm_models.TimmModel | torchvision_models.Torch
 
 
 def default_stem(name: str, image_size: int | None) -> Stem | None:
-    """For an untrained ResNet: its own stem shrinks an image fourfold, too much for a small one."""
+    """Return an untrained ResNet's stem. The standard one shrinks small images too much."""
     if (
         image_size is None
         or name.removeprefix(torchvision_models.PREFIX) not in torchvision_models.RESNETS
@@ -50,7 +50,7 @@ def default_stem(name: str, image_size: int | None) -> Stem | None:
 
 
 class LinearMap(nn.Sequential):
-    """Features that are weighted sums of the pixels."""
+    """A backbone whose features are weighted sums of the pixels."""
 
     def __init__(self, pixels: int, width: int) -> None:
         layer = nn.Linear(pixels, width, bias=False)
@@ -59,7 +59,7 @@ class LinearMap(nn.Sequential):
 
 
 def linear_encoder(image_size: int, width: int = _LINEAR_WIDTH) -> Encoder:
-    """Its input is divided by the number of values, so that one rate suits every image size."""
+    """Return a linear encoder, scaled so that one learning rate suits every image size."""
     require(isinstance(width, int) and width > 0, f"encoder_args.width is {width}; use 1 or more.")
     pixels = 3 * image_size**2
     return Encoder(LinearMap(pixels, width), image_size, mean=[0.5] * 3, std=[pixels] * 3)
@@ -72,33 +72,34 @@ def build_encoder(
     args: Mapping[str, Any] | None = None,
     texts: text_models.Texts | None = None,
 ) -> Encoder:
-    """A built-in encoder, a model of a library, or a module's class path, built with `args`.
+    """Build an encoder from a built-in name, a library's model name or a class path.
 
-    A text encoder has no `image_size`. If it is new, `texts` gives what its tokenizer is fitted to.
+    A text encoder has no `image_size`. A new one trains its tokenizer on what `texts` returns.
     """
-    stem = stem or default_stem(name, image_size)
-    encoder = _build(name, image_size, stem, args or {}, texts)
-    encoder.built_from = name, stem, dict(args or {})
+    stem, args = stem or default_stem(name, image_size), args or {}
+    if text_models.is_text_model(name):
+        require(image_size is None, f"{name} encodes text, and the data is images.")
+        encoder = _text_encoder(name, args, texts)
+    elif image_size is None:
+        raise UserError(f"{name} needs an image_size.")
+    else:
+        encoder = _image_encoder(name, image_size, stem, args)
+    encoder.built_from = name, stem, dict(args)
     return encoder
 
 
-def _build(
-    name: str,
-    image_size: int | None,
-    stem: Stem | None,
-    args: Mapping[str, Any],
-    texts: text_models.Texts | None,
+def _text_encoder(name: str, args: Mapping[str, Any], texts: text_models.Texts | None) -> Encoder:
+    try:
+        return text_models.build_text_encoder(name, args, texts)
+    except UserError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise UserError(f"Cannot build {name}: {brief(error)}. Check encoder_args.") from error
+
+
+def _image_encoder(
+    name: str, image_size: int, stem: Stem | None, args: Mapping[str, Any]
 ) -> Encoder:
-    if text_models.is_text_model(name):
-        require(image_size is None, f"{name} encodes text, and the data is images.")
-        try:
-            return text_models.build_text_encoder(name, args, texts)
-        except UserError:
-            raise
-        except (TypeError, ValueError) as error:
-            raise UserError(f"Cannot build {name}: {brief(error)}. Check encoder_args.") from error
-    require(image_size is not None, f"{name} needs an image_size.")
-    assert image_size is not None
     if name in DESIGNS:
         require(not args, f"{name} takes no encoder_args. Leave them out.")
         return Encoder(small_network(DESIGNS[name]), image_size, channels_last=True)
@@ -129,9 +130,10 @@ def _build(
 def standalone_code(
     name: str, image_size: int, stem: Stem | None, args: Mapping[str, Any], classes: int = 0
 ) -> list[str] | None:
-    """Lines that build the backbone as `model`, untrained, with nothing of this package.
+    """Return lines of Python that build the untrained backbone as `model`, without this package.
 
-    With `classes` it ends in a classifying layer; a class of the user's has none, and gives None.
+    With `classes`, the model ends in a classification layer. The result is None if no such code
+    exists, as for a user's own class with `classes`.
     """
     if name in DESIGNS:
         return small_network_code(DESIGNS[name], classes)

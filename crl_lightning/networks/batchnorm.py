@@ -56,7 +56,7 @@ def _summed(own: Tensor) -> Tensor:
 
 
 class _Normalize(torch.autograd.Function):
-    """The statistics are given, and the backward pass accounts for their dependence on `x`."""
+    """Normalises by given statistics. The backward pass accounts for their dependence on `x`."""
 
     @staticmethod
     def forward(
@@ -89,7 +89,7 @@ class _Normalize(torch.autograd.Function):
 
 
 class SynchronizedBatchNorm(AnyShapeBatchNorm):
-    """In training, it normalises by the statistics of all ranks' batches together."""
+    """BatchNorm that trains with the statistics of all ranks' batches together."""
 
     def forward(self, input: Tensor) -> Tensor:
         if not self.training:
@@ -110,7 +110,7 @@ class SynchronizedBatchNorm(AnyShapeBatchNorm):
 
 
 class SynchronizedBatchNormAct(SynchronizedBatchNorm):
-    """The same for timm's layer, which holds its own dropout and activation."""
+    """A synchronised form of timm's BatchNorm, which includes dropout and an activation."""
 
     drop: nn.Module
     act: nn.Module

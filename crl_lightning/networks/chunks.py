@@ -26,13 +26,13 @@ _BACKWARD_TEMPORARIES = 3  # tensors of the largest size that are alive beside t
 def in_chunks(
     forward: Forward, select: Select, module: nn.Module, images: Tensor, size: int
 ) -> Tensor:
-    """`forward`, which runs `module`, of `images` [N, ...] in equal chunks of at most `size`.
+    """Apply `forward`, which runs `module`, to `images` [N, ...] in chunks of at most `size`.
 
-    `select(images, rows)` gives a chunk's images.
-    BatchNorm sees one chunk at a time, and its running statistics move once, by the chunks' mean.
+    `select(images, rows)` returns a chunk's images. BatchNorm sees one chunk at a time, and its
+    running statistics are updated once, with the mean over the chunks.
     """
     weights = [weight for weight in module.parameters() if weight.requires_grad]
-    # In order, a chunk's statistics would tell which other chunk holds its positives.
+    # Without shuffling, BatchNorm's statistics would reveal which chunk holds the positives.
     order = torch.randperm(len(images))
     chunks = order.tensor_split(math.ceil(len(images) / size))
     features = _Chunks.apply(_Passes(forward, select, module, images), chunks, images, *weights)
@@ -40,7 +40,7 @@ def in_chunks(
 
 
 def activation_bytes(forward: Forward, image: Tensor, device: torch.device) -> float:
-    """The memory that training needs for each image like `image`. It runs `forward` twice."""
+    """Estimate the bytes that training needs per image like `image`, in two forward passes."""
 
     def saved_sizes(count: int) -> list[int]:
         saved: dict[int, Tensor] = {}  # held, so that no address is used twice
@@ -60,7 +60,7 @@ def activation_bytes(forward: Forward, image: Tensor, device: torch.device) -> f
 
 
 class _Buffers:
-    """Those of a module's buffers that a pass can change, in place or by assignment."""
+    """The buffers of a module that a forward pass can change, in place or by assignment."""
 
     def __init__(self, module: nn.Module) -> None:
         self._places = [
@@ -72,7 +72,7 @@ class _Buffers:
         self._memory = [buffer.data for *_, buffer in self._places]
 
     def copies(self) -> list[Tensor]:
-        """What the tensors that the module began with now hold."""
+        """Return copies of the current values of the module's original buffer tensors."""
         return [tensor.clone() for tensor in self._memory]
 
     def _current(self) -> list[Tensor]:
@@ -80,12 +80,12 @@ class _Buffers:
         return [(n if n is not None and n.shape == b.shape else b).detach() for n, b in pairs]
 
     def flat(self) -> Tensor:
-        """The real numbers that the module now holds, in one tensor, which keeps kernels few."""
+        """Return the floating-point buffers as one tensor, which takes few kernels to update."""
         real = [tensor.flatten() for tensor in self._current() if tensor.is_floating_point()]
         return torch.cat(real) if real else torch.zeros(0)
 
     def set_flat(self, flat: Tensor) -> None:
-        """The inverse of `flat`. Counters keep their latest values."""
+        """Set the floating-point buffers from a result of `flat`. Counters keep their values."""
         now = self._current()
         parts = iter(flat.split([tensor.numel() for tensor in now if tensor.is_floating_point()]))
         self.set([next(parts).view(t.shape) if t.is_floating_point() else t for t in now])
@@ -98,7 +98,7 @@ class _Buffers:
 
 
 class _Passes:
-    """Runs a module so that the pass can be repeated: from the same buffers, in one precision."""
+    """Runs repeatable forward passes: each starts from the same buffers, in the same precision."""
 
     def __init__(self, forward: Forward, select: Select, module: nn.Module, images: Tensor) -> None:
         self.select = select
@@ -109,7 +109,7 @@ class _Passes:
         self.autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
 
     def __call__(self, chunk: Tensor) -> tuple[Tensor, Tensor]:
-        """The chunk's images and features."""
+        """Return the chunk's images and their features."""
         self.buffers.set(self.start)
         inputs = self.select(self.images, chunk).requires_grad_(self.of_images)
         # Even the first pass records a graph: without one, other kernels could draw other masks.
@@ -118,7 +118,7 @@ class _Passes:
 
 
 class _Chunks(torch.autograd.Function):
-    """The weights are inputs, so DDP gets each one's gradient once, as from any other layer."""
+    """The chunked pass. The weights are its inputs, so DDP gets each one's gradient only once."""
 
     @staticmethod
     def forward(
@@ -128,7 +128,7 @@ class _Chunks(torch.autograd.Function):
         start = passes.buffers.flat()
         features, moved = [], torch.zeros_like(start)
         for chunk in chunks:
-            ctx.last = None  # only the last chunk's activations are kept, which spares it a pass
+            ctx.last = None  # the last chunk keeps its activations, which saves one pass
             ctx.streams.append(RandomState(passes.device))
             ctx.last = passes(chunk)
             features.append(ctx.last[1].detach().clone())
@@ -154,7 +154,7 @@ class _Chunks(torch.autograd.Function):
             if of_images is not None:
                 of_images[to_device(chunk, of_images.device)] = parts[-1].to(of_images.device)
             totals = list(map(_add, totals, parts, strict=False))
-            del inputs, features, parts  # before the next chunk needs the room
+            del inputs, features, parts  # free the memory for the next chunk
         streams.restore()
         passes.buffers.set(buffers)
         return None, None, of_images, *totals

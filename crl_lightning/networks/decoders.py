@@ -1,4 +1,4 @@
-"""Decoders, which serve pretraining and are then left behind."""
+"""Decoders for the reconstruction methods. They are discarded after pretraining."""
 
 import itertools
 import math
@@ -35,7 +35,7 @@ class ConvolutionalDecoder(nn.Module):
 
 
 def linear_decoder(code_dim: int, image_size: int) -> nn.Module:
-    """Codes [N, K] -> [N, 3, S, S]."""
+    """Return a linear map from codes [N, K] to images [N, 3, S, S]."""
     shape = 3, image_size, image_size
     return nn.Sequential(nn.Linear(code_dim, math.prod(shape)), nn.Unflatten(1, shape))
 
@@ -59,8 +59,8 @@ class PatchDecoder(nn.Module):
         self.register_buffer("positions", build_sincos2d_pos_embed([grid, grid], width))
 
     def forward(self, tokens: Tensor, visible: Tensor, hidden: Tensor) -> Tensor:
-        """`tokens` [N, P + V, D] end with the `visible` [N, V]. Returns [N, H, outputs]."""
+        """Predict the `hidden` patches [N, H] from `tokens` that end with the `visible` [N, V]."""
         others, seen = self.embed(tokens).tensor_split([-visible.shape[1]], dim=1)
-        # Attention ignores order, so the tokens need their positions but not their places.
+        # Attention ignores order, so the tokens need position embeddings but no reordering.
         parts = others, seen + self.positions[visible], self.placeholder + self.positions[hidden]
         return self.predict(self.blocks(torch.cat(parts, dim=1))[:, -hidden.shape[1] :])

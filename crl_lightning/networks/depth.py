@@ -1,4 +1,4 @@
-"""A network's layers in order, for rates that fall towards the input."""
+"""A network's layers in order, for layer-wise learning rate decay."""
 
 from collections.abc import Iterator
 
@@ -8,7 +8,7 @@ _STACKS = (nn.Sequential, nn.ModuleList)
 
 
 def layers_of(network: nn.Module) -> list[list[nn.Parameter]]:
-    """Its parameters by layer, from the input on, in the order in which they were declared.
+    """Return the network's parameters by layer, in the order in which they were declared.
 
     A layer is an entry of a `Sequential` or a `ModuleList`, such as a residual or a transformer
     block. What comes before the first is one layer too, and a lone norm joins the layer before it.

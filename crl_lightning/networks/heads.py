@@ -6,7 +6,7 @@ from crl_lightning.errors import require
 
 
 def projection_head(width: int, hidden_dim: int | None, output_dim: int | None) -> nn.Module:
-    """SimCLR's two-layer head. `hidden_dim` defaults to `width`; no `output_dim` means no head."""
+    """Return SimCLR's two-layer head, or the identity if `output_dim` is None."""
     for name, value in (("hidden_dim", hidden_dim), ("output_dim", output_dim)):
         require(value is None or value > 0, f"method.{name} is {value}; use a positive number.")
     if output_dim is None:

@@ -15,7 +15,7 @@ from crl_lightning.networks.encoder import Encoder
 
 @dataclass(frozen=True)
 class Normalization:
-    """Each has one value for all channels or one for each. `origin` says where they are from."""
+    """A mean and a std, for all channels or for each. `origin` names their source in errors."""
 
     mean: Sequence[float]
     std: Sequence[float]

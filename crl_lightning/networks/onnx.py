@@ -1,4 +1,4 @@
-"""An encoder as an ONNX graph, and that graph as a function."""
+"""Exporting an encoder to ONNX, and running the result."""
 
 import copy
 import logging
@@ -24,7 +24,7 @@ class _WithHead(nn.Module):
 
 
 def to_onnx(encoder: Encoder, head: nn.Module | None) -> bytes:
-    """Normalised `images` of any batch size -> `features` and, with a head, `logits`."""
+    """Return a graph from normalised `images` to `features` and, with a head, `logits`."""
     require(isinstance(encoder.form, int), "ONNX is for image encoders. Use --format safetensors.")
     require(
         find_spec("onnxscript") and find_spec("onnxruntime"),
@@ -60,7 +60,7 @@ def to_onnx(encoder: Encoder, head: nn.Module | None) -> bytes:
 
 
 def onnx_runner(content: bytes) -> Callable[[Tensor], list[Tensor]]:
-    """The graph's outputs for a batch of images, in onnxruntime."""
+    """Return a function that runs the graph on a batch of images, in onnxruntime."""
     import onnxruntime
 
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])

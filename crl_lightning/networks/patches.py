@@ -24,12 +24,12 @@ def from_patches(patches: Tensor, patch: int) -> Tensor:
 
 
 def pick(tokens: Tensor, places: Tensor) -> Tensor:
-    """Each image's `tokens` [N, L, D] at its own `places` [N, K]."""
+    """Return each image's `tokens` [N, L, D] at its own indices `places` [N, K]."""
     return tokens.take_along_dim(places[..., None], dim=1)
 
 
 def patch_size(encoder: Encoder) -> int:
-    """That of a plain ViT. Any other network would let hidden pixels reach the visible tokens."""
+    """Return a plain ViT's patch size. Other networks would leak masked pixels, and are refused."""
     from timm.layers import PatchEmbed
     from timm.models.vision_transformer import VisionTransformer
 
@@ -54,7 +54,7 @@ def patch_size(encoder: Encoder) -> int:
 
 
 def set_sine_positions(encoder: Encoder) -> None:
-    """Start a ViT's position embeddings as sines, which tell neighbours from the first step."""
+    """Initialise a ViT's position embeddings with sines, so that neighbours start out similar."""
     from timm.layers import build_sincos2d_pos_embed
 
     vit: Any = encoder.backbone
@@ -64,7 +64,7 @@ def set_sine_positions(encoder: Encoder) -> None:
 
 
 def encode_visible(encoder: Encoder, normalized: Tensor, visible: Tensor) -> Tensor:
-    """The ViT's last tokens, [N, P + V, D]: P such as the class token, then `visible` [N, V]."""
+    """Encode only the `visible` patches [N, V]. The output [N, P + V, D] has P prefix tokens."""
     vit: Any = encoder.backbone
     tokens, first = add_positions(vit, vit.patch_embed(normalized)), vit.num_prefix_tokens
     tokens = torch.cat([tokens[:, :first], pick(tokens[:, first:], visible)], dim=1)

@@ -11,11 +11,11 @@ _PATCH, _STRIDE = 4, 2
 _COLORS = ((1, 1, 1), (1, 0, -1), (1, -2, 1))  # brightness, red against blue, and green
 _COLOR_SPREADS = (6.0, 1.2, 0.48)  # of a patch's mean, in normalised natural photos
 _SPREAD_FLOOR = 0.1  # what varies less is mostly noise
-_TINY_MAP = 64  # places
+_TINY_MAP = 64  # height times width
 
 
 class Design(NamedTuple):
-    """A first layer of `stem` channels, then convolutions: width, kernel and stride."""
+    """A first layer of `stem` channels, then convolutions given as (width, kernel, stride)."""
 
     whitened: bool
     stem: int
@@ -29,14 +29,14 @@ DESIGNS = {
 
 
 class GlobalAveragePool(nn.Module):
-    """[N, C, H, W] -> [N, C]. torch's own copies the maps to another layout on the way back."""
+    """[N, C, H, W] -> [N, C]. Unlike torch's layer, its backward pass keeps the memory layout."""
 
     def forward(self, maps: Tensor) -> Tensor:
         return maps.permute(0, 2, 3, 1).sum(dim=(1, 2)) / (maps.shape[2] * maps.shape[3])
 
 
 class Whitening(nn.Module):
-    """A fixed convolution whose outputs, on natural photos, are nearly uncorrelated and alike.
+    """A fixed convolution that approximately whitens the patches of natural photos.
 
     Cosines times opponent colours are close to the principal components of photos' patches, so it
     needs no data. It keeps the strongest, each with both signs, so that a ReLU loses nothing.
@@ -63,7 +63,7 @@ class Whitening(nn.Module):
 class PatchConv(nn.Conv2d):
     """A convolution that trains as one matrix product where it is 1 x 1 or shrinks a tiny map.
 
-    A CPU's kernels take twice as long over those gradients.
+    On a CPU, the convolution kernels take twice as long for those gradients.
     """
 
     def forward(self, maps: Tensor) -> Tensor:
@@ -87,7 +87,7 @@ def _block(inputs: int, width: int, kernel: int, stride: int) -> list[nn.Module]
 
 
 def small_network(design: Design) -> nn.Sequential:
-    """Its convolutions, and average pooling."""
+    """Build the design's convolutions, followed by global average pooling."""
     inputs = design.stem
     if design.whitened:
         layers = [Whitening(inputs), nn.ReLU(inplace=True)]
@@ -99,7 +99,7 @@ def small_network(design: Design) -> nn.Sequential:
 
 
 def small_network_code(design: Design, classes: int) -> list[str]:
-    """Lines that build it as `model` from torch's own layers, with any classifying one."""
+    """Return lines of Python that build the network as `model` from torch's own layers."""
     norm = f"nn.BatchNorm2d({design.stem}), " * (not design.whitened)
     stem = f"nn.Conv2d(3, {design.stem}, {_PATCH}, {_STRIDE}, 1, bias=False), {norm}nn.ReLU()"
     last = f", nn.Linear({design.layers[-1][0]}, {classes})" * bool(classes)

@@ -18,7 +18,7 @@ Weights = Mapping[str, Tensor]
 
 @dataclass(frozen=True)
 class EncoderSpec:
-    """How to build an encoder again, with its first weights and its output on a test pattern."""
+    """How to rebuild an encoder, with its initial weights and its output on a test pattern."""
 
     name: str
     image_size: int

@@ -1,4 +1,4 @@
-"""timm's models, without their classifier. timm is slow to import, so that waits until needed."""
+"""timm's models, without their classifier. timm is slow to import, so it is imported late."""
 
 import difflib
 import re
@@ -33,7 +33,7 @@ class TimmModel:
             }
             require(source in loaders, f"Unknown source in {name}. Use hf-hub: or local-dir:.")
             with self._fetching():
-                self._facts, self.architecture, self._args = loaders[source](place)
+                self._config, self.architecture, self._args = loaders[source](place)
             return
         self.architecture = self._name.partition(".")[0]
         if not timm.is_model(self.architecture):
@@ -47,41 +47,41 @@ class TimmModel:
             not self._pretrained or self._name in published,
             f"timm has no weights called {self._name}. Use {', '.join(published) or 'no tag'}.",
         )
-        facts = timm.models.get_pretrained_cfg(self._name)
-        self._facts = facts.to_dict() if facts else {}
+        config = timm.models.get_pretrained_cfg(self._name)
+        self._config = config.to_dict() if config else {}
 
     def own_size(self) -> int | None:
-        """The image size that its weights or its architecture were made for, if any."""
-        fixed = self._pretrained or self._facts.get("fixed_input_size")
-        return self._facts.get("input_size", [224])[-1] if fixed else None
+        """Return the image size that the weights or the architecture were made for, if any."""
+        fixed = self._pretrained or self._config.get("fixed_input_size")
+        return self._config.get("input_size", [224])[-1] if fixed else None
 
     def size_step(self) -> int | None:
-        """What a size other than its own must be a multiple of, if it is known to take one."""
-        if not self._facts.get("fixed_input_size"):
+        """Return what other image sizes must be a multiple of, or None if none is known to work."""
+        if not self._config.get("fixed_input_size"):
             return 1 if self._pretrained else None
         patch = re.match(r"(?:vit|deit3?)_[a-z\d]+_patch(\d+)_", self.architecture)
         return int(patch[1]) if patch and self._pretrained else None
 
     def smallest_size(self) -> int:
-        """The least image size that it is known to take."""
+        """Return the smallest image size that the model is known to accept."""
         unpadded = self.architecture.startswith(("inception_v", "inception_resnet"))
-        return (self._facts.get("min_input_size") or [75 if unpadded else 32])[-1]
+        return (self._config.get("min_input_size") or [75 if unpadded else 32])[-1]
 
     def without_weights(self, args: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
-        """The name and the arguments that build the same network with no download."""
+        """Return the name and arguments that build the same network without a download."""
         kept = {name: value for name, value in args.items() if name != "pretrained_cfg_overlay"}
         return PREFIX + self.architecture, {**self._args, **kept}
 
     def _options(
         self, image_size: int, args: Mapping[str, Any], classes: int = 0
     ) -> dict[str, Any]:
-        sized = {"img_size": image_size} if self._facts.get("fixed_input_size") else {}
+        sized = {"img_size": image_size} if self._config.get("fixed_input_size") else {}
         return {**args, "num_classes": classes, **sized}
 
     def code(
         self, image_size: int, small_stem: bool, args: Mapping[str, Any], classes: int
     ) -> list[str]:
-        """Lines that build `model` as `build` does or, with `classes`, as the stock classifier."""
+        """Return Python that builds the backbone as `model`, with a classifier if `classes`."""
         options = self._options(image_size, args, classes)
         return [
             "import timm, torch",
@@ -89,23 +89,23 @@ class TimmModel:
         ]
 
     def build(self, image_size: int, small_stem: bool, args: Mapping[str, Any]) -> Encoder:
-        """The encoder, with the normalisation that timm gives for it."""
+        """Build the encoder, with the normalisation that timm declares for it."""
         import timm
 
         options = self._options(image_size, args)
         with self._fetching():
             model = timm.create_model(self._name, self._pretrained, **options)
-        cutter = getattr(getattr(model, "patch_embed", None), "proj", None)
-        tiles = isinstance(cutter, nn.Conv2d) and cutter.kernel_size == cutter.stride
-        patch = cast(nn.Conv2d, cutter).stride[0] if tiles else 1
+        projection = getattr(getattr(model, "patch_embed", None), "proj", None)
+        tiles = isinstance(projection, nn.Conv2d) and projection.kernel_size == projection.stride
+        patch = cast(nn.Conv2d, projection).stride[0] if tiles else 1
         require(
             image_size % patch == 0,  # timm would drop the edges
             f"{self.architecture} cuts images into patches of {patch}, which do not fill "
             f"{image_size} pixels. Use --image_size {max(1, round(image_size / patch)) * patch}.",
         )
         tune_attention(model)
-        facts = timm.data.resolve_model_data_config(model)
-        encoder = Encoder(model, image_size, True, facts["mean"], facts["std"])
+        config = timm.data.resolve_model_data_config(model)
+        encoder = Encoder(model, image_size, True, config["mean"], config["std"])
         encoder.has_unused_weights = True  # some keep layers that serve only their classifier
         tokens: Any = getattr(model, "no_weight_decay", tuple)()
         encoder.undecayed = tuple(p for name, p in model.named_parameters() if name in tokens)

@@ -42,21 +42,21 @@ class TorchvisionModel:
         self._weights = tags[tag.upper()] if tag else None
 
     def own_size(self) -> int | None:
-        """The image size that its weights or its architecture were made for, if any."""
+        """Return the image size that the weights or the architecture were made for, if any."""
         if self._weights is None and not self.architecture.startswith(_ONE_SIZE):
             return None
         return (self._weights or self._published.DEFAULT).transforms().crop_size[0]
 
     def size_step(self) -> int | None:
-        """What a size other than its own must be a multiple of, if it takes one."""
+        """Return what other image sizes must be a multiple of, or None if only one size works."""
         return None if self.architecture.startswith(_ONE_SIZE) else 1
 
     def smallest_size(self) -> int:
-        """The least image size that it takes."""
+        """Return the smallest image size that the model accepts."""
         return max(self._published.DEFAULT.meta["min_size"])
 
     def without_weights(self, args: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
-        """The name and the arguments that build the same network with no download."""
+        """Return the name and arguments that build the same network without a download."""
         ported = self._weights is not None and self.architecture in _INCEPTIONS
         return self.architecture, {"transform_input": True, **args} if ported else dict(args)
 
@@ -73,7 +73,7 @@ class TorchvisionModel:
     def code(
         self, image_size: int, small_stem: bool, args: Mapping[str, Any], classes: int
     ) -> list[str]:
-        """Lines that build `model` as `build` does or, with `classes`, as the stock classifier."""
+        """Return Python that builds the backbone as `model`, with a classifier if `classes`."""
         name, options = self.architecture, self._options(image_size, args)
         options |= {"num_classes": classes} if classes else {}
         lines = [
@@ -89,7 +89,7 @@ class TorchvisionModel:
         return lines
 
     def build(self, image_size: int, small_stem: bool, args: Mapping[str, Any]) -> Encoder:
-        """The encoder. A ResNet's small stem is 3x3, unstrided and unpooled."""
+        """Build the encoder. A ResNet's small stem is 3x3, with no stride and no pooling."""
         name = self.architecture
         model = models.get_model(name, **self._options(image_size, args))
         if small_stem:
@@ -118,7 +118,7 @@ class TorchvisionModel:
 
 
 def _head_layers(model: nn.Module) -> list[str]:
-    """The layer that gives the classes, and then the dropout that serves it."""
+    """Return the names of the classification layer and of the dropout layers before it."""
     heads = ("fc", "classifier", "head", "heads", "dropout")
     layers = [(path, layer) for path, layer in model.named_modules() if path.split(".")[0] in heads]
     last = [path for path, layer in layers if isinstance(layer, nn.Linear | nn.Conv2d)][-1]

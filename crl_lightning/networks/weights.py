@@ -1,4 +1,4 @@
-"""Somebody's file of weights, loaded so that none is missing and none is dropped unnoticed."""
+"""Loading a user's file of weights, with a check for missing and unexpected tensors."""
 
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,38 +9,39 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from crl_lightning.errors import UserError, require
+from crl_lightning.errors import UserError, abridge, require
 
 _CLASSIFIERS = ("fc", "classifier", "head", "heads", "AuxLogits", "aux1", "aux2")
-_CURE = "Check --encoder, --stem, --image_size and --encoder_args."
+_ADVICE = "Check --encoder, --stem, --image_size and --encoder_args."
 
 
 def load_weights(backbone: nn.Module, path: Path) -> list[str]:
-    """Load the one part of the file that has all of `backbone`'s names, under any prefix.
+    """Load the part of the file that has all of `backbone`'s names, under any prefix.
 
-    Returns the names that were left out: its classifier's, and those of other parts.
+    Return the names of the unused tensors, such as those of a classifier.
     """
     state, own = dict(_tensors(_read(path))), backbone.state_dict()
     needed = [name for name in own if not name.endswith("num_batches_tracked")]
-    require(needed, f"The encoder has no weights to load from {path}. {_CURE}")
+    require(needed, f"The encoder has no weights to load from {path}. {_ADVICE}")
     prefixes = {key.removesuffix(name) for key in state for name in needed if key.endswith(name)}
     lacking = {p: [name for name in needed if p + name not in state] for p in sorted(prefixes)}
     missing = min(lacking.values(), key=len, default=needed)
-    require(not missing, f"{path} does not fit the encoder: it lacks {_some(missing)}. {_CURE}")
+    misfit = f"{path} does not fit the encoder"
+    require(not missing, f"{misfit}: it lacks {abridge(missing)}. {_ADVICE}")
     whole = [prefix for prefix, names in lacking.items() if not names]
-    require(len(whole) == 1, f"{path} holds several such networks: {_some(whole)}. Keep one.")
+    require(len(whole) == 1, f"{path} holds several such networks: {abridge(whole)}. Keep one.")
     found = {key.removeprefix(whole[0]): state[key] for key in state if key.startswith(whole[0])}
     later = {key.split(".")[0] for key in found if key not in own}
     heads = {*_CLASSIFIERS}
     if isinstance(backbone, nn.Sequential) and len(later) == 1:  # one layer after the last
         heads |= {name for name in later if name.isdecimal() and int(name) >= len(backbone)}
     extra = [name for name in found if name not in own and name.split(".")[0] not in heads]
-    require(not extra, f"{path} does not fit the encoder, which has no {_some(extra)}. {_CURE}")
+    require(not extra, f"{misfit}, which has no {abridge(extra)}. {_ADVICE}")
     for name in needed:
         require(
             found[name].shape == own[name].shape,
-            f"{path} does not fit the encoder: {name} is {list(found[name].shape)}, "
-            f"not {list(own[name].shape)}. {_CURE}",
+            f"{misfit}: {name} is {list(found[name].shape)}, not {list(own[name].shape)}. "
+            f"{_ADVICE}",
         )
         require(found[name].float().isfinite().all(), f"{path}: {name} holds NaN or infinity.")
     backbone.load_state_dict({name: found.get(name, value) for name, value in own.items()})
@@ -49,7 +50,7 @@ def load_weights(backbone: nn.Module, path: Path) -> list[str]:
 
 
 def weights_digest(module: nn.Module) -> str:
-    """A hash of a module's kinds of layer and its numbers."""
+    """Return a hash of a module's layer types, parameters and buffers."""
     digest = hashlib.sha256(str([type(layer).__name__ for layer in module.modules()]).encode())
     for tensor in (*module.parameters(), *module.buffers()):
         digest.update(tensor.detach().cpu().double().numpy().tobytes())
@@ -57,13 +58,9 @@ def weights_digest(module: nn.Module) -> str:
 
 
 def describe_names(names: Sequence[str]) -> str:
-    """So many tensors, by the modules that they are in."""
+    """Describe tensors for a message, by their number and the modules that hold them."""
     modules = list(dict.fromkeys(name.rpartition(".")[0] or name for name in names))
-    return f"{len(names):,} tensor(s), of {_some(modules)}"
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:3]) + f" and {len(names) - 3:,} more" * (len(names) > 3)
+    return f"{len(names):,} tensor(s), of {abridge(modules)}"
 
 
 def _read(path: Path) -> Any:
@@ -75,7 +72,7 @@ def _read(path: Path) -> Any:
     except Exception as error:  # a damaged archive or pickle can fail in any way
         raise UserError(
             f"{path} is damaged, or holds Python objects, which could run code when read. "
-            "Use a whole copy of a plain state dict."
+            "Use an intact copy of a plain state dict."
         ) from error
 
 

@@ -31,14 +31,14 @@ class OptimizerConfig:
 
     Args:
         name: Which optimiser; by default adamw, or for SimCLR the one that suits the job.
-        lr: Peak rate at a global batch of 256.
-        lr_scaling: How the rate follows the global batch.
+        lr: Peak learning rate at a global batch size of 256.
+        lr_scaling: How the learning rate scales with the global batch size.
         weight_decay: Applied to weights, never to biases or norms.
         momentum: Momentum, or AdamW's first beta.
         trust: LARS's trust coefficient.
-        warmup: Share of the steps over which the rate rises.
-        clip_norm: The longest that the whole gradient may be; null for no clipping.
-        clip_trust: Whether LARS takes the smaller of a layer's rate and the global one.
+        warmup: Share of the steps over which the learning rate rises.
+        clip_norm: The largest norm of the whole gradient; null for no clipping.
+        clip_trust: Whether LARS caps each layer's learning rate at the global one.
     """
 
     name: OptimizerName | None = None
@@ -68,20 +68,20 @@ class OptimizerConfig:
             require(0 <= value < 1, f"optimizer.{name} is {value}; use at least 0 and below 1.")
 
     def completed(self, slower: float = 1) -> Self:
-        """This config with the open settings filled in, and an open rate so many times `slower`."""
+        """Return a copy with the defaults filled in, and a default `lr` divided by `slower`."""
         own = _DEFAULTS[self.name or "adamw"]
         defaults: dict[str, Any] = own | {"name": "adamw", "lr": own["lr"] / slower}
         return replace(self, **{k: v for k, v in defaults.items() if getattr(self, k) is None})
 
     def peak_rate(self, batch_size: int) -> float:
-        """The rate at the end of the warm-up, for this global batch."""
+        """Return the learning rate at the end of the warm-up, for this global batch size."""
         config = self.completed()
         exponent = {"linear": 1.0, "sqrt": 0.5, "none": 0.0}[cast(str, config.lr_scaling)]
         return float(cast(float, config.lr) * (batch_size / REFERENCE_BATCH_SIZE) ** exponent)
 
 
 def hidden_weights(encoder: nn.Module) -> set[Tensor]:
-    """The weights that mix features: not embeddings, depthwise filters, biases or norms."""
+    """Return the linear and convolution weights, except embeddings and grouped convolutions."""
     tables = {layer.weight for layer in encoder.modules() if isinstance(layer, nn.Embedding)}
     mixing = (
         layer
@@ -99,24 +99,24 @@ def build_optimizer(
     hidden: Set[Tensor] = frozenset(),
     dtype: torch.dtype = torch.float32,
 ) -> Optimizer:
-    """An optimiser for `module`, with 1-D parameters exempt from decay and from LARS's scaling.
+    """Return an optimiser for `module`. 1-D parameters get no weight decay or LARS scaling.
 
-    The parameters in `scales` get that multiple of the rate. The first group has the rate itself.
-    Muon orthogonalises the steps of the `hidden` weights, in `dtype`.
+    `scales` gives some parameters a multiple of the learning rate. The first group always has the
+    learning rate itself. Muon orthogonalises the updates of the `hidden` weights, in `dtype`.
     """
     trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
     exempt = {parameter for parameter in trainable if parameter.ndim <= 1}
     for layer in module.modules():
         exempt.update(getattr(layer, "undecayed", ()))
     decay = float(cast(float, config.completed().weight_decay))
-    rate, momentum, scales = config.peak_rate(batch_size), float(config.momentum), scales or {}
+    lr, momentum, scales = config.peak_rate(batch_size), float(config.momentum), scales or {}
     groups: list[dict[str, Any]] = []
     for scale in (1.0, *sorted(set(scales.values()) - {1.0}, reverse=True)):
         own = [parameter for parameter in trainable if scales.get(parameter, 1.0) == scale]
         weights, others = [p for p in own if p not in exempt], [p for p in own if p in exempt]
         groups += [
-            {"params": weights, "lr": scale * rate, "weight_decay": decay},
-            {"params": others, "lr": scale * rate, "weight_decay": 0.0, "adaptive": False},
+            {"params": weights, "lr": scale * lr, "weight_decay": decay},
+            {"params": others, "lr": scale * lr, "weight_decay": 0.0, "adaptive": False},
         ]
     if config.name == "muon":
         groups = [
@@ -126,28 +126,28 @@ def build_optimizer(
             for group in groups
             for orthogonal in (True, False)
         ]
-        return Muon(groups, rate, momentum, dtype=dtype)
+        return Muon(groups, lr, momentum, dtype=dtype)
     if config.name == "lars":
-        return LARS(groups, rate, momentum, trust=float(config.trust), clip_trust=config.clip_trust)
+        return LARS(groups, lr, momentum, trust=float(config.trust), clip_trust=config.clip_trust)
     if config.name == "sgd":
-        return SGD(groups, rate, momentum)
-    optimizer = torch.optim.AdamW(groups, rate, betas=(momentum, 0.999), fused=True)
+        return SGD(groups, lr, momentum)
+    optimizer = torch.optim.AdamW(groups, lr, betas=(momentum, 0.999), fused=True)
     optimizer.register_load_state_dict_pre_hook(_stay_fused)
     return optimizer
 
 
 def _stay_fused(optimizer: Optimizer, state: dict[str, Any]) -> None:
-    """Earlier releases stored fp16 runs as not fused, and loading would take that over."""
+    """Keep AdamW fused when it loads an older fp16 checkpoint, which says that it is not."""
     state["param_groups"] = [group | {"fused": True} for group in state["param_groups"]]
 
 
 def warmup_length(total_steps: int, warmup: float) -> int:
-    """The steps over which the rate rises."""
+    """Return the number of steps over which the learning rate rises."""
     return round(warmup * total_steps)
 
 
 def warmup_cosine(optimizer: Optimizer, total_steps: int, warmup: float) -> LambdaLR:
-    """Per step: up linearly over `warmup` of the steps, then down to zero by a cosine."""
+    """Return a per-step schedule: a linear warm-up, then a cosine decay to zero."""
     warmup_steps = warmup_length(total_steps, warmup)
 
     def factor(step: int) -> float:

@@ -9,10 +9,10 @@ from crl_lightning._compat import UnscalingOptimizer
 
 
 class GroupedOptimizer(UnscalingOptimizer):
-    """A subclass defines `update`, which must change nothing at an `overflow`."""
+    """A subclass defines `update`, which must change nothing when `overflow` is 1."""
 
     def update(self, weights: list[Tensor], gradients: list[Tensor], group: dict[str, Any]) -> None:
-        """Change the `weights` of a group that have gradients."""
+        """Update the weights of one parameter group."""
         raise NotImplementedError
 
     def step(self, closure: Any = None) -> Any:
@@ -32,7 +32,7 @@ class GroupedOptimizer(UnscalingOptimizer):
         return gradients
 
     def kept(self, name: str, weights: list[Tensor]) -> list[Tensor]:
-        """Each weight's state of that `name`, which starts as zeros."""
+        """Return each weight's optimiser state called `name`, which starts as zeros."""
         for weight in weights:
             if self.state[weight].get(name) is None:
                 self.state[weight][name] = torch.zeros_like(weight)

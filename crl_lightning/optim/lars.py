@@ -1,4 +1,4 @@
-"""Layer-wise adaptive rates."""
+"""The LARS optimiser."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -10,11 +10,11 @@ from crl_lightning.optim.sgd import SGD
 
 
 class LARS(SGD):
-    """SGD with momentum and layer-wise adaptive rates (You et al., 2017).
+    """SGD with momentum and layer-wise adaptive learning rates (You et al., 2017).
 
     With u = gradient + weight_decay * w, a step follows u * r, where r = trust * |w| / |u|. Where
-    either norm is zero, or the group's `adaptive` is false, it follows u itself. With `clip_trust`
-    r is min(r / lr, 1), so that a layer's rate is the smaller of its own and the global one.
+    either norm is zero, or the group's `adaptive` is false, it follows u itself. With `clip_trust`,
+    r is min(r / lr, 1), so that no layer's learning rate exceeds the global one.
     """
 
     velocity_name = "velocity"

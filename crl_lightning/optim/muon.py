@@ -10,12 +10,12 @@ from torch.optim.adamw import adamw
 
 from crl_lightning.optim.grouped import GroupedOptimizer
 
-ADAMW_SHARE = 0.03  # of the rate
-_QUINTIC, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5  # Jordan et al.'s
+ADAMW_SHARE = 0.03  # of the learning rate
+_QUINTIC, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5  # from Jordan et al. (2024)
 
 
 def orthogonalize(matrices: Tensor) -> Tensor:
-    """[N, A, B] with the singular values taken near 1, by Newton-Schulz iterations."""
+    """Bring the singular values of matrices [N, A, B] near 1, by Newton-Schulz iterations."""
     tall = matrices.shape[1] > matrices.shape[2]
     x = matrices.mT if tall else matrices
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
@@ -29,8 +29,8 @@ def orthogonalize(matrices: Tensor) -> Tensor:
 class Muon(GroupedOptimizer):
     """Steps along the orthogonalised Nesterov momentum (Jordan et al., 2024).
 
-    A convolution is a matrix with a row for each filter. Groups whose `orthogonal` is false get
-    AdamW, at `ADAMW_SHARE` of their rate. `dtype` is that of the orthogonalisation.
+    A convolution is a matrix with a row for each filter. Groups whose `orthogonal` is false use
+    AdamW, at `ADAMW_SHARE` of their learning rate. The orthogonalisation runs in `dtype`.
     """
 
     def __init__(
@@ -50,7 +50,7 @@ class Muon(GroupedOptimizer):
         (self._muon if group["orthogonal"] else self._adamw)(weights, gradients, group)
 
     def _muon(self, weights: list[Tensor], gradients: list[Tensor], group: dict[str, Any]) -> None:
-        averages, rate = self.kept("exp_avg", weights), group["lr"]
+        averages, lr = self.kept("exp_avg", weights), group["lr"]
         taken: Any = 1.0
         if (overflow := self.overflow) is not None:  # then the averages stay, and the step is zero
             taken, finite = 1 - overflow, overflow == 0
@@ -59,17 +59,17 @@ class Muon(GroupedOptimizer):
             ]
         torch.foreach.lerp_(averages, gradients, 1 - group["momentum"])
         directions = torch.foreach.lerp(gradients, averages, group["momentum"])
-        torch.foreach.mul_(weights, 1 - rate * group["weight_decay"] * taken)
+        torch.foreach.mul_(weights, 1 - lr * group["weight_decay"] * taken)
         alike = defaultdict[torch.Size, list[tuple[Tensor, Tensor]]](list)
         for weight, direction in zip(weights, directions, strict=True):
-            # The order of the columns does not matter, and this one is a channels-last weight's.
+            # The order of the columns does not matter, so use that of a channels-last weight.
             alike[weight.shape].append((weight.movedim(1, -1), direction.movedim(1, -1)))
         for pairs in alike.values():
             stacked = torch.stack([direction for _, direction in pairs]).to(self.dtype)
             steps = orthogonalize(stacked.flatten(2)) * taken
             gain = max(1, steps.shape[1] / steps.shape[2]) ** 0.5
             for (weight, _), step in zip(pairs, steps.reshape(stacked.shape), strict=True):
-                weight.sub_(step, alpha=rate * gain)
+                weight.sub_(step, alpha=lr * gain)
 
     def _adamw(self, weights: list[Tensor], gradients: list[Tensor], group: dict[str, Any]) -> None:
         for weight in (weight for weight in weights if not self.state[weight]):

@@ -10,7 +10,7 @@ from crl_lightning.optim.grouped import GroupedOptimizer
 
 
 class SGD(GroupedOptimizer):
-    """torch's fused SGD, which would keep uninitialised velocities if fp16 skipped step one."""
+    """Fused SGD. Unlike torch's, its velocities start at zero even if fp16 skips the first step."""
 
     velocity_name = "momentum_buffer"
 
@@ -31,7 +31,7 @@ class SGD(GroupedOptimizer):
     def descend(
         self, weights: list[Tensor], slopes: Sequence[Tensor], group: dict[str, Any], decay: float
     ) -> None:
-        """Add `slopes` and the weight decay to the velocities, and move the weights along those."""
+        """Add `slopes` and the weight decay to the velocities, and update the weights with them."""
         sgd(
             weights,
             list(slopes),

@@ -1,4 +1,4 @@
-"""Where numbers go: W&B, `metrics.csv`, the report and the terminal."""
+"""Reporting metrics to W&B, `metrics.csv`, the HTML report and the terminal."""
 
 from crl_lightning.reporting.metrics_csv import MetricsCSV
 from crl_lightning.reporting.tracking import WandbConfig, wandb_logger

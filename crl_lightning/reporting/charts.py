@@ -1,4 +1,4 @@
-"""The report's charts, as base64 SVG. They hold none of the user's text: that stays in the page."""
+"""The report's charts, as base64 SVG. Users' text stays out of them, in the escaped HTML."""
 
 import base64
 import io
@@ -76,7 +76,7 @@ def _over_steps(axes: Axes, unit: str) -> str:
 
 
 def curves_chart(panel: Curves, curves: Mapping[str, Series]) -> str | None:
-    """One run's lines; None if it has none of them."""
+    """Draw one run's curves, or return None if the run logged none of them."""
     names = [name for name in panel.lines if name in curves]
     if not names:
         return None
@@ -91,7 +91,7 @@ def curves_chart(panel: Curves, curves: Mapping[str, Series]) -> str | None:
 
 
 def comparison_chart(title: str, unit: str, runs: Sequence[Series | None]) -> str | None:
-    """One metric of several runs, each in the colour of its place."""
+    """Draw one metric of several runs, coloured by their order, or return None if none has it."""
     if not any(runs):
         return None
     axes = _axes(title, (4, 2.8))
@@ -103,7 +103,7 @@ def comparison_chart(title: str, unit: str, runs: Sequence[Series | None]) -> st
 
 
 def labels_chart(values: Mapping[str, Any], counts: Sequence[int]) -> str:
-    """The probe's accuracy against the labels a class, with its interval as a band."""
+    """Draw the probe's accuracy against the labels per class, with its interval as a band."""
     axes = _axes("Linear probe against the number of labels", (5.5, 3.3), left=0.13)
     labels = [*counts, values["labels/all"]]
     for prefix, label, color in (("", "now", COLORS[0]), ("untrained/", "untrained", _GREY)):
@@ -113,7 +113,7 @@ def labels_chart(values: Mapping[str, Any], counts: Sequence[int]) -> str:
             middle, low, high = ([values[n + end] for n in names] for end in ("", "_low", "_high"))
             axes.plot(labels, middle, marker=".", color=color, label=label)
             axes.fill_between(labels, low, high, color=color, alpha=0.2, linewidth=0)
-    axes.set(xscale="log", xlabel="labels a class", ylabel="accuracy")
+    axes.set(xscale="log", xlabel="labels per class", ylabel="accuracy")
     axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.xaxis.set_minor_formatter("")
     axes.yaxis.set_major_formatter(PercentFormatter(1))
@@ -121,30 +121,28 @@ def labels_chart(values: Mapping[str, Any], counts: Sequence[int]) -> str:
 
 
 def ladder_chart(values: Mapping[str, Any], prefix: str, word: str) -> str:
-    """The rungs as bars, against chance."""
+    """Draw the loss and its bounds as bars, with a line at chance."""
     title = f"At the {word} temperature, {values[f'{prefix}temperature']:g}"
     axes, chance = _axes(title, (5.5, 2.6), left=0.33), values[f"{prefix}ell0"]
     axes.figure.subplots_adjust(bottom=0.2, top=0.88)
-    rungs = {
+    bars = {
         title: values[prefix + name] for name, title in LADDER.items() if prefix + name in values
     }
-    colors = [COLORS[3] if value >= chance - 1e-9 else COLORS[0] for value in rungs.values()]
+    colors = [COLORS[3] if value >= chance - 1e-9 else COLORS[0] for value in bars.values()]
     axes.bar_label(
-        axes.barh(list(rungs), list(rungs.values()), color=colors),
+        axes.barh(list(bars), list(bars.values()), color=colors),
         fmt="%.3g",
         padding=3,
         bbox={"color": "white", "pad": 1},
     )
     axes.axvline(chance, color=_GREY, ls="--")
-    axes.set(
-        xlabel="loss; the dashed line is chance", xlim=(0, 1.15 * max(chance, *rungs.values()))
-    )
+    axes.set(xlabel="loss; the dashed line is chance", xlim=(0, 1.15 * max(chance, *bars.values())))
     axes.invert_yaxis()
     return _svg(axes)
 
 
 def falling_chart(title: str, xlabel: str, lines: Mapping[str, Sequence[float]]) -> str:
-    """Values in falling order, on a log scale. The last line is the one that matters."""
+    """Draw descending values on a log scale. The last line is in colour, and the others grey."""
     axes, floor = _axes(title, (5.5, 3.3), left=0.13), 1e-6
     for place, (label, values) in enumerate(lines.items(), 1):
         color = COLORS[0] if place == len(lines) else _GREY
@@ -160,7 +158,7 @@ def falling_chart(title: str, xlabel: str, lines: Mapping[str, Sequence[float]])
 
 
 def map_chart(points: Sequence[Sequence[float]], labels: Sequence[int]) -> str:
-    """t-SNE of the points; their first two coordinates if they are too few or too alike for it."""
+    """Draw a t-SNE map, or the first two coordinates if there are too few distinct points."""
     places = np.array(points)
     places = np.pad(places, ((0, 0), (0, 1)))
     if len(np.unique(places, axis=0)) >= _FEWEST_FOR_TSNE:

@@ -1,4 +1,4 @@
-"""`findings.json`: the verdicts and the pictures' data, kept up to date for the report."""
+"""`findings.json`, which holds a run's verdicts and the data for its report's pictures."""
 
 import json
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ FINDINGS = "findings.json"
 
 
 def read_findings(folder: Path) -> dict[str, Any]:
-    """What a run has found so far."""
+    """Return the content of a run's `findings.json`, or nothing if it has none yet."""
     path = folder / FINDINGS
     return json.loads(path.read_bytes()) if path.exists() else {}
 
@@ -29,7 +29,7 @@ def read_findings(folder: Path) -> dict[str, Any]:
 class Findings:
     """Rewrites the file at each verdict. A resumed run keeps its verdicts up to `resume_step`.
 
-    `facts` are stored as they are. `names` stand in for the paths of rows that have no images.
+    `facts` are stored unchanged. `names` are shown for rows without files, such as embeddings.
     """
 
     def __init__(
@@ -50,34 +50,35 @@ class Findings:
         """The step of the latest verdict."""
         return max((verdict["step"] for verdict in self._found["verdicts"]), default=0)
 
-    def note_untrained(self, check: Evaluation) -> None:
+    def note_untrained(self, evaluation: Evaluation) -> None:
         """Keep the untrained encoder's spectrum, to draw beside later ones."""
-        self._found["untrained"] = _shape(check)
+        self._found["untrained"] = _shape(evaluation)
 
     def note_answers(self, test_set: TestSet, head: LinearHead) -> None:
-        """Record where `head` goes wrong on the reported split. Every rank must call this."""
+        """Record the mistakes of `head` on the test set. Every rank must call this."""
         answers = Answers.of(head, test_set.features)
         if rank():
             return
         self._found["mistakes"] = record_mistakes(self.folder, test_set, answers, self._gallery)
         write_text(self.folder / FINDINGS, json.dumps(self._found))
 
-    def add(self, verdict: Verdict, check: Evaluation | None = None) -> None:
-        """Record `verdict`, in place of any at its step, and the pictures of `check`."""
+    def add(self, verdict: Verdict, evaluation: Evaluation | None = None) -> None:
+        """Record `verdict`, replacing any at its step, and the pictures of `evaluation`."""
         earlier = [v for v in self._found["verdicts"] if v["step"] < verdict.step]
         entry = {name: getattr(verdict, name) for name in ("step", "state", "sentence", "bad")}
         self._found["verdicts"] = [*earlier, entry]
-        if check is not None:
-            self._found["latest"] = {"step": check.step, **_shape(check), **self._gallery(check)}
+        if evaluation is not None:
+            pictures = _shape(evaluation) | self._gallery(evaluation)
+            self._found["latest"] = {"step": evaluation.step, **pictures}
         write_text(self.folder / FINDINGS, json.dumps(self._found))
 
-    def follow(self, verdict: Verdict, check: Evaluation | None) -> None:
-        """`add`, for a run that is watched from step 0."""
-        if check is not None and not check.step:
-            self.note_untrained(check)
-        self.add(verdict, check)
+    def follow(self, verdict: Verdict, evaluation: Evaluation | None) -> None:
+        """Record a verdict as `add` does, and the untrained spectrum if this is step 0."""
+        if evaluation is not None and not evaluation.step:
+            self.note_untrained(evaluation)
+        self.add(verdict, evaluation)
 
 
-def _shape(check: Evaluation) -> dict[str, list[float]]:
-    parts = {"spectrum": check.shape.spectrum, "spreads": check.shape.spreads}
+def _shape(evaluation: Evaluation) -> dict[str, list[float]]:
+    parts = {"spectrum": evaluation.shape.spectrum, "spreads": evaluation.shape.spreads}
     return {name: [float(f"{x:.4g}") for x in part.tolist()] for name, part in parts.items()}

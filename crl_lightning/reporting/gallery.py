@@ -26,7 +26,7 @@ _LARGEST_SIDE, _SMALLEST_JPEG, _EXCERPT = 96, 48, 140
 
 
 def _encode(pixels: np.ndarray) -> str:
-    """A base64 picture, after its format's name."""
+    """Return a thumbnail as the end of a data URL, such as "png;base64,..."."""
     image, file = Image.fromarray(pixels), io.BytesIO()
     image.thumbnail((_LARGEST_SIDE, _LARGEST_SIDE))
     kind = "png" if image.width < _SMALLEST_JPEG else "jpeg"
@@ -35,30 +35,30 @@ def _encode(pixels: np.ndarray) -> str:
 
 
 class Gallery:
-    """Turns a check into plain data. `names` stand in for the paths of rows without images."""
+    """Turns an evaluation into plain data. `names` are shown for rows without files."""
 
     def __init__(self, names: np.ndarray | None = None) -> None:
         self._names = names
         self._thumbnails: dict[tuple[str, int], str] = {}
 
-    def __call__(self, check: Evaluation) -> dict[str, Any]:
-        data_index = check.data_index
-        # By content, so that the same examples are shown at every check and in every run.
-        order = np.unique(data_index.hashes[check.features.rows.numpy()], return_index=True)[1]
-        features = check.features.select(torch.from_numpy(order))
+    def __call__(self, evaluation: Evaluation) -> dict[str, Any]:
+        data_index = evaluation.data_index
+        # Sorted by content, so that every evaluation and every run shows the same examples.
+        order = np.unique(data_index.hashes[evaluation.features.rows.numpy()], return_index=True)[1]
+        features = evaluation.features.select(torch.from_numpy(order))
         features = features._replace(values=F.normalize(features.values - features.values.mean(0)))
         shown: dict[str, Any] = {
             "map": _map(features, data_index),
             "neighbors": self._neighbors(features, data_index),
         }
-        if check.filled:
-            shown["filled"] = check.filled
-        if isinstance(check.views, list):
-            shown["sentences"] = check.views[:VIEWED]
-        elif check.views is not None:
-            pixels = to_uint8(check.views[:, :VIEWED]).transpose(0, 1).numpy()
+        if evaluation.filled:
+            shown["filled"] = evaluation.filled
+        if isinstance(evaluation.views, list):
+            shown["sentences"] = evaluation.views[:VIEWED]
+        elif evaluation.views is not None:
+            pixels = to_uint8(evaluation.views[:, :VIEWED]).transpose(0, 1).numpy()
             shown["views"] = [[_encode(view) for view in example] for example in pixels]
-        if (pictures := check.reconstructions) is not None:
+        if (pictures := evaluation.reconstructions) is not None:
             columns = to_uint8(pictures.images).transpose(0, 1).numpy()
             shown["reconstructions"] = [[_encode(image) for image in column] for column in columns]
             shown["caption"] = pictures.caption
@@ -75,7 +75,7 @@ class Gallery:
         ]
 
     def card(self, data_index: DataIndex, row: int) -> dict[str, Any]:
-        """An example's label and name, and its thumbnail or its first words."""
+        """Return an example's label and name, and its thumbnail or its first words."""
         inputs, label = data_index.inputs, data_index.labels[row]
         name = inputs.name(row) if self._names is None else str(self._names[row])
         card = {"label": "" if label == UNLABELED else data_index.classes[label], "name": name}
@@ -85,7 +85,7 @@ class Gallery:
             return card
         images = data_index.images
         if side := min(int(images.sizes[row].min()), _LARGEST_SIDE):
-            with suppress(UserError):  # a file that has gone must not end a run that has its pixels
+            with suppress(UserError):  # a deleted file must not end a run that has cached it
                 if (key := (data_index.name, row)) not in self._thumbnails:
                     pixels = images.open(row, (side, side))
                     self._thumbnails[key] = _encode(central_square(pixels, side))
@@ -94,7 +94,7 @@ class Gallery:
 
 
 def _map(features: Features, data_index: DataIndex) -> dict[str, Any]:
-    """The commonest classes' points in their leading principal directions."""
+    """Return the points of the commonest classes, in their leading principal components."""
     labels, counts = features.labels.unique(return_counts=True)
     shown = labels[counts.argsort(descending=True, stable=True)[:MAP_CLASSES]].sort().values
     features = features.select(torch.isin(features.labels, shown).nonzero()[:MAP_POINTS, 0])

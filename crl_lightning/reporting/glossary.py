@@ -1,4 +1,4 @@
-"""The metrics in plain words, for the terminal, the report and the W&B workspace alike."""
+"""The metrics' titles and formats, shared by the terminal, the report and the W&B workspace."""
 
 import re
 from collections.abc import Mapping
@@ -32,18 +32,18 @@ CERTIFICATES = {
 }
 HEALTH = {
     "rankme": "Effective rank of the features (RankMe); a steep fall is collapse",
-    "centered_rank": "Directions over which their variance is spread",
+    "centered_rank": "Number of directions over which the features' variance is spread",
     "spread": "Spread of a dimension, relative to the features' size; 0 is collapse",
     "dead_dimensions": "Share of dimensions that never change",
-    "lidar": "Directions on which positives agree (LiDAR)",
+    "lidar": "Number of directions on which positives agree (LiDAR)",
     "retrieval": "Share of examples whose nearest candidate is their positive",
     "alignment": "Squared distance between positives; 0 is identical, 2 unrelated",
     "uniformity": "Evenness over the sphere; 0 is collapse, about -4 even",
     "explained": "Share of the variance that reconstructions explain; 0 is a constant answer",
-    "reconstruction_error": "Their mean squared error",
+    "reconstruction_error": "Mean squared error of the reconstructions",
     "perplexity": "Perplexity at masked tokens of held-out documents",
-    "filled": "Share of those tokens that are guessed right",
-    "active": "Share of the sparse code's units that an image turns on",
+    "filled": "Share of masked tokens that are predicted correctly",
+    "active": "Share of the sparse code's units that an image activates",
 }
 LADDER = {
     "L_mu": "Mean classifier's loss",
@@ -51,18 +51,18 @@ LADDER = {
     "L_neq_block5": "Bound from blocks of 5",
     "L_neq_block2": "Bound from blocks of 2",
     "L_neq": "Bound without collisions",
-    "lemma_bound": "Bound from the whole loss",
+    "lemma_bound": "Bound from the whole contrastive loss",
 }
 COMPARED = {
-    "verdict/accuracy": "Monitoring accuracy",
-    "monitor/finetune/top1": "Monitoring accuracy, fine-tuned",
-    "verdict/gain": "Its gain over the start",
-    **{name: f"Held out: {title}" for name, title in SCORES.items()},
-    "probe/balanced": "Held out: linear probe, balanced",
-    "finetune/top1": "Held out: fine-tuned, top-1",
-    "frozen/top1": "Held out: linear probe before fine-tuning",
-    "scratch/top1": "Held out: from scratch",
-    "untrained/probe/top1": "Held out: linear probe, untrained",
+    "verdict/accuracy": "Validation accuracy",
+    "monitor/finetune/top1": "Validation accuracy, fine-tuned",
+    "verdict/gain": "Validation accuracy, gain over the start",
+    **{name: f"Test set: {title}" for name, title in SCORES.items()},
+    "probe/balanced": "Test set: linear probe, balanced",
+    "finetune/top1": "Test set: fine-tuned, top-1",
+    "frozen/top1": "Test set: linear probe before fine-tuning",
+    "scratch/top1": "Test set: from scratch",
+    "untrained/probe/top1": "Test set: linear probe, untrained",
     "certificate/top1_error": "Certified top-1 error, at most",
     "bound/best/lemma_bound": "Bound on pairs of classes, best temperature",
     "bound/best/CE_bound": "Bound on all classes, best temperature",
@@ -70,7 +70,7 @@ COMPARED = {
     "health/retrieval": "Positives found",
     "health/perplexity": "Held-out perplexity",
     "health/explained": "Variance explained by reconstructions",
-    "train/images_per_s": "Images a second",
+    "train/images_per_s": "Images per second",
 }
 _SHARES = re.compile(
     r"top[15]|balanced|err_.*|avg_.*|tau.*|top1_error.*|retrieval|dead_dimensions|accuracy|gain"
@@ -79,7 +79,7 @@ _SHARES = re.compile(
 
 
 class Table(NamedTuple):
-    """Bounds that belong together, with a line on how to read them."""
+    """A table of related bounds, with a guide to reading it. `rows` maps metrics to titles."""
 
     title: str
     guide: str
@@ -117,37 +117,37 @@ BREAKDOWN = Table(
     "positive. Both gaps come from spread within classes.",
     {
         "L_un_1": "Contrastive loss with one negative",
-        "collision_part": "Its part from collisions",
-        "non_collision_part": "Its part from other classes",
-        "tau": "Chance that one negative collides",
+        "collision_part": "Part of that loss from collisions",
+        "non_collision_part": "Part of that loss from other classes",
+        "tau": "Probability that one negative collides",
         "jensen_gap": "Jensen gap: single examples in place of class means",
         "collision_gap": "Collision gap: what a collision costs beyond chance",
         "s": "Deviation within classes",
-        "k": "Negatives",
-        "L_un_k": "Contrastive loss with all of them",
-        "J_k": "The same with class means",
-        "Col": "Its floor, from collisions alone",
-        "tau_k": "Chance that any of them collides",
+        "k": "Number of negatives, k",
+        "L_un_k": "Contrastive loss with k negatives",
+        "J_k": "Loss with k negatives and class means in place of examples",
+        "Col": "Lower limit of the loss with k negatives, from collisions alone",
+        "tau_k": "Probability that any of the k negatives collides",
     },
 )
 VIEWS = Table(
     "From the loss on views",
-    "Two views of one image are closer than two classmates, so the training loss bounds nothing "
-    "until a correction is added. These lines concern augmented images.",
+    "Two views of one image are closer than two images of one class, so the training loss needs "
+    "a correction before it bounds anything. These lines concern augmented images.",
     {
         "L_aug_k": "Loss on two views, as in training",
-        "Delta": "Correction for their dependence",
+        "Delta": "Correction for the dependence between views",
         "L_mu_aug": "Mean classifier's loss on pairs of classes",
-        "lemma_bound_aug": "Our corrected bound on it",
+        "lemma_bound_aug": "Our corrected bound on the loss on pairs",
         "CE_aug": "Mean classifier's cross-entropy",
-        "CE_bound_aug": "Our corrected bound on it",
+        "CE_bound_aug": "Our corrected bound on the cross-entropy",
         "CE_bound_van_elst": "van Elst and Ghoshdastidar (2024), if views keep their class",
     },
 )
 
 
 class Curves(NamedTuple):
-    """One chart against the step. `chance` names the line at which the rest mean nothing."""
+    """A chart of metrics against the step. `chance` names the metric of its dashed baseline."""
 
     title: str
     unit: str
@@ -165,7 +165,7 @@ _RUNGS = ("lemma_bound", "L_neq", "L_neq_block2", "L_neq_block10", "L_mu")
 CURVES = {
     "Scores": [
         Curves(
-            "Accuracy on the monitored examples",
+            "Validation accuracy",
             "accuracy",
             _lines("", SCORES, "probe/top1", "knn/top1", "fewshot/5", "fewshot/1")
             | {"monitor/finetune/top1": "fine-tuned"},
@@ -228,8 +228,8 @@ CURVES = {
         Curves("Loss on labels", "cross-entropy", {"train/supervised_loss": "loss"}),
     ],
     "Speed and schedule": [
-        Curves("Images a second", "images/s", {"train/images_per_s": "rate"}, span=(0, None)),
-        Curves("Learning rate", "rate", {"train/lr": "rate"}, span=(0, None)),
+        Curves("Images per second", "images/s", {"train/images_per_s": "speed"}, span=(0, None)),
+        Curves("Learning rate", "learning rate", {"train/lr": "learning rate"}, span=(0, None)),
         Curves("Gradient norm", "before clipping", {"train/grad_norm": "norm"}, span=(0, None)),
         Curves(
             "Waiting for data",
@@ -242,22 +242,22 @@ CURVES = {
 
 
 def reference_title(name: str) -> str:
-    """What a chart's dashed line is."""
+    """Return the legend's label for a chart's dashed baseline."""
     return "noise" if name.endswith("noise") else "chance"
 
 
 def oddities(values: Mapping[str, Any]) -> str:
-    """What in the text needed special care, if anything did."""
+    """Return sentences that count the empty, short and overlong texts, if there are any."""
     titles = {
         "data/empty": "Empty documents, skipped",
-        "data/one_sentence": "Documents of one sentence, which has no neighbour",
-        "data/long": "Sentences so long that they count as several",
+        "data/one_sentence": "Documents with only one sentence",
+        "data/long": "Long sentences that count as several",
     }
     return " ".join(f"{title}: {values[n]:,}." for n, title in titles.items() if values.get(n))
 
 
 def standing(values: Mapping[str, Any]) -> str:
-    """Where functional regularisation stands, in a sentence."""
+    """Return a sentence on the held-out loss, weight and threshold of functional regularisation."""
     loss, weight, slack = (
         values.get(f"regularization/{n}") for n in ("held_out", "weight", "slack")
     )
@@ -268,20 +268,20 @@ def standing(values: Mapping[str, Any]) -> str:
 
 
 def certificate_caveats(values: Mapping[str, Any]) -> list[str]:
-    """What the held-out data could not speak for."""
+    """Return a sentence on each part of the data that the test set does not cover."""
     caveats = []
     if classes := values.get("certificate/classes_left_out"):
-        caveats.append(f"They say nothing of {classes:,} class(es) with no held-out example.")
+        caveats.append(f"They say nothing of {classes:,} class(es) with no test example.")
     if share := values.get("certificate/uncovered"):
         caveats.append(
             f"They count {share:.2%} of the data as wrong: it is in groups or sets of copies far "
-            "larger than any held out."
+            "larger than any in the test set."
         )
     return caveats
 
 
 def show(values: Mapping[str, Any], name: str) -> str:
-    """A metric as text: in per cent if it is a share, and with its standard error if sampled."""
+    """Format a metric: in per cent if it is a share, and with its standard error if it has one."""
     if name not in values:
         return "infinite" if values.get(f"{name}_vacuous") else ""
     value, error = values[name], values.get(f"{name}_se")

@@ -11,6 +11,7 @@ from PIL import Image, PngImagePlugin
 from crl_lightning.data.indexing.survey import Duplicates, Survey
 from crl_lightning.files import atomic_write
 from crl_lightning.reporting import page, terminal
+from crl_lightning.reporting.data_facts import describe_pixels
 
 _CELL, _GAP, _NAMED = 128, 4, 10
 _SOFTWARE = "crl_lightning"
@@ -18,7 +19,7 @@ _SOFTWARE = "crl_lightning"
 
 @dataclass(frozen=True)
 class Inspection:
-    """`training` says what a pretraining would do, and `problems` what to know before one."""
+    """The result of `crl inspect`. `training` describes what a pretraining would do."""
 
     data: Survey
     labeled: Survey | None
@@ -29,12 +30,12 @@ class Inspection:
 
     @property
     def sources(self) -> dict[str, Survey]:
-        """Each source under its flag's name."""
+        """The survey of each source, under the name of its flag."""
         return {"data": self.data} | ({"labeled": self.labeled} if self.labeled else {})
 
 
 def describe(survey: Survey) -> dict[str, str]:
-    """A source in a few lines."""
+    """Return a few named lines that summarise a source."""
     classes = {name: sum(counts) for name, counts in survey.classes.items() if name is not None}
     splits = ", ".join(f"{count:,} {name}" for name, count in survey.splits.items() if count)
     unlabeled, (least, median, most) = survey.images - sum(classes.values()), survey.shorter_side
@@ -51,9 +52,7 @@ def describe(survey: Survey) -> dict[str, str]:
         if commonest == survey.images
         else f"shorter side {least:,} to {most:,}, median {median:,}; "
         f"the commonest is {width} x {height} ({commonest:,})",
-        "pixels": "; in floating point, ".join(
-            f"{low:g} is black and {high:g} is white" for low, high in survey.pixel_ranges
-        ),
+        "pixels": describe_pixels(survey.pixel_ranges),
         "unreadable": f"{len(survey.unreadable):,}"
         + f": {_some(survey.unreadable)}" * bool(survey.unreadable),
         "ignored": _some([f"{n:,} {suffix or 'other'}" for suffix, n in survey.ignored.items()]),
@@ -81,7 +80,7 @@ def print_inspection(found: Inspection) -> None:
 
 
 def is_ours(path: Path) -> bool:
-    """Whether `path` is a page or a picture that a command of ours wrote."""
+    """Return whether `path` is a page or a picture that this package wrote."""
     if path.suffix.lower() != ".png":
         return page.is_report(path)
     with path.open("rb") as file:
@@ -89,7 +88,7 @@ def is_ours(path: Path) -> bool:
 
 
 def write_inspection(found: Inspection, strips: list[list[np.ndarray]]) -> None:
-    """Write the page, or its picture alone. Each of `strips` is an image and then its views."""
+    """Write the page, or only its picture. Each of `strips` is an image and then its views."""
     picture = _contact_sheet(strips)
     if found.path.suffix.lower() != ".png":
         encoded = base64.b64encode(picture).decode()

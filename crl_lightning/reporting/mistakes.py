@@ -21,7 +21,7 @@ _COLUMNS = ("class", "images", "accuracy", "accuracy_low", "accuracy_high", "cho
 def record_mistakes(
     folder: Path, test_set: TestSet, answers: Answers, gallery: Gallery
 ) -> dict[str, Any]:
-    """Write both tables in full, and return the part that the report shows."""
+    """Write `per_class.csv` and `confusion.csv`, and return the part that the report shows."""
     data_index, labels = test_set.corpus.labeled, test_set.features.labels
     names, wrong = data_index.classes, answers.choices != labels
     classes = _per_class(test_set, answers)
@@ -83,7 +83,7 @@ def _per_class(test_set: TestSet, answers: Answers) -> list[dict[str, Any]]:
 
 
 def _most_confused(pairs: list[tuple[int, int, int]], classes: int) -> Tensor:
-    """The classes of the commonest mistakes, or all if they are few."""
+    """Return the classes in the commonest mistakes, or all classes if there are few."""
     mistakes = sorted((pair for pair in pairs if pair[0] != pair[1]), key=lambda pair: -pair[2])
     order = dict.fromkeys([*(each for pair in mistakes for each in pair[:2]), *range(classes)])
     return torch.tensor(sorted(list(order)[:SHOWN_CLASSES]))

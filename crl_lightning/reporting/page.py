@@ -17,18 +17,18 @@ from crl_lightning.reporting.speed import time_line
 REPORT = "report.html"
 _MARK = '<meta name="generator" content="crl_lightning">'
 _COMPARED = {
-    "monitor/probe/top1": ("Linear probe on the monitored examples", "accuracy"),
-    "monitor/finetune/top1": ("Fine-tuned, on the monitoring split", "accuracy"),
-    "monitor/knn/top1": ("kNN on the monitored examples", "accuracy"),
+    "monitor/probe/top1": ("Validation accuracy, linear probe", "accuracy"),
+    "monitor/finetune/top1": ("Validation accuracy, fine-tuned", "accuracy"),
+    "monitor/knn/top1": ("Validation accuracy, kNN", "accuracy"),
     "train/loss": ("Training loss", "loss"),
-    "monitor/bound/best/lemma_bound": ("Binary bound, best temperature", "loss"),
+    "monitor/bound/best/lemma_bound": ("Bound on pairs of classes, best temperature", "loss"),
     "monitor/health/rankme": ("Effective rank (RankMe)", "directions"),
     "monitor/health/retrieval": ("Positives found", "share"),
 }
 
 
 def is_report(path: Path) -> bool:
-    """Whether `path` is a page that `write_page` wrote."""
+    """Return whether `path` is a page that `write_page` wrote."""
     with path.open("rb") as file:
         return _MARK.encode() in file.read(512)
 
@@ -43,7 +43,7 @@ def write_report(folders: Sequence[Path], out: Path) -> None:
 
 
 def write_page(template: str, out: Path, **values: Any) -> None:
-    """Fill in a template. Whatever `values` hold is shown as text."""
+    """Render a template to `out`. All `values` are HTML-escaped."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,
@@ -52,6 +52,7 @@ def write_page(template: str, out: Path, **values: Any) -> None:
     )
     environment.globals.update(glossary=glossary, colors=charts.COLORS, show=glossary.show)
     environment.globals.update(interval=interval, label_counts=label_counts)
+    environment.filters["commas"] = "{:,.0f}".format
     page = environment.get_template(template).render(mark=_MARK, **values)
     out.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(out) as file:
@@ -59,7 +60,7 @@ def write_page(template: str, out: Path, **values: Any) -> None:
 
 
 def _names(folders: Sequence[Path]) -> list[str]:
-    """The shortest endings of the paths that tell them apart."""
+    """Return the folders' paths without the parent that they share."""
     shared = os.path.commonpath([folder.parent for folder in folders])
     return [str(folder.relative_to(shared)) for folder in folders]
 
@@ -76,7 +77,7 @@ def _run(record: Record, name: str) -> dict[str, Any]:
     }
     ladders = [
         {
-            "title": f"The ladder at the {word} temperature",
+            "title": f"The bounds at the {word} temperature",
             "svg": charts.ladder_chart(values, prefix, word),
         }
         for prefix, word in (("bound/", "given"), ("bound/best/", "best"))
@@ -103,14 +104,11 @@ def _shape_charts(findings: Mapping[str, Any]) -> list[dict[str, str]]:
         "spectrum": ("Spectrum", "principal direction"),
         "spreads": ("Spread of each dimension", "dimension, widest first"),
     }
+    found = {label: findings[key] for key, label in stages.items() if key in findings}
     return [
         {"title": title, "svg": charts.falling_chart(title, xlabel, lines)}
         for kind, (title, xlabel) in kinds.items()
-        if (
-            lines := {
-                label: findings[key][kind] for key, label in stages.items() if key in findings
-            }
-        )
+        if (lines := {label: shape[kind] for label, shape in found.items()})
     ]
 
 

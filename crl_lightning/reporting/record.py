@@ -1,4 +1,4 @@
-"""What a folder holds for its report, whether its run has finished or not."""
+"""Reading a run's folder for its report, whether the run has finished or not."""
 
 import csv
 import json
@@ -15,11 +15,12 @@ from crl_lightning.reporting.findings import read_findings
 from crl_lightning.reporting.metrics_csv import read_rows
 
 CONFIG, SUMMARY, METRICS = "config.yaml", "summary.json", "metrics.csv"
+_DAMAGE = (ValueError, KeyError, TypeError, AttributeError, csv.Error, yaml.YAMLError)
 Series = tuple[list[int], list[float]]
 
 
 def flat_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Settings under their dotted names."""
+    """Flatten the sections of settings to dotted names, such as `optimizer.lr`."""
     flat: dict[str, Any] = {}
     for name, value in settings.items():
         inner = value.items() if isinstance(value, Mapping) else [("", value)]
@@ -29,7 +30,7 @@ def flat_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Record:
-    """`values` is the summary or, before there is one, the latest check under the same names."""
+    """A run's files. `values` is its summary or, until it has one, its latest evaluation."""
 
     folder: Path
     settings: dict[str, Any]
@@ -50,14 +51,7 @@ class Record:
             finished, curves = (folder / SUMMARY).exists(), _curves(folder / METRICS)
             values = json.loads((folder / SUMMARY).read_bytes()) if finished else _so_far(curves)
             return cls(folder, settings, finished, values, curves, read_findings(folder))
-        except (
-            ValueError,
-            KeyError,
-            TypeError,
-            AttributeError,
-            csv.Error,
-            yaml.YAMLError,
-        ) as error:
+        except _DAMAGE as error:
             raise UserError(
                 f"A file of {folder} has been edited or damaged ({' '.join(str(error).split())}). "
                 "Restore it."

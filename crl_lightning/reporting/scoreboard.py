@@ -1,4 +1,4 @@
-"""The table of final accuracies, for the terminal and the report alike."""
+"""The table of final accuracies, shared by the terminal and the report."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -16,13 +16,13 @@ class Scoreboard(NamedTuple):
 
 
 def interval(values: Mapping[str, Any], name: str) -> str:
-    """That of a score, if it has one."""
+    """Return a score's 95% interval as text, or "" if it has none."""
     low, high = values.get(f"{name}_low"), values.get(f"{name}_high")
     return "" if low is None or high is None else f"{100 * low:.1f}-{100 * high:.1f}"
 
 
 def scoreboard(values: Mapping[str, Any]) -> Scoreboard | None:
-    """The scores that `values` has, if any."""
+    """Return the table of the scores in `values`, or None if there are none."""
     titles, columns = FROZEN_SCORES, {"": "trained", "untrained/": "untrained"}
     if "finetune/top1" in values:
         titles, columns = CLASSIFIER, _TUNED
@@ -54,6 +54,6 @@ def _share(value: float | None) -> str:
 
 
 def label_counts(values: Mapping[str, Any]) -> list[int]:
-    """The numbers of labels a class for which `values` has an accuracy."""
+    """Return the numbers of labels per class for which `values` has an accuracy."""
     counts = (name.removeprefix("labels/") for name in values if name.startswith("labels/"))
     return sorted(int(count) for count in counts if count.isdigit())

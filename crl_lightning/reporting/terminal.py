@@ -29,7 +29,7 @@ def _console() -> Console:
 
 
 def _cells(cells: Iterable[str]) -> list[str]:
-    """Spell out the sign of a margin in an ASCII table, where it would be escaped."""
+    """Write ± as +/- if the terminal is ASCII only."""
     sign = "+/-" if _console().options.ascii_only else "±"
     return [cell.replace("±", sign) for cell in cells]
 
@@ -47,7 +47,7 @@ def announce(facts: Mapping[str, Any]) -> None:
 
 
 def print_results(summary: Mapping[str, Any]) -> None:
-    """Print trained beside untrained, the bounds, the certificates and, last, the verdict."""
+    """Print a command's scores, bounds, certificates, timing and verdict."""
     if "data/reported" in summary:
         _print_scores(summary)
     elif "step" in summary:
@@ -110,7 +110,7 @@ def _print_scores(summary: Mapping[str, Any]) -> None:
     assert board is not None
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     mark = "\n(used labels)" * summary["used_labels"]
-    table.add_column(f"{summary['data/reported']:,} held-out examples{mark}", no_wrap=True)
+    table.add_column(f"{summary['data/reported']:,} test examples{mark}", no_wrap=True)
     for heading in board.headings:
         table.add_column(heading, justify="right", no_wrap=True)
     for row in board.rows:
@@ -118,7 +118,7 @@ def _print_scores(summary: Mapping[str, Any]) -> None:
     _console().print(table)
     if counts := label_counts(summary):
         points = (f"{count:,}: {summary[f'labels/{count}']:.1%}" for count in counts)
-        say(f"Linear probe by labels a class, {'; '.join(points)}")
+        say(f"Linear probe by labels per class, {'; '.join(points)}")
     if summary.get("untrained/pretrained"):
         say(PRETRAINED_START)
     if summary["data/reported_seen"]:

@@ -1,4 +1,4 @@
-"""A W&B run that never prompts, and that is told nothing about the user's files."""
+"""Logging to W&B without prompts, and without revealing anything about the user's files."""
 
 import logging
 import os
@@ -52,8 +52,8 @@ class WandbConfig:
         entity: The team.
         name: The run's display name.
         mode: By default online when logged in, and otherwise offline.
-        images: Whether a pretraining sends reconstructions, which show your images.
-        texts: Whether it sends filled-in examples, which quote your text.
+        images: Whether to upload reconstructions, which show your images.
+        texts: Whether to upload filled-in examples, which quote your text.
     """
 
     project: str | None = None
@@ -65,7 +65,7 @@ class WandbConfig:
 
 
 def public_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The numbers and known words of a config. Any other text might be a path or a group's name."""
+    """Return the settings that are safe to upload. Free text may hold a path, and is dropped."""
     public: dict[str, Any] = {}
     for name, value in settings.items():
         items = value if isinstance(value, list) else [value]
@@ -79,7 +79,7 @@ def public_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _without_places(name: str) -> str:
-    """A library's model as it is named, or a class without the file that holds it."""
+    """Return a model's name without any folder, repository or module of the user's."""
     if is_class_path(name):
         return name.rpartition(".")[2]
     if name.startswith(HUGGING_FACE):  # a folder, or a repository that may be private
@@ -88,7 +88,7 @@ def _without_places(name: str) -> str:
 
 
 def import_wandb() -> Any:
-    """The client, with its error reports off unless the user wants them: they can quote paths."""
+    """Import W&B with its error reports off by default, since they can quote paths."""
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     import wandb
 
@@ -96,7 +96,7 @@ def import_wandb() -> Any:
 
 
 def choose_mode(requested: str | None) -> Any:
-    """The requested mode, or W&B's own setting; but offline unless the server accepts a login."""
+    """Return the requested mode or W&B's own setting, but offline if logging in fails."""
     wandb = import_wandb()
     mode = requested or wandb.setup().settings.mode
     if mode not in _ONLINE:
@@ -109,7 +109,7 @@ def choose_mode(requested: str | None) -> Any:
 
 
 class _Logger(WandbLogger):
-    """Training goes on if W&B's service dies. `step` is the last one that it was given."""
+    """A logger that lets training go on if W&B fails. `step` is the last step that it logged."""
 
     step: int | None = None
     broken = False
@@ -137,9 +137,9 @@ def wandb_logger(
     tags: Sequence[str] = (),
     on_finish: Callable[[int, bool], None] | None = None,
 ) -> Iterator[WandbLogger]:
-    """A logger for a new W&B run kept in `folder`, finished on leaving. Use it on rank 0 only.
+    """Yield a logger for a W&B run in `folder`, and finish the run afterwards. Use on rank 0 only.
 
-    `on_finish` hears the last step that W&B was given, and whether it has every row.
+    `on_finish` is called with the last step that was logged, and whether W&B has every row.
     """
     wandb, config = import_wandb(), config or WandbConfig()
     folder = folder.absolute()
@@ -171,11 +171,11 @@ def wandb_logger(
                     f"W&B did not start the run: {brief(error)}.\n"
                     "Check --wandb.project and --wandb.entity, or use --wandb.mode disabled."
                 ) from error
-            lesser = "offline" if mode in _ONLINE else "disabled"
-            log.warning("W&B did not start the run (%s), so it is %s.", brief(error), lesser)
+            fallback = "offline" if mode in _ONLINE else "disabled"
+            log.warning("W&B did not start the run (%s), so it is %s.", brief(error), fallback)
             with suppress(Exception):
                 _compat.release_wandb_run_id(wandb, run_id)
-            return start(lesser)
+            return start(fallback)
 
     mode = choose_mode(config.mode)
     with chdir(folder / "wandb"):  # W&B sends any config-defaults.yaml in the working directory
@@ -190,7 +190,7 @@ def wandb_logger(
         status = 128 + stop.number
         if stop.number != signal.SIGINT:
             with suppress(Exception):  # finishing will say if W&B has failed
-                run.mark_preempting()  # which has a sweep queue the run again
+                run.mark_preempting()  # so that a sweep queues the run again
         raise
     finally:
         try:
@@ -204,26 +204,26 @@ def wandb_logger(
                 on_finish(logger.step, not logger.broken)
 
 
-def log_examples(loggers: Sequence[object], config: WandbConfig, check: Evaluation) -> None:
-    """Send what `check` shows of the user's data, as far as they have asked for that."""
+def log_examples(loggers: Sequence[object], config: WandbConfig, evaluation: Evaluation) -> None:
+    """Log an evaluation's reconstructions and filled-in texts, if the user has opted in."""
     wandb, row = import_wandb(), {}
-    if config.images and (pictures := check.reconstructions):
+    if config.images and (pictures := evaluation.reconstructions):
         grid = to_uint8(pictures.images).transpose(1, 2).flatten(2, 3).flatten(0, 1)
         picture = wandb.Image(Image.fromarray(grid.numpy()), caption=pictures.caption)
         row["monitor/reconstructions"] = picture
-    if config.texts and check.filled:
+    if config.texts and evaluation.filled:
         lines = [
             ["".join(text if guess is None else f"{text}[{guess}]" for text, guess in passage)]
-            for passage in check.filled
+            for passage in evaluation.filled
         ]
         row["monitor/filled"] = wandb.Table(["each masked token, and then [its guess]"], lines)
     for logger in loggers:
         if row and isinstance(logger, _Logger):
-            logger.log_metrics(row, check.step)
+            logger.log_metrics(row, evaluation.step)
 
 
 def describe(logger: WandbLogger) -> str:
-    """Where to see the run."""
+    """Return the run's URL, or the command that uploads it if it is offline."""
     run = logger.experiment
     if run.disabled:
         return "off"
@@ -232,5 +232,5 @@ def describe(logger: WandbLogger) -> str:
 
 
 def _upload_command(folder: Path) -> str:
-    """Return the command that uploads every segment of a run: each start of it makes one."""
+    """Return the command that uploads a run, which has one segment for each time it started."""
     return f"wandb sync --include-online {shlex.quote(str(folder / 'wandb'))}/*run-*"

@@ -1,4 +1,4 @@
-"""The W&B workspace: the report's charts, live."""
+"""The W&B workspace, which shows the report's charts during training."""
 
 from typing import Any
 
@@ -7,14 +7,14 @@ from crl_lightning.reporting.tracking import STEP
 
 _FINAL = {
     "probe/top1": "Linear probe, top-1",
-    "untrained/probe/top1": "The same, untrained",
+    "untrained/probe/top1": "Linear probe, untrained",
     "certificate/top1_error": "Certified top-1 error, at most",
-    "bound/best/lemma_bound": "Binary bound, best temperature",
+    "bound/best/lemma_bound": "Bound on pairs of classes, best temperature",
 }
 
 
 def build_workspace(entity: str, project: str, name: str) -> Any:
-    """A `wandb_workspaces` view, not yet saved."""
+    """Return a `wandb_workspaces` view, which the caller must save."""
     import wandb_workspaces.reports.v2 as panels  # slow to import
     import wandb_workspaces.workspaces as workspaces
 

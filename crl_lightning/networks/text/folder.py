@@ -1,4 +1,4 @@
-"""A transformer as a folder that `transformers` loads unaided."""
+"""Exporting a text transformer as a folder that `transformers` can load."""
 
 import tempfile
 from collections.abc import Callable, Iterable
@@ -23,13 +23,13 @@ _DOCUMENT = f"A title\n\n{_SENTENCE}  Another follows.\nIt holds"
 def as_folder(
     encoder: Encoder, head: nn.Linear | None
 ) -> tuple[dict[str, bytes], dict[str, Any], Callable[[Tensor], list[Tensor]]]:
-    """The files by name, what to say of them, and the network that `transformers` makes of them."""
+    """Return the folder's files, the export's metadata, and a function that runs the export."""
     if not isinstance(encoder, TextEncoder) or not isinstance(encoder.backbone, Transformer):
         raise UserError(
             "Only a transformer of text exports as a folder. Give --out a suffix, or --format "
             "safetensors, state_dict or onnx."
         )
-    # Whoever loaded a random head would take it for a trained one.
+    # An untrained head is left out, or users would mistake it for a trained one.
     masked_head = encoder.backbone.has_trained_head
     with tempfile.TemporaryDirectory() as name:
         encoder.backbone.save(Path(name), encoder.form, masked_head)
@@ -64,12 +64,12 @@ def as_folder(
     return files, facts, outputs
 
 
-def _check_tokenizer(folder: str, form: TextSpec, special: Iterable[str]) -> None:
+def _check_tokenizer(folder: str, spec: TextSpec, special: Iterable[str]) -> None:
     """Refuse a folder whose tokenizer, loaded as its users will load it, gives other ids."""
-    # A run that tokenises its sentences apart can agree on no more than one plain sentence.
-    text = " ".join([_DOCUMENT, *special]) if form.whole_documents else _SENTENCE
+    # If a run tokenises each sentence separately, the ids can match only on one plain sentence.
+    text = " ".join([_DOCUMENT, *special]) if spec.whole_documents else _SENTENCE
     loaded = import_extra("transformers").AutoTokenizer.from_pretrained(folder)
-    (ids,), (before, after) = form.encode([text]), form.marks
+    (ids,), (before, after) = spec.encode([text]), spec.marks
     require(
         loaded(text, verbose=False).input_ids == [*before, *ids, *after],
         "The export fails its check: its tokenizer gives other ids. Nothing was written.",

@@ -1,4 +1,4 @@
-"""Small text encoders: ids [N, L], filled on the right with -1, to features [N, width].
+"""Small text encoders, from ids [N, L], padded on the right with -1, to features [N, width].
 
 An export gives users these classes' source, so they use nothing but torch.
 """
@@ -12,7 +12,7 @@ class Bag(torch.nn.Module):
     def __init__(self, vocabulary: int, width: int) -> None:
         super().__init__()
         self.embedding = torch.nn.EmbeddingBag(vocabulary, width, mode="sum")
-        torch.nn.init.normal_(self.embedding.weight, std=0.1)  # or rare tokens stay loud noise
+        torch.nn.init.normal_(self.embedding.weight, std=0.1)  # so rare tokens add little noise
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         present = (ids >= 0).to(self.embedding.weight.dtype)

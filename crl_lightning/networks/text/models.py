@@ -15,14 +15,14 @@ from crl_lightning.networks.text.transformer import Transformer, fetch
 
 PREFIX = "hf:"
 Texts = Callable[[], Iterable[str]]
-_STORED = "hf"  # in a checkpoint, a published model that is rebuilt from its configuration
+_STORED = "hf"  # a checkpoint's name for a pretrained model, rebuilt from its configuration
 _OPTIONS: dict[str, dict[str, Any]] = {
     "bag": {"vocabulary": 16384, "width": 256, "window": 512},
     "gru": {"vocabulary": 16384, "width": 128, "window": 64},
     "transformer": {"vocabulary": 8192, "width": 128, "window": 128, "depth": 2, "dropout": 0.0},
 }
 NEW_HEAD, _WHOLE = "new_head", "whole_documents"
-_KEPT = ("tokenizer", "config", "special", "longest", NEW_HEAD, _WHOLE)  # only a run gives these
+_KEPT = ("tokenizer", "config", "special", "longest", NEW_HEAD, _WHOLE)  # set by checkpoints
 _LAYERS = {"bag": layers.Bag, "gru": layers.Recurrent}
 _PACE = {"bag": 4.0, "gru": 8.0, "transformer": 4.0, _STORED: 0.5}
 _PRETRAINED_WINDOW, _HEAD_WIDTH = 128, 64
@@ -30,12 +30,12 @@ NAMES = f"{', '.join(_OPTIONS)} or {PREFIX}NAME"
 
 
 def is_text_model(name: str) -> bool:
-    """Whether an encoder's name is that of a text encoder."""
+    """Return whether `name` is the name of a text encoder."""
     return name in _PACE or name.startswith(PREFIX)
 
 
 def build_text_encoder(name: str, args: Mapping[str, Any], texts: Texts | None) -> TextEncoder:
-    """A new one trains its tokenizer on `texts`. One that a run describes has it in `args`."""
+    """Build a text encoder. Unless `args` holds a tokenizer, a new one is trained on `texts`."""
     if name.startswith(PREFIX):
         window = _checked(name, dict.fromkeys(["window", "pooling"]), args)["window"]
         backbone, tokenizer, longest = fetch(name.removeprefix(PREFIX))
@@ -67,12 +67,12 @@ def build_text_encoder(name: str, args: Mapping[str, Any], texts: Texts | None) 
         assert texts is not None
         options["tokenizer"] = train_tokenizer(texts(), options["vocabulary"], name not in _LAYERS)
         options[_WHOLE] = True
-    kinds, width = _kinds(options), options["width"]
+    vocabulary, width = _vocabulary_size(options), options["width"]
     if name in _LAYERS:
-        return _described(name, _LAYERS[name](kinds, width), options)
+        return _described(name, _LAYERS[name](vocabulary, width), options)
     config = {
         "model_type": "bert",
-        "vocab_size": kinds,
+        "vocab_size": vocabulary,
         "hidden_size": width,
         "intermediate_size": 4 * width,
         "num_hidden_layers": options["depth"],
@@ -85,14 +85,14 @@ def build_text_encoder(name: str, args: Mapping[str, Any], texts: Texts | None) 
 
 
 def text_code(name: str, args: Mapping[str, Any]) -> list[str] | None:
-    """Lines that build a bag or a GRU as `model`, with nothing of this package."""
+    """Return lines of Python that build a bag or a GRU as `model`, without this package."""
     if name not in _LAYERS:
         return None
-    call = f"model = {_LAYERS[name].__name__}({_kinds(args)}, {int(args['width'])})"
+    call = f"model = {_LAYERS[name].__name__}({_vocabulary_size(args)}, {int(args['width'])})"
     return ["import torch", *inspect.getsource(_LAYERS[name]).splitlines(), call]
 
 
-def _kinds(options: Mapping[str, Any]) -> int:
+def _vocabulary_size(options: Mapping[str, Any]) -> int:
     return int(TextSpec(options["tokenizer"], options["window"]).tokenizer.get_vocab_size())
 
 
@@ -111,8 +111,8 @@ def _checked(name: str, usual: dict[str, Any], args: Mapping[str, Any]) -> dict[
 def _described(name: str, backbone: nn.Module, args: Mapping[str, Any]) -> TextEncoder:
     longest = args.get("longest", args["window"])
     require(args["window"] <= longest, f"This model takes windows of up to {longest} tokens.")
-    form = TextSpec(args["tokenizer"], args["window"], args.get(_WHOLE, False))
-    encoder = TextEncoder(backbone, form)
+    spec = TextSpec(args["tokenizer"], args["window"], args.get(_WHOLE, False))
+    encoder = TextEncoder(backbone, spec)
     encoder.description, encoder.pace = (name, dict(args)), _PACE[name]
     encoder.has_unused_weights = isinstance(backbone, Transformer)
     return encoder

@@ -1,4 +1,4 @@
-"""From a window's hidden states to its features, as sentence-transformers defines that."""
+"""Pooling a window's hidden states into features, as sentence-transformers does."""
 
 import json
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ _SWITCHES = {
 
 
 class Pooling:
-    """One mode, or several as in `cls+mean`, whose outputs are put side by side."""
+    """One pooling mode, or several as in `cls+mean`, whose outputs are concatenated."""
 
     def __init__(self, name: str = MEAN) -> None:
         self.name, self._modes = name, str(name).split("+")

@@ -24,7 +24,7 @@ _TAKE_SQUARE_MASKS = ("bert", "distilbert", "roberta", "xlm-roberta", "camembert
 
 
 class Transformer(nn.Module):
-    """ids [N, L] -> the last hidden states, pooled. It keeps its head for the vocabulary.
+    """Maps ids [N, L] to pooled hidden states, and keeps its head for masked tokens.
 
     `special` maps roles such as `mask_token` to the tokenizer's own.
     """
@@ -40,7 +40,7 @@ class Transformer(nn.Module):
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], special: Mapping[str, str]) -> Transformer:
-        """With random weights. Only architectures that `transformers` itself has can be named."""
+        """Build a model with random weights. The architecture must be built into `transformers`."""
         library = import_extra("transformers")
         settings = library.AutoConfig.for_model(
             **{k: v for k, v in config.items() if k not in _PRIVATE}
@@ -49,13 +49,13 @@ class Transformer(nn.Module):
 
     @property
     def config(self) -> dict[str, Any]:
-        """What `from_config` needs, as plain data."""
+        """The model's configuration as plain data, for `from_config`."""
         config = json.loads(self.model.config.to_json_string())
         return {name: value for name, value in config.items() if name not in _PRIVATE}
 
     @property
     def has_trained_head(self) -> bool:
-        """Whether the head for masked tokens was ever trained, here or by the model's makers."""
+        """Whether the head for masked tokens was ever trained, here or by the model's authors."""
         head = set(self.model.parameters()) - set(self.model.base_model.parameters())
         # Each bias and gain starts as one repeated value, and the first update ends that.
         vectors = [weight for weight in head if weight.ndim == 1]
@@ -77,7 +77,7 @@ class Transformer(nn.Module):
         return self.pooling(self.model.base_model(**self._inputs(ids))[0].float(), ids != PAD)
 
     def logits(self, ids: Tensor, chosen: Tensor) -> Tensor:
-        """Those of the vocabulary at the `chosen` [N, L] positions alone: [M, vocabulary]."""
+        """Return the logits [M, vocabulary] at the positions where `chosen` [N, L] is true."""
         places = to_device(chosen.flatten().nonzero()[:, 0], ids.device)
 
         # Each architecture has its own head, but all apply it to the base model's states.
@@ -87,11 +87,11 @@ class Transformer(nn.Module):
         with self.model.base_model.register_forward_hook(keep_chosen):
             return self.model(**self._inputs(ids)).logits[0]
 
-    def save(self, folder: Path, form: TextSpec, with_head: bool = True) -> None:
+    def save(self, folder: Path, spec: TextSpec, with_head: bool = True) -> None:
         """Write what `transformers` loads, with or without the head for masked tokens."""
         tokenizer = import_extra("transformers").PreTrainedTokenizerFast(
-            tokenizer_object=import_extra("tokenizers").Tokenizer.from_str(form.tokenizer_json),
-            model_max_length=form.window,
+            tokenizer_object=import_extra("tokenizers").Tokenizer.from_str(spec.tokenizer_json),
+            model_max_length=spec.window,
             model_input_names=["input_ids", "attention_mask"],
             **self.special,
         )
@@ -102,7 +102,7 @@ class Transformer(nn.Module):
 
 
 class Published(NamedTuple):
-    """A model with its own pooling, its tokenizer's JSON, and the most tokens that it takes."""
+    """A pretrained model, its tokenizer's JSON, and the most tokens that it accepts."""
 
     backbone: Transformer
     tokenizer: str
@@ -129,10 +129,10 @@ def fetch(place: str) -> Published:
     except UserError:
         raise
     except Exception as error:  # the hub's client and its HTTP library have their own kinds
-        cure = "Check the name and the network, or give a downloaded copy as hf:FOLDER."
         if "trust_remote_code" in str(error):
             raise UserError(f"{place} needs code of its own, which is never run.") from error
-        raise UserError(f"Cannot load {place}: {brief(error)}\n{cure}") from error
+        advice = "Check the name and the network, or give a downloaded copy as hf:FOLDER."
+        raise UserError(f"Cannot load {place}: {brief(error)}\n{advice}") from error
     special = {k: v for k, v in tokenizer.special_tokens_map.items() if isinstance(v, str)}
     longest = min(tokenizer.model_max_length, getattr(config, "max_position_embeddings", 512))
     backbone = Transformer(model, special)
@@ -146,7 +146,7 @@ def _declared_pooling(place: str) -> Pooling:
 
 
 def _new_head(place: str, model: Any, missing: Collection[str]) -> list[str]:
-    """Return the names of the weights that loading left random, which only the head's may be."""
+    """Return the names of the head's weights that the file lacked. Refuse if others are missing."""
     invented = {name: weight for name, weight in model.named_parameters() if name in missing}
     of_encoder = set(model.base_model.parameters())
     lacking = [name for name, weight in invented.items() if weight in of_encoder]
