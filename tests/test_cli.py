@@ -149,7 +149,7 @@ def test_flags_override_a_file_wherever_they_stand(photos, tmp_path):
         ("--epochs", "expected one argument"),
         ("--epochs many", "Expected type: int"),
         ("--epochs -1", "epochs is -1; use 0 or more"),
-        ("--method byol", "Unknown method byol"),
+        ("--method absent", "Unknown method absent"),
         ("--method.negatives 2", "unrecognized arguments"),
         ("--method.temperature 0", "use a positive number"),
         ("--views.flip 2", "views.flip is 2.0; use 0 to 1"),
@@ -172,7 +172,7 @@ def test_a_mistake_gets_a_short_message_and_leaves_nothing(
     (tmp_path / "empty").mkdir()
     (tmp_path / "empty.yaml").touch()
     (tmp_path / "job.yaml").write_text("data: one\nepocs: 3")
-    (tmp_path / "broken.yaml").write_text("views:\n\tflip: 0")
+    (tmp_path / "broken.yaml").write_text("views: [flip")
     before = sorted(tmp_path.rglob("*"))
     assert main(arguments.format(photos=photos).split()) == 2
     (line,) = capsys.readouterr().err.splitlines()

@@ -71,7 +71,7 @@ def test_class_file_and_run_names_stay_text(run, visit):
     assert page.locator("b, script, img[src=x]").count() == 0
 
 
-class TestSet(SimCLR):
+class ReportsItself(SimCLR):
     """Asks for the report of its own run in the middle of it."""
 
     def configure_callbacks(self):
@@ -88,7 +88,7 @@ class TestSet(SimCLR):
 def test_a_run_in_progress_has_a_report_and_can_be_compared(run, data, visit, tmp_path):
     live = tmp_path / "<b>first"
     with pytest.raises(RuntimeError, match="pre-empted"):
-        crl.pretrain(data=data, out=live, method=f"{__name__}.Reported", seed=1, **SMALL)
+        crl.pretrain(data=data, out=live, method=f"{__name__}.ReportsItself", seed=1, **SMALL)
     page = visit(tmp_path / "live.html")
     assert "Not finished" in page.locator(".status").inner_text()
     assert "monitoring accuracy" in page.locator(".verdict").inner_text()

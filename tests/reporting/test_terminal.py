@@ -1,4 +1,5 @@
 import io
+import os
 import sys
 
 import pytest
@@ -32,3 +33,11 @@ def test_an_ascii_table_spells_out_its_margins(photos, tmp_path, monkeypatch, br
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), "ascii"))
     crl.pretrain(data=photos, out=tmp_path, max_steps=1, **QUICK)
     assert b" +/- " in written.getvalue() and rb"\xb1" not in written.getvalue()
+
+
+def test_a_console_falls_silent_once_its_reader_has_gone():
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as stream:
+        Console(file=stream).print("unread")
+        assert os.path.samestat(os.fstat(writer), os.stat(os.devnull))
