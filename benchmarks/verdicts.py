@@ -36,7 +36,8 @@ from crl_lightning.errors import Diverged
 from crl_lightning.evaluation.evaluator import JUDGED, Evaluation, monitored_rows
 from crl_lightning.evaluation.features import Features, collect, encode
 from crl_lightning.evaluation.folds import Fold, fold_hits
-from crl_lightning.evaluation.verdict import COLLAPSED, DIVERGED, LEARNING, Judge
+from crl_lightning.evaluation.verdict import COLLAPSED, DIVERGED, LEARNING
+from crl_lightning.evaluation.verdict_rules import Judge
 from crl_lightning.networks import build_encoder
 from crl_lightning.theory.health import feature_shape
 

@@ -18,7 +18,7 @@ from crl_lightning.evaluation.evaluator import (
 from crl_lightning.evaluation.extraction import Device
 from crl_lightning.evaluation.loaders import LoaderEvaluator
 from crl_lightning.evaluation.representation import Representation
-from crl_lightning.evaluation.verdict import Judge
+from crl_lightning.evaluation.verdict_rules import Judge
 from crl_lightning.optim import REFERENCE_BATCH_SIZE
 from crl_lightning.protocols import implements
 
@@ -106,7 +106,7 @@ class Monitor(EvaluationCallback):
             return
         contrast = method.contrast(_batch_size(trainer), trainer.world_size)
         setting = method_setting(method, contrast)
-        self.check = check = self._evaluator.check(step, method.encoder, method, setting)
+        self.check = check = self._evaluator.evaluate(step, method.encoder, method, setting)
         verdict = self.judge.verdict(check, method.warmup_steps, finished)
         self.publish(trainer, check.scores, verdict, check)
 

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from crl_lightning.cluster import global_rank
 from crl_lightning.commands.reading import named_run, reading_rules, refuse_idle_range, scored_like
 from crl_lightning.config.given import Given
 from crl_lightning.config.hardware import Hardware
@@ -25,13 +24,12 @@ from crl_lightning.data.sampling.samplers import Rho
 from crl_lightning.data.sources.listing import canonical
 from crl_lightning.data.splitting.corpus import check_classes
 from crl_lightning.engine.launch import launch, running_on
-from crl_lightning.engine.scoring import FinalEvaluator, Objective
+from crl_lightning.engine.scoring import FinalEvaluator, Objective, diagnose_embeddings
 from crl_lightning.errors import require
 from crl_lightning.evaluation.bounds import Setting
 from crl_lightning.evaluation.embeddings import Embeddings
 from crl_lightning.evaluation.evaluator import method_setting
 from crl_lightning.evaluation.representation import DEFAULT_NEGATIVES, Contrast
-from crl_lightning.evaluation.verdict import verdict_alone
 from crl_lightning.global_state import keeping_global_state
 from crl_lightning.reporting.data_facts import describe_data
 from crl_lightning.reporting.terminal import announce
@@ -83,15 +81,8 @@ def _diagnose_file(config: DiagnoseConfig) -> Run:
     with ResultWriter.open(config, embeddings.corpus) as writer:
         rows, width = file.values.shape
         announce({"embeddings": f"{rows:,} x {width:,}, {len(classes):,} classes"})
-        check = embeddings.check()
-        verdict = verdict_alone(check)
-        scores = {
-            k if k.startswith("health/") else f"monitor/{k}": v for k, v in check.scores.items()
-        }
-        scores |= embeddings.bounds(setting) | embeddings.certificates(setting, config.certificate)
-        if global_rank() == 0:
-            writer.findings(file.names).add(verdict, check)
-        writer.write_summary(scores | verdict.words | verdict.scores)
+        findings = writer.findings(file.names)
+        writer.write_summary(diagnose_embeddings(embeddings, config, setting, findings).summary)
         return conclude(writer.folder)
 
 
@@ -141,9 +132,8 @@ def _diagnose_run(given: Given[DiagnoseConfig], asked: DiagnoseConfig, hardware:
 
 def _score(evaluator: FinalEvaluator, writer: ResultWriter) -> None:
     """Run on each rank."""
-    scores, verdict, _ = evaluator(writer.findings())
     facts = {"step": evaluator.stage.step, "used_labels": writer.facts.used_labels}
-    writer.write_summary(facts | scores | verdict.words | verdict.scores)
+    writer.write_summary(facts | evaluator(writer.findings()).summary)
 
 
 def _chosen_setting(default: Setting, config: DiagnoseConfig, classes: Sequence[str]) -> Setting:

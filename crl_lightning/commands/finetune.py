@@ -1,6 +1,5 @@
 """`crl finetune`."""
 
-import copy
 import os
 import time
 from dataclasses import replace
@@ -24,15 +23,10 @@ from crl_lightning.config.schema import FinetuneConfig, PretrainConfig
 from crl_lightning.data import Corpus, RegularizedDataModule, SupervisedDataModule, load_corpus
 from crl_lightning.data.indexing.data_index import open_index
 from crl_lightning.data.splitting.corpus import is_same_source
-from crl_lightning.data.splitting.record import Role
-from crl_lightning.distributed import copy_from_rank_zero
 from crl_lightning.engine.launch import launch, running_on
-from crl_lightning.engine.scoring import unreadable
-from crl_lightning.engine.trainer import rank_device
+from crl_lightning.engine.scoring import score_finetuned
 from crl_lightning.engine.training import Training, ignored_settings
 from crl_lightning.errors import require
-from crl_lightning.evaluation.linear import LinearHead
-from crl_lightning.evaluation.suite import TestSet
 from crl_lightning.files import plain
 from crl_lightning.global_state import keeping_global_state
 from crl_lightning.methods import (
@@ -45,7 +39,6 @@ from crl_lightning.networks import Encoder
 from crl_lightning.networks.batchnorm import batch_norms
 from crl_lightning.networks.spec import EncoderSpec
 from crl_lightning.randomness import seed_torch
-from crl_lightning.reporting.findings import Findings
 from crl_lightning.reporting.terminal import announce
 from crl_lightning.runs.run import Run
 from crl_lightning.runs.state import USERS_METHOD, Pretraining, RunState
@@ -264,7 +257,7 @@ def _train_and_score(training: Training[FinetuneConfig, FineTune], baseline: Pat
         monitor = ClassifierMonitor(training.config.check_every_n_steps, findings.add, compare=True)
         step, logged = training.fit(loggers, monitor, [monitor])
         assert monitor.verdict is not None and monitor.frozen_head is not None
-        scores = _test_scores(training, findings, monitor.frozen_head)
+        scores = score_finetuned(training, findings, monitor.frozen_head)
         if baseline is not None and global_rank() == 0:
             for name, value in Run(baseline).summary.items():
                 if name.startswith("finetune/"):
@@ -276,28 +269,3 @@ def _train_and_score(training: Training[FinetuneConfig, FineTune], baseline: Pat
         if global_rank() == 0:
             findings.add(verdict)
         training.writer.finish(loggers, step, scores, verdict, logged, monitor.verdict)
-
-
-def _test_scores(
-    training: Training[FinetuneConfig, FineTune], findings: Findings, frozen_head: LinearHead
-) -> dict[str, Any]:
-    """Return the test scores of the fine-tuned network and of a probe of its start."""
-    data, state = cast(SupervisedDataModule, training.data), training.writer.state
-    corpus, device = data.corpus, rank_device(training.hardware, data.workers)
-    module = training.module.to(device.device)
-    copy_from_rank_zero(module.buffers())
-    first = copy.deepcopy(module.encoder)
-    first.load_state_dict(state.encoder.untrained)
-    before, after = (
-        TestSet(corpus, device.extract(encoder, corpus.labeled, corpus.rows(Role.TEST)))
-        for encoder in (first, module.encoder)
-    )
-    head = module.linear_head()
-    scores = after.classifier("finetune", head) | before.classifier("frozen", frozen_head)
-    findings.note_answers(after, head)
-    read = data.unlabeled.corpus if isinstance(data, RegularizedDataModule) else corpus
-    counts = {"data/labels": data.labels_used, "data/unreadable": unreadable(read)}
-    counts |= corpus.labeled.inputs.oddities(module.encoder.form)
-    unknown = state.history().unknown_history
-    certified = after.certificates(head, unknown, training.config.certificate)
-    return {**scores, **after.facts, **counts, **certified}

@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from crl_lightning.callbacks import ClassifierMonitor, LastCheckpoint
@@ -22,15 +21,12 @@ from crl_lightning.data.sampling.input_specs import describe_spec
 from crl_lightning.data.splitting.corpus import check_classes
 from crl_lightning.distributed import copy_from_rank_zero
 from crl_lightning.engine.launch import launch, running_on
-from crl_lightning.engine.scoring import FinalEvaluator
+from crl_lightning.engine.scoring import FinalEvaluator, score_embeddings
 from crl_lightning.engine.trainer import make_trainer
 from crl_lightning.engine.training import Training, ignored_settings
-from crl_lightning.evaluation.embeddings import OUTSIDE, Embeddings
-from crl_lightning.evaluation.verdict import verdict_alone
+from crl_lightning.evaluation.embeddings import Embeddings
 from crl_lightning.global_state import keeping_global_state
-from crl_lightning.methods import (
-    LinearProbe,
-)
+from crl_lightning.methods import LinearProbe
 from crl_lightning.reporting.data_facts import describe_data
 from crl_lightning.reporting.terminal import announce
 from crl_lightning.runs.checkpoint import CHECKPOINT
@@ -57,9 +53,8 @@ def probe(
             cannot be rebuilt from its class path.
         settings: Fields of `ProbeConfig` that override `config`.
     """
-    start = SupervisedStart.read(
-        Given.read(ProbeConfig, config, settings, run=run, encoder=encoder)
-    )
+    given = Given.read(ProbeConfig, config, settings, run=run, encoder=encoder)
+    start = SupervisedStart.read(given)
     asked = start.config
     with running_on(1 if asked.embeddings else asked.devices, asked.trainer) as hardware:
         if asked.embeddings:
@@ -73,9 +68,6 @@ def probe(
             hardware,
             resolved,
             source.pretraining.unknown_history,
-            penalty=resolved.penalty,
-            folds=resolved.folds,
-            label_curve=resolved.label_curve,
             batch_size=resolved.batch_size if resolved.protocol == "solved" else None,
             described=f"{resolved.encoder} {resolved.stem} {resolved.encoder_args}",
         )
@@ -88,11 +80,11 @@ def probe(
                 what = {"run": resolved.run} if resolved.run else {"encoder": resolved.encoder}
                 labels = {"size": describe_spec(trained.form), **describe_data(corpus)}
                 announce({**what, **trained.facts(), **labels, "hardware": hardware})
-                launch(partial(_solve, evaluator, writer), hardware)
+                launch(partial(_solve, resolved, evaluator, writer), hardware)
             return conclude(writer.folder, writer.finished)
 
 
-def _solve(evaluator: FinalEvaluator, writer: RunWriter) -> None:
+def _solve(config: ProbeConfig, evaluator: FinalEvaluator, writer: RunWriter) -> None:
     """Run on each rank."""
     findings, classes = writer.findings(), writer.state.classes
     with writer.logging(findings) as loggers:
@@ -101,9 +93,7 @@ def _solve(evaluator: FinalEvaluator, writer: RunWriter) -> None:
         # A Trainer saves it, so that `LinearProbe.load_from_checkpoint` reads the file too.
         checkpoint = LastCheckpoint(writer.folder / CHECKPOINT, writer.checkpoint_entries())
         trainer = make_trainer(evaluator.hardware, [checkpoint])
-        module = LinearProbe(
-            evaluator.encoders.trained, len(classes), evaluator.penalty, evaluator.folds
-        )
+        module = LinearProbe(evaluator.encoders.trained, len(classes), config.penalty, config.folds)
         module.classes, module.trainer = classes, trainer
         trainer.strategy.connect(module)
         module.set_solution(head, scores["probe/penalty"])
@@ -160,14 +150,6 @@ def _probe_file(config: ProbeConfig, hardware: Hardware) -> Run:
         announce({"embeddings": f"{rows:,} x {width:,}", **describe_data(corpus)})
         findings = writer.findings(file.names)
         with writer.logging(findings) as loggers:
-            device = torch.device(hardware.accelerator)
-            fitted, test_set = embeddings.probe(device, config.penalty, config.folds)
-            scores = test_set.facts | test_set.frozen(fitted, config.seed, config.label_curve)
-            scores |= test_set.certificates(fitted.head, OUTSIDE, config.certificate)
-            check = embeddings.check()
-            scores |= {k: v for k, v in check.scores.items() if k.startswith("health/")}
-            findings.note_answers(test_set, fitted.head)
-            if global_rank() == 0:
-                findings.add(verdict_alone(check), check)
-            writer.finish(loggers, 0, scores, verdict_alone(check))
+            scores, verdict, _ = score_embeddings(embeddings, config, hardware, findings)
+            writer.finish(loggers, 0, scores, verdict)
         return conclude(writer.folder)

@@ -1,7 +1,8 @@
 """The final assessment: each encoder is probed once, and the reported split is read once."""
 
+import copy
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple, cast
@@ -13,25 +14,30 @@ from crl_lightning.augment import ViewsConfig
 from crl_lightning.callbacks import Monitor
 from crl_lightning.cluster import global_rank
 from crl_lightning.config.hardware import Hardware
-from crl_lightning.config.schema import DiagnoseConfig, PretrainConfig, ProbeConfig
-from crl_lightning.data import Corpus
+from crl_lightning.config.schema import DiagnoseConfig, FinetuneConfig, PretrainConfig, ProbeConfig
+from crl_lightning.data import Corpus, RegularizedDataModule, SupervisedDataModule
+from crl_lightning.data.indexing.data_index import DataIndex
 from crl_lightning.data.processes.progress import hidden_unless, shown_once
 from crl_lightning.data.sampling.positives import Positives
 from crl_lightning.data.splitting.record import Role
 from crl_lightning.distributed import copy_from_rank_zero, gather_objects
 from crl_lightning.engine.trainer import rank_device
+from crl_lightning.engine.training import Training
 from crl_lightning.evaluation.bounds import Sample, Setting, bound_scores
 from crl_lightning.evaluation.certificates import withheld
+from crl_lightning.evaluation.embeddings import OUTSIDE, Embeddings
 from crl_lightning.evaluation.evaluator import Evaluation, Evaluator
 from crl_lightning.evaluation.extraction import Device
 from crl_lightning.evaluation.features import Features, encode_positives
 from crl_lightning.evaluation.linear import LinearHead
-from crl_lightning.evaluation.probing import Fitted, fit_probe, refitted_rows
+from crl_lightning.evaluation.probing import Fitted
 from crl_lightning.evaluation.representation import Representation, embed_all, embed_features
 from crl_lightning.evaluation.saved import SavedScoring
-from crl_lightning.evaluation.suite import TestSet
-from crl_lightning.evaluation.verdict import Judge, Verdict, verdict_alone
+from crl_lightning.evaluation.suite import TEST_ROLES, ProbeOptions, TestSet, score_features
+from crl_lightning.evaluation.verdict import Verdict
+from crl_lightning.evaluation.verdict_rules import Judge, verdict_alone
 from crl_lightning.files import plain
+from crl_lightning.methods import FineTune
 from crl_lightning.networks import Encoder
 from crl_lightning.networks.weights import weights_digest
 from crl_lightning.reporting.findings import Findings
@@ -39,7 +45,6 @@ from crl_lightning.runs.source import Encoders
 from crl_lightning.runs.state import Stage
 from crl_lightning.theory.certificates import shortened
 
-_FITTING_ROLES = Role.TRAIN, Role.MONITOR, Role.VALIDATION
 _EMBEDDED_AT_ONCE = 4096
 _TEST_SCORES = {"probe/top1": "probe", "knn/top1": "kNN", "fewshot/5": "5-shot"}
 
@@ -58,7 +63,12 @@ class FinalScores(NamedTuple):
 
     scores: dict[str, Any]
     verdict: Verdict
-    head: LinearHead | None
+    head: LinearHead | None = None
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """The scores, with the verdict's text and numbers."""
+        return self.scores | self.verdict.words | self.verdict.scores
 
 
 @dataclass
@@ -79,44 +89,38 @@ class FinalEvaluator:
     config: PretrainConfig | ProbeConfig | DiagnoseConfig
     unknown_history: str | None
     objective: Objective | None = None
-    penalty: float | None = None
-    folds: int | None = None
-    label_curve: bool = False
     head: LinearHead | None = None
     batch_size: int | None = None
     described: str = ""  # the encoder's name and arguments, if no checkpoint holds them yet
 
     def __call__(self, findings: Findings, monitor: Monitor | None = None) -> FinalScores:
         """`monitor` spares the checks that it has made already."""
-        setting = self.objective and self.objective.setting
-        scores: dict[str, Any] = {
-            **withheld(self.corpus, self.unknown_history, self.config.certificate, setting)
-        }
-        head = test_set = None
-        if self.corpus.has_labels:
-            self._saved = SavedScoring(
-                findings.folder, gather_objects("" if global_rank() else self._key())[0]
-            )
-            with hidden_unless(self.config.trainer.progress):
-                head, test_set = self._score(scores, findings)
-        judge = monitor.judge if monitor else Judge(self.stage.warm)
-        check = self._check(judge, findings, monitor.check if monitor else None)
-        verdict = judge.verdict(check, self.stage.warmup_steps, self.stage.finished)
-        if not self.stage.has_baseline:
-            verdict, judge = verdict_alone(check), Judge()
-        verdict = verdict.with_test_result(_test_changes(scores))
-        if test_set is not None and self.objective is not None:
-            bounds = partial(self._bounds, self.objective, test_set, check)
-            with hidden_unless(self.config.trainer.progress):
+        corpus, stage, objective = self.corpus, self.stage, self.objective
+        setting, certificate = objective and objective.setting, self.config.certificate
+        scores: dict[str, Any] = withheld(corpus, self.unknown_history, certificate, setting)
+        head = test = None
+        with hidden_unless(self.config.trainer.progress):
+            if corpus.has_labels:
+                key = gather_objects("" if global_rank() else self._key())[0]
+                self._saved = SavedScoring(findings.folder, key)
+                head, test = self._score(scores, findings)
+            judge = monitor.judge if monitor else Judge(stage.warm)
+            evaluation = self._evaluate(judge, findings, monitor.check if monitor else None)
+            if test is not None and objective is not None:
+                bounds = partial(self._bounds, objective, test, evaluation)
                 scores |= self._saved.result("bounds", bounds)
-        for prefix, measured in (("", check.scores), ("untrained/", judge.untrained or {})):
-            scores |= {prefix + k: v for k, v in measured.items() if k.startswith("health/")}
-        scores["data/unreadable"] = unreadable(self.corpus)
-        scores |= self.corpus.data.inputs.oddities(self.encoders.trained.form)
-        if self.stage.warm and self.stage.has_baseline:
+        scores |= evaluation.health
+        if stage.has_baseline:
+            verdict = judge.verdict(evaluation, stage.warmup_steps, stage.finished)
+            scores |= _untrained(judge.untrained.health if judge.untrained else {})
+        else:
+            verdict = verdict_alone(evaluation)
+        verdict = verdict.with_test_result(_test_changes(scores))
+        scores |= _input_counts(corpus, corpus.data, self.encoders.trained)
+        if stage.warm and stage.has_baseline:
             scores["untrained/pretrained"] = True
         if global_rank() == 0:
-            findings.add(verdict, check)
+            findings.add(verdict, evaluation)
         return FinalScores(scores, verdict, head)
 
     @cached_property
@@ -130,13 +134,8 @@ class FinalEvaluator:
         parts: list[object] = [self.corpus.fingerprint(), *map(weights_digest, self.encoders)]
         # Encoders can differ in their size or their arguments alone.
         parts += [trained.form, self.described, [t.tolist() for t in self.head or ()]]
-        parts += [
-            self.hardware.precision,
-            self.config.certificate,
-            self.unknown_history,
-            self.config.seed,
-        ]
-        parts += [self.penalty, self.folds, self.label_curve]
+        parts += [self.hardware.precision, self.config.certificate, self.unknown_history]
+        parts += _probe_options(self.config)
         if objective is not None:
             parts += [weights_digest(cast(nn.Module, objective.method)), objective.setting]
             parts += [objective.setting.rho is None or objective.setting.rho.tolist()]
@@ -153,9 +152,7 @@ class FinalEvaluator:
             untrained = self._probe("untrained", self.encoders.untrained, certified=False)[2]
         else:
             untrained = trained if self.stage.has_baseline else {}
-        scores |= {
-            f"untrained/{k}": v for k, v in untrained.items() if not k.startswith("certificate/")
-        }
+        scores |= _untrained(untrained)
         if self.head is not None:
             for name in [name for name in scores if "probe/" in name]:
                 scores[name.replace("probe/", "solved/")] = scores.pop(name)
@@ -166,48 +163,26 @@ class FinalEvaluator:
         self, name: str, encoder: Encoder, certified: bool
     ) -> tuple[LinearHead, TestSet, dict[str, Any]]:
         """Return an encoder's probe, its test features and its scores, redoing nothing saved."""
-        corpus, device, saved = self.corpus, self.device.device, self._saved
-        copy_from_rank_zero(encoder.to(device).buffers())
+        corpus, device, saved = self.corpus, self.device, self._saved
+        copy_from_rank_zero(encoder.to(device.device).buffers())
 
-        def extract(part: str, *roles: Role) -> Features:
-            rows = corpus.rows(*roles)
-            return self.device.extract(
-                encoder, corpus.labeled, rows, self.batch_size, saved, f"{name}-{part}"
-            )
+        def extract(roles: Sequence[Role]) -> Features:
+            rows, part = corpus.rows(*roles), f"{name}-{'test' if roles == TEST_ROLES else 'train'}"
+            return device.extract(encoder, corpus.labeled, rows, self.batch_size, saved, part)
 
-        train: Features | None = None  # the largest thing in memory
-
-        def fit() -> tuple[Tensor, Tensor, float]:
-            nonlocal train
-            features = extract("train", *_FITTING_ROLES)
-            head, penalty, train = fit_probe(corpus, features, device, self.penalty, self.folds)
-            return head.weight, head.bias, penalty
-
-        def score() -> dict[str, Any]:
-            fitted = Fitted(
-                head, penalty, train or refitted_rows(corpus, extract("train", *_FITTING_ROLES))
-            )
-            scores: dict[str, Any] = test_set.frozen(fitted, self.config.seed, self.label_curve)
-            if certified:
-                scores |= self._certificates(test_set, self.head or head, fitted.train)
-            return plain(scores)
-
-        weight, bias, penalty = saved.result(f"probe-{name}", fit)
-        head, test_set = (
-            LinearHead(weight, bias).to(device),
-            TestSet(corpus, extract("test", Role.TEST)),
-        )
-        scores = saved.result(f"scores-{name}", score)
+        options, certify = _probe_options(self.config), self._certificates if certified else None
+        result = score_features(corpus, extract, device.device, options, certify, saved, name)
         saved.drop_features(f"{name}-train")
-        return head, test_set, scores
+        return result
 
-    def _certificates(self, test_set: TestSet, head: LinearHead, train: Features) -> dict[str, Any]:
+    def _certificates(self, test_set: TestSet, probe: Fitted) -> dict[str, Any]:
+        head = self.head or probe.head
         means = None
         if self.objective is not None:
             method = self._on_device(self.objective)
-            # A temperature given afterwards might have been chosen with the reported split in view.
+            # A temperature given afterwards might have been chosen by looking at the test set.
             setting = replace(self.objective.setting, temperature=method.temperature)
-            means = _class_means(method, train), _sample(method, test_set.features), setting
+            means = _class_means(method, probe.train), _sample(method, test_set.features), setting
         return test_set.certificates(head, self.unknown_history, self.config.certificate, means)
 
     def _on_device(self, objective: Objective) -> Representation:
@@ -216,7 +191,7 @@ class FinalEvaluator:
         copy_from_rank_zero(module.buffers())
         return objective.method
 
-    def _check(self, judge: Judge, findings: Findings, made: Evaluation | None) -> Evaluation:
+    def _evaluate(self, judge: Judge, findings: Findings, made: Evaluation | None) -> Evaluation:
         step, objective = self.stage.step, self.objective
         if made is not None and made.step == step and judge.untrained:
             return made
@@ -226,15 +201,15 @@ class FinalEvaluator:
             self.corpus, trained.form, positives, self.device, judge.cross_validated
         )
         if step and not judge.untrained:
-            judge.remember(start := evaluator.check(0, untrained))
+            judge.remember(start := evaluator.evaluate(0, untrained))
             findings.note_untrained(start)
-        return evaluator.check(step, trained, objective and self._on_device(objective))
+        return evaluator.evaluate(step, trained, objective and self._on_device(objective))
 
     def _bounds(
-        self, objective: Objective, test_set: Features, check: Evaluation
+        self, objective: Objective, test_set: Features, evaluation: Evaluation
     ) -> dict[str, float]:
         method, device = self._on_device(objective), self.device
-        monitored, views = check.monitored and _sample(method, check.monitored), None
+        validation, views = evaluation.validation and _sample(method, evaluation.validation), None
         if objective.setting.contrast.of_views:
             rows, size = test_set.rows.numpy(), method.encoder.image_size
             pairs = Positives.of_images(self.corpus.labeled, rows, objective.views, size, views=2)
@@ -245,7 +220,76 @@ class FinalEvaluator:
                 first, second = encode_positives(method.encoder, pairs, shown, project)
             views = Sample(first, test_set.labels, second)
         sample = _sample(method, test_set)
-        return plain(bound_scores(sample, objective.setting, choose_on=monitored, views=views))
+        return plain(bound_scores(sample, objective.setting, choose_on=validation, views=views))
+
+
+def score_embeddings(
+    embeddings: Embeddings, config: ProbeConfig, hardware: Hardware, findings: Findings
+) -> FinalScores:
+    """Return what `crl probe` reports of a file of embeddings."""
+    head, test_set, scores = score_features(
+        embeddings.corpus,
+        embeddings.features_of,
+        torch.device(hardware.accelerator),
+        _probe_options(config),
+        lambda test_set, probe: test_set.certificates(probe.head, OUTSIDE, config.certificate),
+    )
+    findings.note_answers(test_set, head)
+    evaluation, verdict = _evaluate_embeddings(embeddings, findings)
+    return FinalScores(test_set.facts | scores | evaluation.health, verdict, head)
+
+
+def diagnose_embeddings(
+    embeddings: Embeddings, config: DiagnoseConfig, setting: Setting, findings: Findings
+) -> FinalScores:
+    """Return what `crl diagnose` reports of a file of embeddings."""
+    theory = embeddings.bounds(setting) | embeddings.certificates(setting, config.certificate)
+    evaluation, verdict = _evaluate_embeddings(embeddings, findings)
+    health = evaluation.health
+    accuracies = {f"monitor/{k}": v for k, v in evaluation.scores.items() if k not in health}
+    return FinalScores(health | accuracies | theory, verdict)
+
+
+def score_finetuned(
+    training: Training[FinetuneConfig, FineTune], findings: Findings, frozen_head: LinearHead
+) -> dict[str, Any]:
+    """Return the test scores of a fine-tuned network, and of a probe of its starting weights."""
+    data, state = cast(SupervisedDataModule, training.data), training.writer.state
+    corpus, device = data.corpus, rank_device(training.hardware, data.workers)
+    module = training.module.to(device.device)
+    copy_from_rank_zero(module.buffers())
+    first = copy.deepcopy(module.encoder)
+    first.load_state_dict(state.encoder.untrained)
+    before, after = (
+        TestSet(corpus, device.extract(encoder, corpus.labeled, corpus.rows(Role.TEST)))
+        for encoder in (first, module.encoder)
+    )
+    head = module.linear_head()
+    scores = after.classifier("finetune", head) | before.classifier("frozen", frozen_head)
+    findings.note_answers(after, head)
+    read = data.unlabeled.corpus if isinstance(data, RegularizedDataModule) else corpus
+    counts = {"data/labels": data.labels_used} | _input_counts(read, corpus.labeled, module.encoder)
+    unknown = state.history().unknown_history
+    certified = after.certificates(head, unknown, training.config.certificate)
+    return {**scores, **after.facts, **counts, **certified}
+
+
+def _evaluate_embeddings(embeddings: Embeddings, findings: Findings) -> tuple[Evaluation, Verdict]:
+    evaluation = embeddings.evaluate()
+    verdict = verdict_alone(evaluation)
+    if global_rank() == 0:
+        findings.add(verdict, evaluation)
+    return evaluation, verdict
+
+
+def _probe_options(config: PretrainConfig | ProbeConfig | DiagnoseConfig) -> ProbeOptions:
+    if isinstance(config, ProbeConfig):
+        return ProbeOptions(config.seed, config.penalty, config.folds, config.label_curve)
+    return ProbeOptions(config.seed)
+
+
+def _untrained(scores: Mapping[str, Any]) -> dict[str, Any]:
+    return {f"untrained/{k}": v for k, v in scores.items() if not k.startswith("certificate/")}
 
 
 def _test_changes(scores: Mapping[str, Any]) -> dict[str, float]:
@@ -272,6 +316,7 @@ def _class_means(method: Representation, train: Features) -> Sample:
     return Sample(train.total(cast(Tensor, sums))[classes] / counts[classes, None], classes)
 
 
-def unreadable(corpus: Corpus) -> int:
-    """How many images any rank has skipped. Every rank must call this."""
-    return len(set().union(*gather_objects(corpus.unreadable())))
+def _input_counts(read: Corpus, data_index: DataIndex, encoder: Encoder) -> dict[str, Any]:
+    """Count the inputs that any rank skipped, and the unusual ones. Every rank must call this."""
+    unreadable = len(set().union(*gather_objects(read.unreadable())))
+    return {"data/unreadable": unreadable, **data_index.inputs.oddities(encoder.form)}

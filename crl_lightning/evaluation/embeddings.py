@@ -1,5 +1,6 @@
 """The assessment of embeddings that come without their encoder."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -17,8 +18,8 @@ from crl_lightning.evaluation.certificates import CertificateConfig, withheld
 from crl_lightning.evaluation.evaluator import HEALTH_IMAGES, Evaluation, monitored_rows
 from crl_lightning.evaluation.features import Features
 from crl_lightning.evaluation.linear import chunk_rows
-from crl_lightning.evaluation.probing import Fitted, fit_probe
-from crl_lightning.evaluation.suite import TestSet
+from crl_lightning.evaluation.probing import fit_probe
+from crl_lightning.evaluation.suite import FITTING_ROLES, TEST_ROLES, TestSet
 from crl_lightning.theory.health import feature_shape, positive_scores, uniformity
 
 OUTSIDE = "the encoder behind these embeddings"
@@ -46,43 +47,40 @@ class Embeddings(NamedTuple):
         return cls(file, corpus, bool(usable or not len(fitted)), largest)
 
     def features(self, rows: np.ndarray) -> Features:
-        """These rows in float32, scaled to suit it. No accuracy depends on the scale."""
+        """Return these rows in float32, scaled to avoid overflow. The scale changes no accuracy."""
         values, index = self.file.values, torch.from_numpy(rows)
-        labels = torch.from_numpy(self.corpus.labeled.labels[rows])
-        scaled, size = (
-            allocate(len(rows), values.shape[1]),
-            chunk_rows(values.device, values.shape[1]),
-        )
+        scaled = allocate(len(rows), values.shape[1])
+        size = chunk_rows(values.device, values.shape[1])
         for room, part in zip(scaled.split(size), index.split(size), strict=True):
             room.copy_(values[part] / self.largest)
-        return Features(scaled, labels, index)
+        return Features(scaled, torch.from_numpy(self.corpus.labeled.labels[rows]), index)
+
+    def features_of(self, roles: Sequence[Role]) -> Features:
+        """Return the features of the rows that have one of these roles."""
+        return self.features(self.corpus.rows(*roles))
 
     def sample(self, rows: np.ndarray) -> Sample:
         """These rows as they are."""
         index = slice(None) if len(rows) == len(self.file.values) else torch.from_numpy(rows)
         labels, positives = torch.from_numpy(self.corpus.labeled.labels), self.file.positives
-        return Sample(
-            self.file.values[index],
-            labels[index],
-            positives if positives is None else positives[index],
-        )
+        positives = None if positives is None else positives[index]
+        return Sample(self.file.values[index], labels[index], positives)
 
-    def check(self) -> Evaluation:
-        """The health of every row, and the scores of a check's sample."""
+    def evaluate(self) -> Evaluation:
+        """Measure the health of every row, and the validation accuracy as during training."""
         file, data_index = self.file, self.corpus.labeled
         some = distinct_rows(data_index, np.arange(len(data_index)), HEALTH_IMAGES)
-        shape, features = feature_shape(file.values), self.features(some)
-        check = Evaluation(0, {}, shape, data_index, features, has_labels=bool(data_index.classes))
-        check.distinct = len(np.unique(data_index.hashes[some]))
-        check.add_health(shape.scores | {"uniformity": uniformity(features.values)})
+        features = self.features(some)
+        evaluation = Evaluation.of(0, features, data_index, shape=feature_shape(file.values))
+        evaluation.has_labels = bool(data_index.classes)
+        evaluation.add_health({"uniformity": uniformity(features.values)})
         if file.positives is not None:
             rows = torch.from_numpy(some[:EXAMPLES])
-            check.add_health(
-                positive_scores(torch.stack([file.values[rows], file.positives[rows]]))
-            )
-        if len(monitored := monitored_rows(self.corpus)):
-            check.add_labeled(self.corpus, self.features(monitored), torch.device("cpu"))
-        return check
+            pairs = torch.stack([file.values[rows], file.positives[rows]])
+            evaluation.add_health(positive_scores(pairs))
+        if len(labeled := monitored_rows(self.corpus)):
+            evaluation.add_labeled(self.corpus, self.features(labeled), torch.device("cpu"))
+        return evaluation
 
     def bounds(self, setting: Setting) -> dict[str, float]:
         """The bounds on every labelled row."""
@@ -92,21 +90,13 @@ class Embeddings(NamedTuple):
         sample = self.sample(rows)
         return bound_scores(sample, setting, views=sample)
 
-    def probe(
-        self, device: torch.device, penalty: float | None = None, folds: int | None = None
-    ) -> tuple[Fitted, TestSet]:
-        """Fit a probe on the training rows, to score on the reported."""
-        corpus = self.corpus
-        features = self.features(corpus.rows(Role.TRAIN, Role.MONITOR, Role.VALIDATION))
-        fitted = fit_probe(corpus, features, device, penalty, folds)
-        return fitted, TestSet(corpus, self.features(corpus.rows(Role.TEST)))
-
     def certificates(self, setting: Setting, config: CertificateConfig) -> dict[str, Any]:
         """Those of a probe and of class means."""
         if not self.as_declared:
             return {"certificate/withheld": "The file's split leaves a class with no train row."}
         if reason := withheld(self.corpus, OUTSIDE, config, setting):
             return dict(reason)
-        fitted, test_set = self.probe(torch.device("cpu"))
+        fitted = fit_probe(self.corpus, self.features_of(FITTING_ROLES), torch.device("cpu"))
+        test_set = TestSet(self.corpus, self.features_of(TEST_ROLES))
         fit, held_out = (self.sample(f.rows.numpy()) for f in (fitted.train, test_set.features))
         return test_set.certificates(fitted.head, OUTSIDE, config, (fit, held_out, setting))

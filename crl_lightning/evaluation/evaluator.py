@@ -10,18 +10,13 @@ from torch import Tensor, nn
 
 from crl_lightning.data import Corpus
 from crl_lightning.data.indexing.data_index import DataIndex
-from crl_lightning.data.modules.labeled import LabeledBatch, scoring_loader
+from crl_lightning.data.modules.labeled import LabeledBatch
 from crl_lightning.data.sampling.positives import Positives, distinct_rows
 from crl_lightning.data.splitting.record import Role
 from crl_lightning.distributed import copy_from_rank_zero
 from crl_lightning.evaluation.bounds import Sample, Setting, bound_scores
 from crl_lightning.evaluation.extraction import Device
-from crl_lightning.evaluation.features import (
-    Features,
-    collect,
-    encode,
-    encode_positives,
-)
+from crl_lightning.evaluation.features import Features, collect, encode, encode_positives
 from crl_lightning.evaluation.filling import Filled, Filling, fill_in
 from crl_lightning.evaluation.folds import Fold, fold_hits, monitoring_folds
 from crl_lightning.evaluation.reconstruction import Pictures, Reconstructing, examine
@@ -59,7 +54,7 @@ class Evaluation:
     accuracy: Tensor = field(default_factory=lambda: torch.zeros(0))
     units: Tensor = field(default_factory=lambda: torch.zeros(0))
     weights: Tensor = field(default_factory=lambda: torch.zeros(0))
-    monitored: Features | None = None
+    validation: Features | None = None
     views: Tensor | list[list[str]] | None = None
     filled: list[Filled] = field(default_factory=list)
     reconstructions: Pictures | None = None
@@ -68,22 +63,35 @@ class Evaluation:
     folds: int = 1  # how many folds `accuracy` was measured over
 
     @classmethod
-    def of_health(
+    def of(
         cls,
         step: int,
-        encoder: Encoder,
-        method: Representation | None,
         features: Features,
-        data_index: DataIndex,
+        data_index: DataIndex | None,
+        encoder: Encoder | None = None,
+        method: Representation | None = None,
+        shape: Shape | None = None,
     ) -> Evaluation:
-        """Return a result with the health of the features, and of the method's embeddings."""
-        shape = feature_shape(features.values)
-        check = cls(step, {}, shape, data_index, features, weights=_sample_weights(encoder))
-        check.add_health(shape.scores)
+        """Begin an evaluation with the health of `features`, and of the method's embeddings.
+
+        A `shape` that was measured on more rows is used in place of that of `features`.
+        """
+        shape = shape or feature_shape(features.values)
+        evaluation = cls(step, {}, shape, cast(DataIndex, data_index), features)
+        evaluation.add_health(shape.scores)
+        if data_index is not None:
+            evaluation.distinct = len(np.unique(data_index.hashes[features.rows.numpy()]))
+        if encoder is not None:
+            evaluation.weights = _sample_weights(encoder)
         if method is not None:
             spread = dimension_spread(embed_all(method, features))
-            check.add_health({"embedding_spread": float(spread.mean())})
-        return check
+            evaluation.add_health({"embedding_spread": float(spread.mean())})
+        return evaluation
+
+    @property
+    def health(self) -> dict[str, float]:
+        """The scores under `health/`."""
+        return {name: value for name, value in self.scores.items() if name.startswith("health/")}
 
     def add_health(self, scores: dict[str, float]) -> None:
         """Add scores under `health/`."""
@@ -99,15 +107,15 @@ class Evaluation:
         self.units, self.data_index = torch.from_numpy(corpus.units(scored.numpy())), corpus.labeled
 
     def add_accuracy(self, features: Features, folds: list[Fold], device: torch.device) -> None:
-        """Add each classifier's accuracy, and keep the validation set's features as `monitored`."""
+        """Add each classifier's accuracy, and keep the validation set's features."""
         hits, self.folds = fold_hits(features, folds, device), len(folds)
         self.scores |= {name: float(each.mean()) for name, each in hits.items()}
         self.accuracy = torch.stack([hits[name] for name in JUDGED]).mean(dim=0)
-        self.features, self.monitored = features, features.select(folds[0].scored)
+        self.features, self.validation = features, features.select(folds[0].scored)
 
     def add_bounds(self, method: Representation | None, setting: Setting | None) -> None:
         """Add the bounds on the validation set, if there is one."""
-        if method is not None and setting is not None and (validation := self.monitored):
+        if method is not None and setting is not None and (validation := self.validation):
             sample = Sample(embed_all(method, validation), validation.labels)
             affordable = max(_FEWEST_TUPLES, _NEGATIVE_SCORES // setting.contrast.k)
             self.scores |= bound_scores(sample, setting, tuples=min(_MOST_TUPLES, affordable))
@@ -131,10 +139,8 @@ def monitored_rows(corpus: Corpus) -> np.ndarray:
 
 def method_setting(method: Representation, contrast: Contrast | None) -> Setting:
     """Return the setting of the bounds for `method`, or a usual one if it has no negatives."""
-    negatives, trained = contrast or Contrast(DEFAULT_NEGATIVES), contrast is not None
-    return Setting(
-        method.temperature, negatives, method.loss, method.norm_limit, contrastive=trained
-    )
+    negatives, used = contrast or Contrast(DEFAULT_NEGATIVES), contrast is not None
+    return Setting(method.temperature, negatives, method.loss, method.norm_limit, contrastive=used)
 
 
 class Evaluator:
@@ -154,18 +160,14 @@ class Evaluator:
     ) -> None:
         self.corpus, self.positives, self.device = corpus, positives, device
         self.cross_validate = cross_validate
-        accelerator, workers = device.device.type, device.workers
-
-        def load(data_index: DataIndex, rows: np.ndarray) -> list[LabeledBatch]:
-            return list(
-                scoring_loader(data_index, rows, form, accelerator, None, workers, brief=True)
-            )
-
         plain = np.sort(distinct_rows(corpus.data, corpus.rows_for_health(), HEALTH_IMAGES))
         labeled = monitored_rows(corpus)
-        self._plain, self._labeled = load(corpus.data, plain), load(corpus.labeled, labeled)
-        self._views = list(positives.loader(accelerator, workers)) if positives else []
-        self._held_out = load(corpus.data, corpus.held_out_rows)
+        self._plain = device.preload(corpus.data, plain, form)
+        self._labeled = device.preload(corpus.labeled, labeled, form)
+        self._views = (
+            list(positives.loader(device.device.type, device.workers)) if positives else []
+        )
+        self._held_out = device.preload(corpus.data, corpus.held_out_rows, form)
         # The pixels or tokens that an evaluation encodes. A reconstruction takes a second pass.
         self.volume = corpus.data.inputs.volume(plain, form) * (1 if positives else 2)
         self.volume += corpus.labeled.inputs.volume(labeled, form)
@@ -175,7 +177,7 @@ class Evaluator:
             )
         self.scored = len(labeled) * len(monitoring_folds(corpus, labeled, cross_validate))
 
-    def check(
+    def evaluate(
         self,
         step: int,
         encoder: Encoder,
@@ -185,33 +187,31 @@ class Evaluator:
         """Evaluate `encoder`. A `method` adds its embeddings' health, and a `setting` bounds."""
         copy_from_rank_zero(cast(nn.Module, method or encoder).buffers())  # as DDP's forward does
         plain = self._encode(encoder, self._plain)
-        check = Evaluation.of_health(step, encoder, method, plain, self.corpus.data)
-        check.has_labels = self.corpus.has_labels
-        check.distinct = len(np.unique(self.corpus.data.hashes[plain.rows.numpy()]))
+        evaluation = Evaluation.of(step, plain, self.corpus.data, encoder, method)
+        evaluation.has_labels = self.corpus.has_labels
         hashes = torch.from_numpy(self.corpus.data.hashes)
         if implements(method, Filling):
             with self.device.precision():
-                scores, check.filled = fill_in(method, self._held_out, hashes)
-            check.add_health(scores)
+                scores, evaluation.filled = fill_in(method, self._held_out, hashes)
+            evaluation.add_health(scores)
         if implements(method, Reconstructing):
             with self.device.precision():
-                scores, check.reconstructions = examine(method, self._plain, hashes)
-            check.add_health(scores)
+                scores, evaluation.reconstructions = examine(method, self._plain, hashes)
+            evaluation.add_health(scores)
         if method is not None and (positives := self.positives):
             with self.device.precision():
                 project = partial(embed_features, method)
                 embedded = encode_positives(encoder, positives, self._views, project)
             sources = torch.from_numpy(positives.sources)
-            check.add_health(positive_scores(embedded, sources))
+            evaluation.add_health(positive_scores(embedded, sources))
             if self._views:
-                check.views = positives.view_loader.shown(
-                    positives.render(self._views[0], self.device.device)
-                )
+                views = positives.render(self._views[0], self.device.device)
+                evaluation.views = positives.view_loader.shown(views)
         if self._labeled:
             features = self._encode(encoder, self._labeled)
-            check.add_labeled(self.corpus, features, self.device.device, self.cross_validate)
-            check.add_bounds(method, setting)
-        return check
+            evaluation.add_labeled(self.corpus, features, self.device.device, self.cross_validate)
+            evaluation.add_bounds(method, setting)
+        return evaluation
 
     def _encode(self, encoder: Encoder, batches: list[LabeledBatch]) -> Features:
         with self.device.precision():

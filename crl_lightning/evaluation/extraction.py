@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,13 +12,13 @@ import torch
 
 from crl_lightning.data.decoding.on_disk import allocate
 from crl_lightning.data.indexing.data_index import DataIndex
-from crl_lightning.data.modules.labeled import rows_of_this_rank, scoring_loader
+from crl_lightning.data.modules.labeled import LabeledBatch, rows_of_this_rank, scoring_loader
 from crl_lightning.data.processes.progress import shown_once
 from crl_lightning.distributed import gather_objects, world_size
 from crl_lightning.errors import Diverged
 from crl_lightning.evaluation.features import Features, encode
 from crl_lightning.evaluation.saved import SavedScoring
-from crl_lightning.networks import Encoder
+from crl_lightning.networks import Encoder, InputSpec
 
 SECONDS_PER_SAVE = 20.0
 
@@ -70,6 +71,13 @@ class Device(NamedTuple):
         """That of `trainer`."""
         return cls(trainer.strategy.root_device, trainer.precision_plugin.forward_context, workers)
 
+    def preload(
+        self, data_index: DataIndex, rows: np.ndarray, form: InputSpec
+    ) -> list[LabeledBatch]:
+        """Return this rank's decoded batches of a small sample, which is encoded many times."""
+        kind = self.device.type
+        return list(scoring_loader(data_index, rows, form, kind, None, self.workers, brief=True))
+
     def extract(
         self,
         encoder: Encoder,
@@ -84,9 +92,7 @@ class Device(NamedTuple):
         A long extraction adds to `saved` under `name` as it goes, and takes what is there already.
         """
         earlier = saved.features(name) if saved else []
-        done = [
-            block for each in gather_objects([b.rows.numpy() for b in earlier]) for block in each
-        ]
+        done = chain.from_iterable(gather_objects([block.rows.numpy() for block in earlier]))
         rows = np.setdiff1d(rows, np.concatenate([rows[:0], *done]))
         loader = scoring_loader(
             data_index, rows, encoder.form, self.device.type, batch_size, self.workers

@@ -39,7 +39,7 @@ class LoaderEvaluator:
         self.train, self.validation = _sample(train, FIT_IMAGES), _sample(validation, SCORED_IMAGES)
         self.device = device
 
-    def check(
+    def evaluate(
         self, step: int, encoder: Encoder, method: Representation, setting: Setting | None = None
     ) -> Evaluation:
         """Measure the encoder's health and accuracy, and with `setting` its bounds."""
@@ -51,13 +51,11 @@ class LoaderEvaluator:
         is_fit = features.rows < len(fit[1])
         is_scored = ~is_fit & torch.isin(labels, fit[1])
         require(is_scored.any(), "Monitor's two loaders have no class in common.")
-        check = Evaluation.of_health(
-            step, encoder, method, features.select(is_fit), cast(Any, None)
-        )
-        check.has_labels, check.units = True, features.rows[is_scored]
-        check.add_accuracy(features, [Fold(is_fit, is_scored)], self.device.device)
-        check.add_bounds(method, setting)
-        return check
+        evaluation = Evaluation.of(step, features.select(is_fit), None, encoder, method)
+        evaluation.has_labels, evaluation.units = True, features.rows[is_scored]
+        evaluation.add_accuracy(features, [Fold(is_fit, is_scored)], self.device.device)
+        evaluation.add_bounds(method, setting)
+        return evaluation
 
     def _encode(self, encoder: Encoder, loader: Iterable[Any], limit: int) -> tuple[Tensor, Tensor]:
         """Return the features and the labels of the loader's first `limit` examples."""

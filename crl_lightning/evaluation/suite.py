@@ -1,11 +1,13 @@
 """Every score of frozen features, under its metric name."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from crl_lightning.data import Corpus
+from crl_lightning.data.splitting.record import Role
 from crl_lightning.evaluation.accuracy import Answers, classifier_scores, hits_of, with_interval
 from crl_lightning.evaluation.bounds import Sample, Setting
 from crl_lightning.evaluation.certificates import CertificateConfig, certificate_scores, withheld
@@ -13,9 +15,21 @@ from crl_lightning.evaluation.features import Features
 from crl_lightning.evaluation.linear import LinearHead
 from crl_lightning.evaluation.means import ClassMeans
 from crl_lightning.evaluation.neighbors import knn_hits
-from crl_lightning.evaluation.probing import Fitted, label_curve
+from crl_lightning.evaluation.probing import Fitted, fit_probe, label_curve, refitted_rows
+from crl_lightning.evaluation.saved import SavedScoring
+from crl_lightning.files import plain
 
 FEW_SHOT_DRAWS = 100
+FITTING_ROLES, TEST_ROLES = (Role.TRAIN, Role.MONITOR, Role.VALIDATION), (Role.TEST,)
+
+
+class ProbeOptions(NamedTuple):
+    """How to fit and score a linear probe. The fields mean what they do in `ProbeConfig`."""
+
+    seed: int
+    penalty: float | None = None
+    folds: int | None = None
+    label_curve: bool = False
 
 
 def neighbor_hits(
@@ -54,15 +68,15 @@ class TestSet:
             self.corpus, self.features, hits_of(head, self.features), outside, config, means
         )
 
-    def frozen(self, probe: Fitted, seed: int, with_curve: bool) -> dict[str, float]:
+    def frozen(self, probe: Fitted, options: ProbeOptions) -> dict[str, float]:
         """Those of the probe and of what needs no fitting; `with_curve`, of fewer labels too."""
         device, test = probe.head.weight.device, self.features
         means = ClassMeans(probe.train, self.classes, device)
         scores = self.classifier("probe", probe.head) | {"probe/penalty": probe.penalty}
         scores |= self.classifier("mean", means.head())
-        hits = neighbor_hits(means, test, FEW_SHOT_DRAWS, seed)
-        if with_curve:
-            curve = label_curve(probe.train, test, self.classes, seed, device)
+        hits = neighbor_hits(means, test, FEW_SHOT_DRAWS, options.seed)
+        if options.label_curve:
+            curve = label_curve(probe.train, test, self.classes, options.seed, device)
             hits |= {f"labels/{each}": found for each, found in curve.items()}
             scores["labels/all"] = len(probe.train.rows) / self.classes
         for name, found in hits.items():
@@ -70,3 +84,39 @@ class TestSet:
             if len(found) > 1:
                 scores[f"{name}_sd"] = float((found.sum(dim=1).double() / len(self.units)).std())
         return scores
+
+
+def score_features(
+    corpus: Corpus,
+    features_of: Callable[[Sequence[Role]], Features],
+    device: torch.device,
+    options: ProbeOptions,
+    certify: Callable[[TestSet, Fitted], dict[str, Any]] | None = None,
+    saved: SavedScoring | None = None,
+    name: str = "",
+) -> tuple[LinearHead, TestSet, dict[str, Any]]:
+    """Fit a linear probe, and return it with the test set and every score of frozen features.
+
+    `features_of` gives the features of the rows with these roles, from an encoder or from a file.
+    `certify` adds certificates. Finished steps are kept in `saved` under `name`, and not repeated.
+    """
+    train: Features | None = None  # the largest thing in memory
+
+    def once[T](step: str, compute: Callable[[], T]) -> T:
+        return saved.result(f"{step}-{name}", compute) if saved else compute()
+
+    def fit() -> tuple[Tensor, Tensor, float]:
+        nonlocal train
+        features = features_of(FITTING_ROLES)
+        head, penalty, train = fit_probe(corpus, features, device, options.penalty, options.folds)
+        return head.weight, head.bias, penalty
+
+    def score() -> dict[str, Any]:
+        probe = Fitted(head, penalty, train or refitted_rows(corpus, features_of(FITTING_ROLES)))
+        return plain(
+            test_set.frozen(probe, options) | (certify(test_set, probe) if certify else {})
+        )
+
+    weight, bias, penalty = once("probe", fit)
+    head, test_set = LinearHead(weight, bias).to(device), TestSet(corpus, features_of(TEST_ROLES))
+    return head, test_set, once("scores", score)

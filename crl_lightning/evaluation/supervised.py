@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from crl_lightning.data import Corpus
-from crl_lightning.data.modules.labeled import scoring_loader
 from crl_lightning.data.splitting.record import Role
 from crl_lightning.distributed import copy_from_rank_zero
 from crl_lightning.evaluation.accuracy import Answers, hits_of
@@ -28,7 +27,7 @@ from crl_lightning.evaluation.verdict import (
 from crl_lightning.networks import Encoder, InputSpec
 
 BEHIND, UNMET = "behind a linear probe", "threshold unmet"
-EXAM_IMAGES = 2000
+_VALIDATION_IMAGES = 2000
 
 
 class Classifying(Protocol):
@@ -65,8 +64,8 @@ class Standing(NamedTuple):
             f"the held-out regularisation loss ends at {self.held_out:.4g}, above "
             f"{self.threshold:g}, with a weight of {self.weight:.3g}, and {verdict.evidence}"
         )
-        cure = "train for longer, or raise --regularization.threshold"
-        return verdict._replace(state=UNMET, evidence=evidence, next_step=cure, bad=True)
+        advice = "train for longer, or raise --regularization.threshold"
+        return verdict._replace(state=UNMET, evidence=evidence, next_step=advice, bad=True)
 
 
 class Restricted(Protocol):
@@ -76,10 +75,12 @@ class Restricted(Protocol):
         """How it does now. Every rank must call this."""
 
 
-def exam_rows(corpus: Corpus) -> np.ndarray:
+def _validation_sample(corpus: Corpus) -> np.ndarray:
     """A fixed sample of the monitoring split."""
     rows = corpus.rows(Role.MONITOR, Role.VALIDATION)
-    return np.sort(rows[np.argsort(corpus.labeled.hashes[rows], kind="stable")[:EXAM_IMAGES]])
+    return np.sort(
+        rows[np.argsort(corpus.labeled.hashes[rows], kind="stable")[:_VALIDATION_IMAGES]]
+    )
 
 
 class Exam:
@@ -92,16 +93,14 @@ class Exam:
         self, corpus: Corpus, form: InputSpec, device: Device, frozen: Tensor | None
     ) -> None:
         self.corpus, self.device, self.frozen = corpus, device, frozen
-        self.rows, kind = exam_rows(corpus), device.device.type
-        loader = scoring_loader(corpus.labeled, self.rows, form, kind, None, device.workers, True)
-        self._batches = list(loader)
+        self.rows = _validation_sample(corpus)
+        self._batches = device.preload(corpus.labeled, self.rows, form)
 
     def probe_start(self, encoder: Encoder) -> LinearHead:
         """Fit a linear probe on the labels that training gets, and set `frozen` from it."""
         corpus, device = self.corpus, self.device
-        features = device.extract(
-            encoder, corpus.labeled, np.union1d(corpus.pretrain_rows, self.rows)
-        )
+        rows = np.union1d(corpus.pretrain_rows, self.rows)
+        features = device.extract(encoder, corpus.labeled, rows)
         head = fit_probe(corpus, features, device.device, refitted=[Role.TRAIN]).head
         self.frozen = torch.zeros(len(corpus.labeled), dtype=torch.bool)
         self.frozen[features.rows] = hits_of(head, features)
@@ -126,29 +125,27 @@ class Exam:
         evidence = f"monitoring accuracy is {gain.after:.1%} against {gain.before:.1%} {rival}"
         one_answer = len(answers.choices.unique()) == 1 < len(labels.unique())
         if one_answer and step > module.warmup_steps:
-            cure = "change --optimizer.lr, or train for longer"
-            verdict = Verdict(step, COLLAPSED, "every example gets the same class", cure, bad=True)
+            advice = "change --optimizer.lr, or train for longer"
+            verdict = Verdict(
+                step, COLLAPSED, "every example gets the same class", advice, bad=True
+            )
         else:
-            verdict = Verdict(step, *_judged(gain, f"{evidence} ({gain})", finished))
+            verdict = Verdict(step, *_compare(gain, f"{evidence} ({gain})", finished))
         scores = {"verdict/gain": gain.change, "verdict/noise": gain.margin}
         return answers.shares(module.name), verdict._replace(scores=scores)
 
 
-def _judged(gain: Gain, evidence: str, finished: bool) -> tuple[str, str, str, bool]:
+def _compare(gain: Gain, evidence: str, finished: bool) -> tuple[str, str, str, bool]:
     if gain.rose:
-        return (
-            LEARNING,
-            evidence,
-            "use it, or train for longer" if finished else "let it run",
-            False,
-        )
-    if not finished:  # until the rate has fallen, a good run may well be behind
+        advice = "use it, or train for longer" if finished else "let it run"
+        return LEARNING, evidence, advice, False
+    if not finished:  # until the learning rate has fallen, a good run may well be behind
         return TOO_EARLY, evidence, "let it run", False
-    cure = "train for longer or change --optimizer.lr, or solve a probe instead"
+    advice = "train for longer or change --optimizer.lr, or solve a probe instead"
     if gain.fell:
-        return BEHIND, evidence, cure, True
+        return BEHIND, evidence, advice, True
     if gain.saturated:
         return TOO_EARLY, evidence, "no gain is left to measure, so either will do", False
     if gain.under(WORTHWHILE):
-        return PLATEAUED, evidence, cure, False
+        return PLATEAUED, evidence, advice, False
     return TOO_EARLY, evidence, "train for longer, or monitor on more labelled examples", False

@@ -9,7 +9,7 @@ import torch
 import crl_lightning as crl
 from crl_lightning.data.processes import progress
 from crl_lightning.engine import scoring
-from crl_lightning.evaluation import extraction, folds, linear, neighbors, probing
+from crl_lightning.evaluation import extraction, folds, linear, neighbors, probing, suite
 from crl_lightning.evaluation.features import Features
 from crl_lightning.evaluation.saved import SCORING, SavedScoring
 from tests.support import QUICK, TinyNet, briskly, on_ranks
@@ -86,7 +86,7 @@ def test_each_of_four_ranks_holds_a_quarter_and_the_scores_are_those_of_one(run,
 def test_an_interrupted_scoring_goes_on_without_encoding_or_solving_twice(
     run, tmp_path, monkeypatch
 ):
-    encode, fit, encoded, fits = extraction.encode, scoring.fit_probe, [], []
+    encode, fit, encoded, fits = extraction.encode, suite.fit_probe, [], []
 
     def encoding(encoder, batch):
         if len(encoded) in stops:
@@ -97,7 +97,7 @@ def test_an_interrupted_scoring_goes_on_without_encoding_or_solving_twice(
 
     monkeypatch.setattr(extraction, "SECONDS_PER_SAVE", 0)
     monkeypatch.setattr(extraction, "encode", encoding)
-    monkeypatch.setattr(scoring, "fit_probe", lambda *args: fits.append(1) or fit(*args))
+    monkeypatch.setattr(suite, "fit_probe", lambda *args: fits.append(1) or fit(*args))
     stops = [3, 7, 10]  # of 6 training and 2 test batches, for each of the two encoders
     for _ in range(3):
         with pytest.raises(SystemExit, match="143"):
@@ -123,7 +123,7 @@ def test_what_was_saved_for_other_settings_is_not_used(tmp_path, monkeypatch, br
     settings |= {"penalty": 1.0, "label_curve": False, **FP32}
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
         patch.setattr(
-            scoring.FinalEvaluator, "_check", lambda *_: signal.raise_signal(signal.SIGTERM)
+            scoring.FinalEvaluator, "_evaluate", lambda *_: signal.raise_signal(signal.SIGTERM)
         )
         crl.probe(out=tmp_path, **settings)
     assert list((tmp_path / SCORING).glob("*/probe-trained.pt"))

@@ -15,7 +15,7 @@ from crl_lightning.data.splitting.record import Role
 from crl_lightning.evaluation.evaluator import JUDGED, Evaluation, monitored_rows
 from crl_lightning.evaluation.features import Features
 from crl_lightning.evaluation.folds import ENOUGH_SCORED, Fold, fold_hits, monitoring_folds
-from crl_lightning.evaluation.verdict import Judge
+from crl_lightning.evaluation.verdict_rules import Judge
 
 CPU = torch.device("cpu")
 
@@ -62,7 +62,7 @@ def test_features_that_tell_only_the_group_score_no_better_than_chance(corpus_of
     assert check.accuracy.mean() == pytest.approx(0.5, abs=0.12)
     # A group's members get one answer, so this shows that each result has its own unit beside it.
     assert all(len(check.accuracy[check.units == unit].unique()) == 1 for unit in check.units)
-    assert check.monitored.rows.tolist() == corpus.rows(Role.MONITOR).tolist()
+    assert check.validation.rows.tolist() == corpus.rows(Role.MONITOR).tolist()
 
 
 def test_a_declared_val_split_is_scored_and_never_fitted_on(corpus_of):

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from crl_lightning.evaluation.advice import advise
 from crl_lightning.evaluation.evaluator import Evaluation
-from crl_lightning.evaluation.verdict import NO_LABELS, NOISE, Judge, paired_gain
+from crl_lightning.evaluation.verdict import NO_LABELS, NOISE, paired_gain
+from crl_lightning.evaluation.verdict_rules import Judge
 
 HEALTHY = {"rankme": 80, "spread": 0.5, "retrieval": 0.5, "alignment": 0.3}
 
