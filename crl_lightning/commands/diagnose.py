@@ -1,4 +1,4 @@
-"""`crl diagnose`."""
+"""`crl diagnose`: measure the bounds, certificates and health of a run or of embeddings."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -131,7 +131,7 @@ def _diagnose_run(given: Given[DiagnoseConfig], asked: DiagnoseConfig, hardware:
 
 
 def _score(evaluator: FinalEvaluator, writer: ResultWriter) -> None:
-    """Run on each rank."""
+    """Evaluate the encoder and write the summary. Every rank runs this."""
     facts = {"step": evaluator.stage.step, "used_labels": writer.facts.used_labels}
     writer.write_summary(facts | evaluator(writer.findings()).summary)
 

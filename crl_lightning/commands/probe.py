@@ -1,4 +1,4 @@
-"""`crl probe`."""
+"""`crl probe`: score frozen features with a linear probe, kNN and few-shot classifiers."""
 
 import os
 from dataclasses import replace
@@ -85,7 +85,7 @@ def probe(
 
 
 def _solve(config: ProbeConfig, evaluator: FinalEvaluator, writer: RunWriter) -> None:
-    """Run on each rank."""
+    """Solve and score the probe, and save it as a checkpoint. Every rank runs this."""
     findings, classes = writer.findings(), writer.state.classes
     with writer.logging(findings) as loggers:
         scores, verdict, head = evaluator(findings)
@@ -126,7 +126,7 @@ def _probe_by_sgd(
 def _train_and_score(
     training: Training[ProbeConfig, LinearProbe], evaluator: FinalEvaluator
 ) -> None:
-    """Run on each rank."""
+    """Train the probe by SGD, and score it beside the solved one. Every rank runs this."""
     findings = training.writer.findings()
     with training.logging(findings) as loggers:
         monitor = ClassifierMonitor(training.config.check_every_n_steps, compare=True)
@@ -134,7 +134,7 @@ def _train_and_score(
         module = training.module.to(evaluator.device.device)
         copy_from_rank_zero(module.buffers())
         scores, verdict, _ = replace(evaluator, head=module.linear_head())(findings)
-        if monitor.verdict and monitor.verdict.bad:  # the layer is what predict and export use
+        if monitor.verdict and monitor.verdict.bad:  # predict and export use the SGD layer
             verdict = monitor.verdict
             if global_rank() == 0:
                 findings.add(verdict._replace(step=findings.step))

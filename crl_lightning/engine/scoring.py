@@ -1,4 +1,4 @@
-"""The final assessment: each encoder is probed once, and the reported split is read once."""
+"""The final scores of a command, for an encoder, a fine-tuned network or a file of embeddings."""
 
 import copy
 import hashlib
@@ -50,7 +50,7 @@ _TEST_SCORES = {"probe/top1": "probe", "knn/top1": "kNN", "fewshot/5": "5-shot"}
 
 
 class Objective(NamedTuple):
-    """What bounds and the health of positives need beyond the encoder."""
+    """The method and its settings, which the bounds and the health of positives need."""
 
     method: Representation
     setting: Setting
@@ -73,13 +73,13 @@ class FinalScores(NamedTuple):
 
 @dataclass
 class FinalEvaluator:
-    """Scores, bounds, certificates, health and a verdict. Every rank must call it.
+    """Scores an encoder beside its untrained self, with bounds, certificates and a verdict.
 
-    `unknown_history` names a part that may have seen any data, if there is one. A `head` is
-    scored as the trained encoder's probe, with the solved one beside it.
+    Every rank must call it, and holds its own share of the features. Finished steps are saved in
+    the run's folder, so an interrupted evaluation resumes.
 
-    Each rank holds its share of the features. What is finished is saved in the folder of the
-    findings, so a scoring that is interrupted goes on from there.
+    `unknown_history` names a part of the model that may have seen any data, if there is one. A
+    given `head` is scored under `probe/`, and the solved probe then under `solved/`.
     """
 
     corpus: Corpus
@@ -94,7 +94,7 @@ class FinalEvaluator:
     described: str = ""  # the encoder's name and arguments, if no checkpoint holds them yet
 
     def __call__(self, findings: Findings, monitor: Monitor | None = None) -> FinalScores:
-        """`monitor` spares the checks that it has made already."""
+        """Return the final scores, reusing the evaluations that `monitor` made in training."""
         corpus, stage, objective = self.corpus, self.stage, self.objective
         setting, certificate = objective and objective.setting, self.config.certificate
         scores: dict[str, Any] = withheld(corpus, self.unknown_history, certificate, setting)
@@ -125,7 +125,7 @@ class FinalEvaluator:
 
     @cached_property
     def device(self) -> Device:
-        """Where this rank computes."""
+        """The device and precision in which this rank computes."""
         return rank_device(self.hardware, self.config.trainer.workers)
 
     def _key(self) -> str:
@@ -186,7 +186,7 @@ class FinalEvaluator:
         return test_set.certificates(head, self.unknown_history, self.config.certificate, means)
 
     def _on_device(self, objective: Objective) -> Representation:
-        """The method, where Lightning does not leave it, with rank 0's running statistics."""
+        """Return the method on this rank's device, with rank 0's running statistics."""
         module = cast(nn.Module, objective.method).to(self.device.device)
         copy_from_rank_zero(module.buffers())
         return objective.method
@@ -293,7 +293,7 @@ def _untrained(scores: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _test_changes(scores: Mapping[str, Any]) -> dict[str, float]:
-    """Return what training has added to the test accuracies that a verdict is read beside."""
+    """Return how much training changed each test accuracy that the verdict may quote."""
     return {
         title: scores[name] - scores[f"untrained/{name}"]
         for name, title in _TEST_SCORES.items()

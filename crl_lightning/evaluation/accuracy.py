@@ -1,4 +1,4 @@
-"""A classifier's accuracies, each with an interval."""
+"""A classifier's accuracies, each with a confidence interval."""
 
 import math
 from typing import NamedTuple
@@ -15,7 +15,7 @@ _TOP, _WAYS = (1, 5), (2, 5)
 
 
 class Answers(NamedTuple):
-    """For each image: how many classes came before its own, the first one, and its probability."""
+    """For each example: how many classes outrank its own, the prediction, and its probability."""
 
     rivals: Tensor
     choices: Tensor
@@ -23,7 +23,7 @@ class Answers(NamedTuple):
 
     @classmethod
     def of(cls, head: LinearHead, features: Features) -> Answers:
-        """The answers of `head`, on the CPU. Of equal logits, the earlier class comes first."""
+        """Return the answers of `head`, on the CPU. A tie goes to the earlier class."""
         parts = []
         for logits, labels in head.over(features):
             own, labels = logits.gather(1, labels[:, None]), labels[:, None]
@@ -34,22 +34,22 @@ class Answers(NamedTuple):
         return cls(*(features.joined(torch.cat(part)) for part in zip(*parts, strict=True)))
 
     def top(self) -> dict[str, Tensor]:
-        """Which images count for `top1` and for `top5`."""
+        """Return which examples are correct at `top1` and at `top5`."""
         return {f"top{k}": self.rivals < k for k in _TOP}
 
     def shares(self, prefix: str) -> dict[str, float]:
-        """Those two accuracies alone, under `prefix`."""
+        """Return the top-1 and top-5 accuracies under `prefix`, without intervals."""
         return {f"{prefix}/{k}": float(hits.double().mean()) for k, hits in self.top().items()}
 
     def among(self, ways: int, classes: int) -> Tensor:
-        """The chance that each image's class beats `ways` - 1 others, drawn at random."""
+        """Return the chance that each example's class beats `ways` - 1 random other classes."""
         others = torch.arange(ways - 1)
         beaten = (classes - 1 - self.rivals[:, None].double() - others).clamp(min=0)
         return (beaten / (classes - 1 - others)).prod(dim=1)
 
 
 def hits_of(head: LinearHead, features: Features) -> Tensor:
-    """Whether the head's first choice is right, for each image: bool [N] on the CPU."""
+    """Return whether the head's prediction is right for each example: bool [N] on the CPU."""
     hits = [logits.argmax(dim=1) == labels for logits, labels in head.over(features)]
     return features.joined(torch.cat(hits))
 
@@ -57,10 +57,11 @@ def hits_of(head: LinearHead, features: Features) -> Tensor:
 def with_interval(
     name: str, hits: Tensor, units: Tensor, weights: Tensor | None = None
 ) -> dict[str, float]:
-    """The mean of `hits`, [N] or [draws, N] in [0, 1], and its interval as `_low` and `_high`.
+    """Return the mean of `hits`, [N] or [draws, N], and its interval as `_low` and `_high`.
 
-    It is Wilson's, for as many independent images as would give the same variance. That variance
-    lets the images of one of `units` err together, and includes the scatter between draws.
+    The interval is Wilson's, for as many independent examples as would give the same variance. That
+    variance lets the examples of one group in `units` err together, and includes the scatter
+    between draws.
     """
     hits = torch.atleast_2d(hits)
     weights = torch.ones(len(units)).double() if weights is None else weights.double()
@@ -73,7 +74,7 @@ def with_interval(
     variance *= len(shares) / freedom
     if len(hits) > 1:
         variance += float(torch.stack([weights @ draw.double() for draw in hits]).var()) / len(hits)
-    # With all right or all wrong, nothing shows how alike a unit's images are.
+    # With all right or all wrong, nothing shows how alike a group's examples are.
     count = mean * (1 - mean) / variance if variance > 1e-20 else 1 / float(shares.square().sum())
     spread = t.ppf((1 + CONFIDENCE) / 2, freedom) ** 2 / count
     centre, reach = mean + spread / 2, math.sqrt(spread * mean * (1 - mean) + spread**2 / 4)
@@ -84,7 +85,7 @@ def with_interval(
 def classifier_scores(
     prefix: str, answers: Answers, labels: Tensor, units: Tensor, classes: int
 ) -> dict[str, float]:
-    """Top-1 and top-5 over images; `balanced`, `avg_2` and `avg_5` over classes."""
+    """Return top-1 and top-5 over examples, and `balanced`, `avg_2` and `avg_5` over classes."""
     by_class, scores = 1 / torch.bincount(labels)[labels].double(), dict[str, float]()
     for name, hits in answers.top().items():
         scores |= with_interval(f"{prefix}/{name}", hits, units)

@@ -24,7 +24,7 @@ class Sample(NamedTuple):
 
 @dataclass(frozen=True)
 class Setting:
-    """The model in which bounds and certificates are stated. `rho` has a weight a class index."""
+    """The assumptions of the bounds and certificates. `rho` holds a weight for each class index."""
 
     temperature: float
     contrast: Contrast
@@ -35,11 +35,11 @@ class Setting:
     contrastive: bool = True  # whether training had these negatives
 
     def weights(self, labels: Tensor) -> list[float] | None:
-        """The declared weights of the classes among `labels`."""
+        """Return the declared weights of the classes that occur in `labels`."""
         return None if self.rho is None else self.rho[labels.unique()].tolist()
 
     def usable(self, sample: Sample | None) -> Sample | None:
-        """`sample` without the classes that are too small; None if under two are left."""
+        """Return `sample` without its too small classes, or None if fewer than two remain."""
         if sample is None:
             return None
         kept = torch.bincount(sample.labels)[sample.labels] > (self.mode == "loo")
@@ -48,7 +48,7 @@ class Setting:
         return sample if len(sample.labels.unique()) > 1 else None
 
     def options(self, sample: Sample, tuples: int) -> dict[str, Any]:
-        """The keywords that the theory's functions share."""
+        """Return the keyword arguments that the theory's functions share."""
         rho = self.weights(sample.labels)
         return {"loss": self.loss, "mode": self.mode, "rho": rho, "tuples": tuples}
 
@@ -61,7 +61,7 @@ def bound_scores(
     views: Sample | None = None,
     tuples: int = TUPLES,
 ) -> dict[str, float]:
-    """`bound/...` and `bound/best/...`. An infinite bound has its `_vacuous` flag and no value.
+    """Return `bound/...` and `bound/best/...`. An infinite bound has only its `_vacuous` flag.
 
     The best temperature is chosen on `choose_on`. Without that, it is chosen on `sample` itself,
     and `bound/best/descriptive` is 1.

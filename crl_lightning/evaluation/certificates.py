@@ -1,4 +1,4 @@
-"""Certificates under their metric names, or the reason for which there are none."""
+"""Certificates under their metric names, or the reason why there are none."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -20,12 +20,12 @@ _FAR_LARGER = 2
 
 @dataclass
 class CertificateConfig:
-    """Upper bounds on the errors of new data, made once on the reported split.
+    """Upper bounds on the error on new data, computed once on the test set.
 
     Args:
         delta: The chance that one certificate fails.
         unseen: Declares that outside embeddings, pretrained weights, or an encoder or method given
-            as a class or an object, were never trained or selected on the reported data.
+            as a class or an object, were never trained or selected on the test set.
     """
 
     delta: float = 0.05
@@ -41,12 +41,12 @@ class CertificateConfig:
 def withheld(
     corpus: Corpus, outside: str | None, config: CertificateConfig, setting: Setting | None
 ) -> dict[str, str]:
-    """Why nothing can be certified, if so. `outside` names a part of unknown history."""
+    """Return why nothing can be certified, if so. `outside` names a part of unknown history."""
     data_index, groups = corpus.labeled, corpus.labeled.groups
     absent = len(data_index.classes) - len(np.unique(data_index.labels[corpus.rows(Role.TEST)]))
     roles = corpus.roles[groups.rows]
     if not corpus.has_labels:
-        reason = "No labelled examples are held out."
+        reason = "There is no labelled test set."
     elif seen := corpus.test_examples_seen():
         reason = (
             f"{seen:,} of the held-out examples, their near copies or others of their "
@@ -54,17 +54,15 @@ def withheld(
         )
     elif np.isin(groups.ids[roles == Role.TEST], groups.ids[roles < Role.TEST]).any():
         reason = (
-            "Each group is a whole class, so the held-out examples share their groups with the "
-            "training ones. If the examples of a class are independent, leave the groups out."
+            "Each group is a whole class, so the test set shares its groups with the "
+            "training set. If the examples of a class are independent, leave the groups out."
         )
     elif absent and setting is not None and setting.rho is not None:
-        reason = (
-            f"rho gives weight to {absent:,} class(es) that have no held-out example. Add some."
-        )
+        reason = f"rho gives weight to {absent:,} class(es) that have no test example. Add some."
     elif outside and not config.unseen:
         reason = (
-            f"There is no telling what {outside} was trained or selected on. If it never met the "
-            "held-out data, run crl diagnose or crl probe with --certificate.unseen."
+            f"It is unknown what {outside} was trained or selected on. If it never saw the "
+            "test set, run crl diagnose or crl probe with --certificate.unseen."
         )
     else:
         return {}
@@ -72,9 +70,10 @@ def withheld(
 
 
 def _uncovered(corpus: Corpus) -> np.ndarray:
-    """Each class's share that lies in units far larger than any held out, if we drew the split.
+    """Return each class's share that lies in groups far larger than any in the test set.
 
-    The draw avoids a unit that would take most of its class, so the rest cannot speak for those.
+    A random split keeps a group out of the test set if it would take most of its class, so the test
+    set says nothing about such groups. A declared split has no uncovered share.
     """
     data_index, classes = corpus.labeled, len(corpus.labeled.classes)
     if (data_index.splits[corpus.rows(Role.TEST)] != Declared.TRAIN).all():
@@ -94,9 +93,10 @@ def certificate_scores(
     config: CertificateConfig,
     means: tuple[Sample, Sample, Setting] | None = None,
 ) -> dict[str, Any]:
-    """Certify the probe, which was `correct` on `test_set`, once `withheld` has found no reason.
+    """Return the certificates of a probe, given where it was `correct` on `test_set`.
 
-    `means` adds the mean classifier: the embeddings to fit it on, `test_set`'s, and their setting.
+    Call this only if `withheld` gives no reason. `means` also certifies the mean classifier: it
+    holds the embeddings to fit on, those of the test set, and their setting.
     """
     options: dict[str, Any] = {
         "units": torch.from_numpy(corpus.units(test_set.rows.numpy())),

@@ -1,4 +1,4 @@
-"""The assessment of embeddings that come without their encoder."""
+"""A file of embeddings as a source of features, for when the encoder is not available."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -26,16 +26,22 @@ OUTSIDE = "the encoder behind these embeddings"
 
 
 class Embeddings(NamedTuple):
-    """A file, the split of its rows, and whether that follows the file's own, if it has one."""
+    """A file of embeddings and the split of its rows.
+
+    `as_declared` is False if the file's own split was unusable, and a random one took its place.
+    """
 
     file: EmbeddingFile
     corpus: Corpus
     as_declared: bool
-    largest: float  # of the values' magnitudes
+    largest: float  # the largest absolute value in the file
 
     @classmethod
     def split(cls, file: EmbeddingFile, seed: int, as_declared: bool = False) -> Embeddings:
-        """A declared split that leaves a class nothing to fit on is refused only `as_declared`."""
+        """Split the file as it declares, or at random if that leaves a class with no training row.
+
+        With `as_declared`, such a split is refused instead.
+        """
         data_index = file.data_index
         fitted = data_index.labels[data_index.splits == Declared.TRAIN]
         usable = np.isin(np.arange(len(data_index.classes)), fitted).all()
@@ -60,7 +66,7 @@ class Embeddings(NamedTuple):
         return self.features(self.corpus.rows(*roles))
 
     def sample(self, rows: np.ndarray) -> Sample:
-        """These rows as they are."""
+        """Return these rows unscaled, with their labels and any positives."""
         index = slice(None) if len(rows) == len(self.file.values) else torch.from_numpy(rows)
         labels, positives = torch.from_numpy(self.corpus.labeled.labels), self.file.positives
         positives = None if positives is None else positives[index]
@@ -83,7 +89,7 @@ class Embeddings(NamedTuple):
         return evaluation
 
     def bounds(self, setting: Setting) -> dict[str, float]:
-        """The bounds on every labelled row."""
+        """Return the bounds, computed on every labelled row."""
         rows = np.flatnonzero(self.corpus.labeled.labels != UNLABELED)
         if not len(rows):
             return {}
@@ -91,7 +97,7 @@ class Embeddings(NamedTuple):
         return bound_scores(sample, setting, views=sample)
 
     def certificates(self, setting: Setting, config: CertificateConfig) -> dict[str, Any]:
-        """Those of a probe and of class means."""
+        """Return the certificates of a linear probe and of the mean classifier."""
         if not self.as_declared:
             return {"certificate/withheld": "The file's split leaves a class with no train row."}
         if reason := withheld(self.corpus, OUTSIDE, config, setting):

@@ -41,9 +41,9 @@ JUDGED = ("probe/top1", "knn/top1", "fewshot/5")
 class Evaluation:
     """The result of one evaluation, at `step`.
 
-    `features` belong to a sample of `data_index`, and serve the report's pictures. With labels,
-    `accuracy` [M] holds each scored image's mean over the probe, kNN and the 5-shot classifier, and
-    `units` [M] holds its group. `weights` is a sample of the encoder's weights.
+    `features` belong to a sample of `data_index`, and are used for the report's pictures. With
+    labels, `accuracy` [M] holds each scored example's mean over the probe, kNN and the 5-shot
+    classifier, and `units` [M] holds its group. `weights` is a sample of the encoder's weights.
     """
 
     step: int
@@ -100,7 +100,7 @@ class Evaluation:
     def add_labeled(
         self, corpus: Corpus, features: Features, device: torch.device, cross_validate: bool = True
     ) -> None:
-        """Add the scores of the features of `monitored_rows`."""
+        """Add the accuracies of `features`, which are those of `monitored_rows`."""
         folds = monitoring_folds(corpus, features.rows.numpy(), cross_validate)
         self.add_accuracy(features, folds, device)
         scored = torch.cat([features.rows[fold.scored] for fold in folds])
@@ -122,7 +122,10 @@ class Evaluation:
 
 
 def monitored_rows(corpus: Corpus) -> np.ndarray:
-    """Return training and validation rows of the commonest classes, or none if either lacks."""
+    """Return a fixed sample of the commonest classes' training and validation rows.
+
+    The sample is empty unless there are rows of both kinds.
+    """
     labels, hashes = corpus.labeled.labels, corpus.labeled.hashes
     fit, scored = corpus.rows(Role.TRAIN), corpus.rows(Role.MONITOR, Role.VALIDATION)
     counts = np.bincount(labels[fit])
@@ -138,7 +141,7 @@ def monitored_rows(corpus: Corpus) -> np.ndarray:
 
 
 def method_setting(method: Representation, contrast: Contrast | None) -> Setting:
-    """Return the setting of the bounds for `method`, or a usual one if it has no negatives."""
+    """Return the setting of the method's bounds, with default negatives if its loss has none."""
     negatives, used = contrast or Contrast(DEFAULT_NEGATIVES), contrast is not None
     return Setting(method.temperature, negatives, method.loss, method.norm_limit, contrastive=used)
 

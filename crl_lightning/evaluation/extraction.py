@@ -24,7 +24,7 @@ SECONDS_PER_SAVE = 20.0
 
 
 class Extraction:
-    """Holds this rank's features, of up to `count` images, on the CPU."""
+    """Collects this rank's features of up to `count` examples, on the CPU."""
 
     def __init__(self, count: int, width: int) -> None:
         numbers = torch.empty(2, count, dtype=torch.long)
@@ -68,7 +68,7 @@ class Device(NamedTuple):
 
     @classmethod
     def of(cls, trainer: pl.Trainer, workers: int | None) -> Device:
-        """That of `trainer`."""
+        """Return the device and the precision of `trainer`."""
         return cls(trainer.strategy.root_device, trainer.precision_plugin.forward_context, workers)
 
     def preload(
@@ -87,9 +87,9 @@ class Device(NamedTuple):
         saved: SavedScoring | None = None,
         name: str = "",
     ) -> Features:
-        """Return the features of `rows`, shared among the ranks. Each must call this.
+        """Return the features of `rows`, shared among the ranks. Every rank must call this.
 
-        A long extraction adds to `saved` under `name` as it goes, and takes what is there already.
+        A long extraction saves its progress in `saved` under `name`, and resumes from there.
         """
         earlier = saved.features(name) if saved else []
         done = chain.from_iterable(gather_objects([block.rows.numpy() for block in earlier]))

@@ -15,10 +15,10 @@ from crl_lightning.networks import Encoder, evaluating
 
 
 class Features(NamedTuple):
-    """The `labels` and catalogue `rows` of N images, and their float32 `values` [N, D].
+    """The `labels` and index `rows` of N examples, and their float32 `values` [N, D].
 
-    Features that are shared among the ranks have a mask `held` [N], and `values` then has only the
-    rows of this rank's entries. Every rank must make the same calls on those.
+    Features that are shared among the ranks have a mask `held` [N], and `values` then has only this
+    rank's entries. Every rank must make the same calls on shared features.
     """
 
     values: Tensor
@@ -33,11 +33,11 @@ class Features(NamedTuple):
         return Features(self.values, self.labels[held], self.rows[held])
 
     def own_places(self, places: Tensor) -> Tensor:
-        """Return where in `values` those of the entries at `places` are that this rank holds."""
+        """Return the positions in `values` of the entries at `places` that this rank holds."""
         return places if self.held is None else self.held.cumsum(0)[places[self.held[places]]] - 1
 
     def select(self, chosen: Tensor) -> Features:
-        """The entries that a mask or an index chooses."""
+        """Return the entries that a mask or an index chooses."""
         if chosen.dtype == torch.bool and chosen.all():
             return self
         places = torch.arange(len(self.rows), device=self.rows.device)[chosen.to(self.rows.device)]
@@ -48,16 +48,16 @@ class Features(NamedTuple):
         return Features(values, self.labels[places], self.rows[places], held)
 
     def chunks(self, size: int, device: torch.device | None) -> Iterator[Features]:
-        """This rank's entries, so many at a time, on `device`: the whole may not fit there."""
+        """Yield this rank's entries on `device`, `size` at a time, since all may not fit there."""
         for parts in zip(*(part.split(max(1, size)) for part in self.own[:3]), strict=True):
             yield Features(*parts).to(device or self.values.device)
 
     def total(self, own: Tensor) -> Tensor:
-        """Return the sum over all entries, given that over this rank's."""
+        """Return the sum over all entries, given the sum over this rank's."""
         return own if self.held is None else sum_over_ranks(own)
 
     def joined(self, own: Tensor) -> Tensor:
-        """Return a result for each of the N entries, given those of this rank's, on the CPU."""
+        """Return a result for each of the N entries on the CPU, given this rank's results."""
         if self.held is None:
             return own.cpu()
         dtype = torch.uint8 if own.dtype == torch.bool else own.dtype
@@ -70,19 +70,19 @@ class Features(NamedTuple):
         return Features(self.joined(self.values), self.labels.cpu(), self.rows.cpu())
 
     def agreed(self, tensor: Tensor) -> Tensor:
-        """Return rank 0's `tensor`, if the ranks work together: machines may round differently."""
+        """Return rank 0's `tensor` for shared features, since machines may round differently."""
         if self.held is not None:
             copy_from_rank_zero([tensor := tensor.contiguous()])
         return tensor
 
     def to(self, device: torch.device | str) -> Features:
-        """The same features on `device`."""
+        """Return the same features on `device`."""
         held = None if self.held is None else self.held.to(device)
         return Features(self.values.to(device), self.labels.to(device), self.rows.to(device), held)
 
 
 def encode(encoder: Encoder, batch: LabeledBatch) -> Features:
-    """One batch's features, on the CPU, leaving the encoder as it was."""
+    """Return one batch's features on the CPU, without changing the encoder's state."""
     if len(batch.images):
         with evaluating(encoder):
             values = encoder(encoder.prepared(batch.images)).float()

@@ -1,4 +1,4 @@
-"""How well a language model fills in blanks, in documents that it is not trained on."""
+"""How well a masked language model predicts masked tokens in held-out documents."""
 
 import math
 from collections.abc import Iterable
@@ -16,34 +16,34 @@ from crl_lightning.networks import TextEncoder, TextSpec, evaluating
 
 _WINDOWS_A_DOCUMENT, _WINDOWS_AT_ONCE = 8, 32
 _EXAMPLES, _EXAMPLE_TOKENS = 6, 60
-_LARGEST_LOSS = 700  # whose exponential is still a number
-Filled = list[tuple[str, str | None]]  # pieces of a text, each with any guess at it
+_LARGEST_LOSS = 700  # the exponential of a larger loss overflows
+Filled = list[tuple[str, str | None]]  # pieces of a text, with a prediction for each masked one
 
 
 class Blanks(NamedTuple):
-    """Windows as the model is `shown` them, and the positions that are `chosen`: both [N, L]."""
+    """The corrupted windows that the model is `shown`, and the `chosen` positions: both [N, L]."""
 
     shown: Tensor
     chosen: Tensor
 
 
 class Filling(Protocol):
-    """A masked language model, whose id for a blank is `mask`."""
+    """A masked language model, whose mask token has the id `mask`."""
 
     encoder: TextEncoder
     mask: int
 
     def blank(self, windows: Tensor, keys: Tensor) -> Blanks:
-        """Choose and corrupt tokens, as `keys` [N] decide."""
+        """Choose and corrupt tokens at random, with `keys` [N] as the seeds."""
 
     def guess(self, shown: Tensor, chosen: Tensor) -> Tensor:
-        """The logits [M, vocabulary] of the chosen tokens, in order."""
+        """Return the logits [M, vocabulary] of the chosen tokens, in order."""
 
 
 def fill_in(
     method: Filling, batches: Iterable[LabeledBatch], hashes: Tensor
 ) -> tuple[dict[str, float], list[Filled]]:
-    """The scores over all ranks' `batches`, and examples from this rank's. Each must call this."""
+    """Return the scores over all ranks' `batches`, and examples. Every rank must call this."""
     encoder, sums, examples = method.encoder, torch.zeros(3, dtype=torch.float64), list[Filled]()
     for batch in (batch for batch in batches if len(batch.rows)):
         windows, places = encoder.windows(

@@ -1,4 +1,4 @@
-"""The folds on which a check scores features: the held-out rows, and more if those are few."""
+"""The folds that an evaluation scores: the validation set, and training rows if it is small."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from crl_lightning.evaluation.probing import DEFAULT_PENALTY, deal_folds
 from crl_lightning.evaluation.suite import neighbor_hits
 
 ENOUGH_SCORED = 500
-_TRAINING_FOLDS = 4  # the monitoring split is the fifth
+_TRAINING_FOLDS = 4  # the validation set is the fifth fold
 _DRAWS = 20
 
 
@@ -32,7 +32,7 @@ class Fold(NamedTuple):
 def monitoring_folds(corpus: Corpus, rows: np.ndarray, cross_validate: bool = True) -> list[Fold]:
     """Return folds of the labelled `rows`, which include no test row. No row is scored twice.
 
-    The first scores the held-out rows. The training rows follow, a fold at a time, until
+    The first fold scores the validation set. The training rows follow, a fold at a time, until
     `ENOUGH_SCORED` are scored. Nothing is fitted on a declared `val` split.
     """
     roles, labels = corpus.roles[rows], corpus.labeled.labels[rows]

@@ -1,6 +1,6 @@
 """L-BFGS for convex problems, with every decision made on the device.
 
-torch's own reads about thirty numbers an iteration, and the host waits for a GPU at each.
+torch.optim.LBFGS reads about thirty numbers an iteration, and waits for the GPU at each read.
 """
 
 from collections import deque
@@ -12,11 +12,11 @@ from torch import Tensor
 
 _MAX_ITERATIONS, _HISTORY = 2000, 10
 _SUFFICIENT_DECREASE, _LEAST_PROGRESS = 1e-4, 1e-9
-_ITERATIONS_PER_LOOK = 8  # on a GPU; those past convergence change nothing
+_ITERATIONS_PER_SYNC = 8  # on a GPU; iterations after convergence change nothing
 
 
 class _Pair(NamedTuple):
-    """A `step`, the `change` in the gradient over it, and 1 / their product, or 0 if unusable."""
+    """A `step`, the gradient's `change` over it, and 1 / their product (0 if it is unusable)."""
 
     step: Tensor
     change: Tensor
@@ -44,11 +44,11 @@ def minimize(
         done = (
             done | (gradient.abs().max() <= tolerance * loss) | (-slope <= _LEAST_PROGRESS * loss)
         )
-        if (start.is_cpu or iteration % _ITERATIONS_PER_LOOK == 0) and agree(done):
+        if (start.is_cpu or iteration % _ITERATIONS_PER_SYNC == 0) and agree(done):
             break
         new_loss, new_gradient = objective(point + step)
 
-        # A step that is refused has still measured the curvature.
+        # A rejected step still measures the curvature.
         change = new_gradient - gradient
         curvature = step @ change
         usable = curvature > _LEAST_PROGRESS * -slope

@@ -16,44 +16,44 @@ from crl_lightning.evaluation.features import Features
 from crl_lightning.evaluation.lbfgs import minimize
 
 GRADIENT_TOLERANCE = 1e-5
-ROUGH_TOLERANCE = 1e-3  # enough to rank penalties, and for curves
+ROUGH_TOLERANCE = 1e-3  # enough to compare L2 strengths, and for curves
 _CURVATURE_ROWS, _MOST_COUPLED_CLASSES = 4096, 1000
-_CURVATURE_FLOOR = 0.05  # as a share of the mean; a rival that is unlikely now may not stay so
+_CURVATURE_FLOOR = 0.05  # as a share of the mean, since an unlikely class may become likely
 _LOSS_FLOOR = 1e-3
 _LOWEST_LOGIT = -40  # further down, probabilities are denormal, and slow a CPU to a crawl
-# Each rank's CPU makes so few products in less time than kernels take to start, or ranks to talk.
+# Up to this many products, one CPU is faster than launching GPU kernels or syncing the ranks.
 _SMALL_PROBLEM = 2**24
 _CHUNK_ELEMENTS = {"cpu": 2**20, "cuda": 2**26}  # a CPU's chunk stays in its cache
 
 
 class LinearHead(NamedTuple):
-    """logits = features @ weight.T + bias, on the features as the encoder gives them."""
+    """A linear classifier of unstandardised features: logits = features @ weight.T + bias."""
 
     weight: Tensor
     bias: Tensor
 
     def logits(self, values: Tensor) -> Tensor:
-        """[N, D] -> [N, C]."""
+        """Return the logits [N, C] of features [N, D]."""
         return F.linear(values, self.weight, self.bias)
 
     def to(self, device: torch.device) -> LinearHead:
-        """The same head on `device`."""
+        """Return the same head on `device`."""
         return LinearHead(self.weight.to(device), self.bias.to(device))
 
     def over(self, features: Features) -> Iterator[tuple[Tensor, Tensor]]:
-        """The logits and the labels of this rank's `features`, in chunks, on the head's device."""
+        """Yield the logits and labels of this rank's `features` in chunks, on the head's device."""
         device = self.weight.device
         for part in features.chunks(chunk_rows(device, *self.weight.shape), device):
             yield self.logits(part.values), part.labels
 
 
 def chunk_rows(device: torch.device, *widths: int) -> int:
-    """How many rows of these widths to work on at once."""
+    """Return how many rows of these widths to process at once."""
     return max(256, _CHUNK_ELEMENTS.get(device.type, _CHUNK_ELEMENTS["cuda"]) // max(widths))
 
 
 class _Subset(NamedTuple):
-    """The `size` entries of a problem, and a sample of them. Tensors cover those of this rank."""
+    """The `size` entries to fit, and a sample of them. The tensors cover this rank's entries."""
 
     size: int
     own: Tensor
@@ -101,7 +101,7 @@ class LogisticRegression:
         self._weight, self._bias = basis.new_zeros(classes, width), basis.new_zeros(classes)
 
     def on(self, places: Tensor) -> Self:
-        """The problem of only these entries, from the last answer. They share the standardising."""
+        """Return this problem on a subset, with the same standardisation and starting point."""
         part = copy.copy(self)
         part._subset = self._subset_of(places.sort().values)
         return part
@@ -113,7 +113,7 @@ class LogisticRegression:
         return _Subset(len(places), own.to(device), labels, len(sample), sampled.to(device))
 
     def solve(self, penalty: float, tolerance: float = GRADIENT_TOLERANCE) -> LinearHead:
-        """The minimiser for this penalty."""
+        """Return the best head at this strength of L2 regularisation."""
         curvatures, mixes = self._curvatures()
         of_weight = curvatures[:, None] * self._variances + penalty
         stretch = torch.cat([of_weight, curvatures[:, None]], dim=1).rsqrt()
@@ -131,16 +131,15 @@ class LogisticRegression:
             gradient[:, :-1] += penalty * weight
             return loss, ((gradient if mixes is None else mixes.T @ gradient) * stretch).flatten()
 
-        self._weight, self._bias = head(
-            minimize(objective, start.new_zeros(start.numel()), tolerance, agreed)
-        )
+        best_move = minimize(objective, start.new_zeros(start.numel()), tolerance, agreed)
+        self._weight, self._bias = head(best_move)
         weight = self._weight @ self._basis.T
         return LinearHead(weight, self._bias - weight @ self._mean).to(self._asked)
 
     def _curvatures(self) -> tuple[Tensor, Tensor | None]:
-        """The eigenvalues and vectors of the loss's mean Hessian in the logits, on a sample.
+        """Return the eigenvalues and eigenvectors of the mean Hessian in the logits, on a sample.
 
-        For very many classes, its diagonal and None.
+        With very many classes, return the Hessian's diagonal and None.
         """
         count, values = self._subset.sample_size, self._rotated[self._subset.sample]
         logits = F.linear(values.to(self._device), self._weight, self._bias).log_softmax(dim=1)
@@ -151,9 +150,8 @@ class LogisticRegression:
             hessian = self._train.total(shares.sum(dim=0).diag() - shares.T @ shares) / count
             curvatures, mixes = torch.linalg.eigh(hessian)
         curvatures = curvatures.clamp(min=0)
-        return curvatures + _CURVATURE_FLOOR * curvatures.mean() + _LOSS_FLOOR / len(
-            curvatures
-        ), mixes
+        raised = curvatures + _CURVATURE_FLOOR * curvatures.mean() + _LOSS_FLOOR / len(curvatures)
+        return raised, mixes
 
     def _entries(self) -> Iterator[tuple[Tensor, Tensor]]:
         rotated, own, size = self._rotated, self._subset.own, self._chunk
@@ -166,7 +164,7 @@ class LogisticRegression:
             yield torch.index_select(rotated, 0, places, out=buffer[: len(places)]), part
 
     def _cross_entropy(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean loss and its gradient [C, D + 1], in chunks, so never with N x C logits."""
+        """Return the mean loss and its gradient [C, D + 1], without holding all N x C logits."""
         loss = weight.new_zeros((), dtype=torch.float64)
         weight_gradient, bias_gradient = torch.zeros_like(weight), torch.zeros_like(bias)
         for values, labels in self._entries():
@@ -174,7 +172,7 @@ class LogisticRegression:
             logits = torch.addmm(bias[:, None], weight, values.T)
             shortfall = logits.sub_(logits.amax(dim=0)).gather(0, own).double()
             odds = logits.clamp_(min=_LOWEST_LOGIT).exp_().scatter_(0, own, 0)
-            # The rivals are summed apart, or near-certain predictions lose their loss to rounding.
+            # The other classes are summed apart, or rounding would erase a very small loss.
             rivals = odds.sum(dim=0, keepdim=True)
             total = rivals + shortfall.exp()
             loss += (total.log() - shortfall).sum()

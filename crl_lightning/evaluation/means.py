@@ -1,4 +1,4 @@
-"""Classifiers from class means, of features centred on the training mean and normalised."""
+"""Nearest-class-mean and few-shot classifiers."""
 
 from collections.abc import Iterator
 
@@ -13,14 +13,17 @@ from crl_lightning.evaluation.linear import LinearHead, chunk_rows
 
 
 class ClassMeans:
-    """A class with no example is never chosen."""
+    """Builds classifiers from the class means of centred, normalised features.
+
+    A class with no training example is never predicted.
+    """
 
     def __init__(self, train: Features, classes: int, device: torch.device | None = None) -> None:
         self.train, self.classes, self.device = train, classes, device or train.values.device
         self.centre = train.total(train.values.sum(dim=0)).to(self.device) / len(train.rows)
 
     def head(self, examples: Features | None = None, by_cosine: bool = False) -> LinearHead:
-        """Scores a class by the dot product with the mean of its `examples`; by default, all."""
+        """Return a head whose weights are the class means of `examples`, by default of all."""
         examples, width = examples or self.train, len(self.centre)
         sums = self.centre.new_zeros(self.classes, width)
         for part in examples.chunks(chunk_rows(self.device, width), self.device):
@@ -31,13 +34,13 @@ class ClassMeans:
         return LinearHead(means, (-means @ self.centre).where(counts > 0, -torch.inf))
 
     def draws(self, shots: int, count: int, seed: int = 0) -> Iterator[Features]:
-        """`count` sets of `shots` examples a class. A class with fewer gives all that it has."""
+        """Yield `count` random sets of `shots` examples a class, or all of a smaller class."""
         labels, generator = self.train.labels.cpu().numpy(), torch.Generator().manual_seed(seed)
         for _ in range(count):
             order = torch.randperm(len(labels), generator=generator).numpy()
             yield self.train.select(torch.from_numpy(order[place_in_class(labels[order]) < shots]))
 
     def few_shot_hits(self, test: Features, shots: int, count: int, seed: int = 0) -> Tensor:
-        """Where the nearest mean by cosine is right, in each draw: bool [count, N]."""
+        """Return where the nearest mean by cosine is right, in each draw: bool [count, N]."""
         heads = (self.head(examples, by_cosine=True) for examples in self.draws(shots, count, seed))
         return torch.stack([hits_of(head, test) for head in heads])

@@ -1,4 +1,4 @@
-"""The nearest neighbours' vote. The search is exact, though most of it may run in bf16."""
+"""The k-nearest-neighbour classifier. Its search is exact, though most of it may run in bf16."""
 
 import torch
 import torch.nn.functional as F
@@ -11,18 +11,18 @@ from crl_lightning.losses.precision import has_fast_bf16
 
 KNN_NEIGHBORS, KNN_TEMPERATURE = 20, 0.07
 _QUERIES, _FETCHED, _BLOCK = 512, 2**12, 2**14
-_SHORTLIST = 2.5  # times the neighbours wanted
-_FEWEST_PAIRS = 2**24  # that repay a shortlist
-_ROUNDING = 2**-8  # of one number to bf16
+_SHORTLIST = 2.5  # its length, as a multiple of k
+_FEWEST_PAIRS = 2**24  # from which a shortlist in bf16 is faster overall
+_ROUNDING = 2**-8  # the relative error of rounding one number to bf16
 _GATHERED = 2**20
 
 
 def knn_hits(
     train: Features, test: Features, k: int = KNN_NEIGHBORS, device: torch.device | None = None
 ) -> Tensor:
-    """1 for each test image that the k most cosine-similar get right, and otherwise 0.
+    """Return 1 for each test example that its k nearest neighbours classify rightly, else 0.
 
-    Each votes with the weight exp(similarity / T).
+    Each neighbour votes with the weight exp(cosine similarity / T).
     """
     classes, hits = int(train.labels.max()) + 1, []
     # Queries that other ranks hold are fetched a block at a time.
@@ -54,7 +54,7 @@ def _neighbors(
 
 
 def nearest(train: Features, test: Features, k: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Each test entry's k largest cosine similarities and their places in `train`, on the CPU."""
+    """Return each test entry's k largest cosine similarities and their places in `train`."""
     k, pairs = min(k, len(train.rows)), len(train.rows) * len(test.rows)
     wanted = round(_SHORTLIST * k)
     if pairs < _FEWEST_PAIRS or wanted > len(train.rows) or not has_fast_bf16(device.type):
@@ -72,7 +72,7 @@ def nearest(train: Features, test: Features, k: int, device: torch.device) -> tu
 def _search(
     train: Features, test: Features, k: int, device: torch.device, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The same with products in `dtype`, and a limit on each test entry's rounding error.
+    """Return what `nearest` does with products in `dtype`, and a limit on each rounding error.
 
     Features often share most of their length, so a centre is taken out before they are rounded.
     """
@@ -101,7 +101,7 @@ def _search(
 
 
 def _similarities(train: Features, test: Features, places: Tensor, device: torch.device) -> Tensor:
-    """Those of each test entry with its own `places`, in float32."""
+    """Return each test entry's float32 similarities to the training entries at its `places`."""
     size, parts = max(1, _GATHERED // (places.shape[1] * train.values.shape[1])), []
     for part, own in zip(test.chunks(size, device), places.split(size), strict=True):
         rows = train.values.index_select(0, own.flatten().to(train.values.device)).to(device)

@@ -1,4 +1,4 @@
-"""Choosing the linear probe's penalty, and fitting it on all or on a few of the labels."""
+"""Choosing the linear probe's L2 regularisation, and fitting it on all or a few of the labels."""
 
 import math
 from collections.abc import Sequence
@@ -22,24 +22,24 @@ PENALTIES = tuple(10 ** (-step / 2) for step in range(15))  # 1 down to 1e-7
 _LABELS_A_CLASS = tuple(digit * 10**power for power in range(7) for digit in (1, 2, 5))
 _MOST_DRAWS, _LABELS_OVER_DRAWS = 5, 5000
 _REFITTED = Role.TRAIN, Role.MONITOR
-_PRIOR = 50  # the penalty for n labels of D features is D / (50 n)
+_PRIOR = 50  # the L2 strength for n labels of D features is D / (50 n)
 
 
 class Trial(NamedTuple):
-    """A problem, and the features on which its solutions are judged."""
+    """A logistic regression, and the held-out features on which its solutions are scored."""
 
     problem: LogisticRegression
     held_out: Features
 
     def held_out_loss(self, penalty: float) -> float:
-        """Return the summed cross-entropy of the solution for this penalty."""
+        """Return the summed held-out cross-entropy of the solution at this L2 regularisation."""
         chunks = self.problem.solve(penalty, ROUGH_TOLERANCE).over(self.held_out)
         losses = [F.cross_entropy(logits, labels, reduction="sum") for logits, labels in chunks]
         return float(self.held_out.total(torch.stack(losses).cpu().double().sum()))
 
 
 class Fitted(NamedTuple):
-    """A probe, its penalty, and the features that it was fitted on."""
+    """A probe, its strength of L2 regularisation, and the features that it was fitted on."""
 
     head: LinearHead
     penalty: float
@@ -47,10 +47,10 @@ class Fitted(NamedTuple):
 
 
 def choose_penalty(trials: Sequence[Trial]) -> float:
-    """The penalty of least held-out cross-entropy, which is steadier than accuracy."""
+    """Return the L2 strength of least held-out cross-entropy, which is steadier than accuracy."""
     best_loss, best = math.inf, DEFAULT_PENALTY
     penalties = PENALTIES if trials else ()
-    for penalty in shown_once(penalties, len(penalties), "Choosing the probe's penalty"):
+    for penalty in shown_once(penalties, len(penalties), "Choosing the L2 regularisation"):
         loss = sum(trial.held_out_loss(penalty) for trial in trials)
         if loss > best_loss:
             break
@@ -59,16 +59,16 @@ def choose_penalty(trials: Sequence[Trial]) -> float:
 
 
 def deal_folds(labels: np.ndarray, units: np.ndarray, folds: int) -> np.ndarray:
-    """Each entry's fold. Units stay whole, and each class's are spread evenly."""
+    """Return each entry's fold. Groups stay whole, and each class's groups are spread evenly."""
     _, first, unit = np.unique(units, return_index=True, return_inverse=True)
-    order = np.argsort(labels[first], kind="stable")  # a unit's number comes from its content
+    order = np.argsort(labels[first], kind="stable")  # a group's number comes from its content
     return (np.argsort(order) % folds)[unit]
 
 
 def refitted_rows(
     corpus: Corpus, features: Features, roles: Sequence[Role] = _REFITTED
 ) -> Features:
-    """Return those of `features` on which the final probe is fitted."""
+    """Return the entries of `features` on which the final probe is fitted."""
     return features.select(torch.from_numpy(np.isin(corpus.roles[features.rows.numpy()], roles)))
 
 
@@ -80,13 +80,14 @@ def fit_probe(
     folds: int | None = None,
     refitted: Sequence[Role] = _REFITTED,
 ) -> Fitted:
-    """Choose the penalty on the monitoring rows or over `folds`, and fit the `refitted` rows."""
+    """Fit a probe on the rows with the `refitted` roles.
+
+    Without a `penalty`, L2 regularisation is tuned on the validation set, or over `folds`.
+    """
     roles = corpus.roles[features.rows.numpy()]
     train = refitted_rows(corpus, features, refitted)
-    problem, rows = (
-        LogisticRegression(train, len(corpus.labeled.classes), device),
-        train.rows.numpy(),
-    )
+    problem = LogisticRegression(train, len(corpus.labeled.classes), device)
+    rows = train.rows.numpy()
     splits = [(corpus.roles[rows] == Role.TRAIN, features, roles != Role.TRAIN)]
     if folds:
         fold = deal_folds(train.labels.numpy(), corpus.units(rows), folds)
@@ -106,9 +107,9 @@ def fit_probe(
 def label_curve(
     train: Features, test: Features, classes: int, seed: int, device: torch.device
 ) -> dict[int, Tensor]:
-    """For n = 1, 2, 5, 10...: which of `test` a probe on n labels a class gets right, [draws, N].
+    """Return where a probe on n = 1, 2, 5, 10... labels a class is right on `test`: [draws, N].
 
-    The penalty follows a rule, since choosing it would take more labels.
+    The L2 regularisation follows a fixed rule, since tuning it would take more labels.
     """
     problem, curve = LogisticRegression(train, classes, device), dict[int, list[Tensor]]()
     for draw in shown_once(range(_MOST_DRAWS), _MOST_DRAWS, "Probing with fewer labels"):

@@ -18,7 +18,8 @@ PICTURED = 8
 class Reconstruction(NamedTuple):
     """`shown` is what the encoder saw, and `restored` the result: both [N, 3, S, S] in [0, 1].
 
-    The loss compares `predictions` with `targets`, [N, ...]. `code` [N, K] is a sparse one.
+    The loss compares `predictions` with `targets`, [N, ...]. `code` [N, K] is the sparse code, if
+    the method has one.
     """
 
     shown: Tensor
@@ -37,20 +38,20 @@ class Pictures(NamedTuple):
 
 
 class Reconstructing(Protocol):
-    """A method that can show its work."""
+    """A method that restores corrupted images."""
 
     encoder: Encoder
 
     def reconstruct(self, images: Tensor, keys: Tensor) -> Reconstruction:
-        """Corrupt `images` [N, 3, S, S] as `keys` [N] decide, and restore them."""
+        """Corrupt `images` [N, 3, S, S] with `keys` [N] as the seeds, and restore them."""
 
 
 def examine(
     method: Reconstructing, batches: Iterable[LabeledBatch], hashes: Tensor
 ) -> tuple[dict[str, float], Pictures | None]:
-    """The scores over all ranks' `batches`, and pictures from this rank's. Each must call this.
+    """Return the scores over all ranks' `batches`, and pictures. Every rank must call this.
 
-    `explained` is 1 minus the error over that of always answering with the mean target.
+    `explained` is 1 minus the ratio of the error to that of always predicting the mean target.
     """
     device, sums, pictures = method.encoder.device, [], None
     exact = float64_device(device)
@@ -65,7 +66,7 @@ def examine(
             own["active"] = (made.code != 0).to(exact).double().mean(dim=1)
         sums.append((len(images), {name: part.sum(dim=0).cpu() for name, part in own.items()}))
         if pictures is None:
-            chosen = keys.argsort()[:PICTURED].to(device)  # rows in order are all of one class
+            chosen = keys.argsort()[:PICTURED].to(device)  # the first rows would share one class
             shown = [part[chosen].float() for part in (images, made.shown, made.restored)]
             pictures = Pictures(torch.stack(shown).clamp(0, 1).cpu(), made.caption)
     counts, parts = zip(*(entry for rank in gather_objects(sums) for entry in rank), strict=True)

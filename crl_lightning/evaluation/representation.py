@@ -1,4 +1,4 @@
-"""All that scoring and callbacks know of a method."""
+"""The interface through which evaluation and callbacks use a method."""
 
 from typing import NamedTuple, Protocol, cast
 
@@ -10,12 +10,12 @@ from crl_lightning.evaluation.features import Features
 from crl_lightning.losses import LossName
 from crl_lightning.networks import Encoder, evaluating
 
-DEFAULT_NEGATIVES = 510  # for bounds where no loss says how many: SimCLR's at the default batch
+DEFAULT_NEGATIVES = 510  # SimCLR's at the default batch size, for losses without negatives
 _CHUNK = 4096
 
 
 class Contrast(NamedTuple):
-    """An anchor's negatives in the loss: so many `images`, each in `views` views.
+    """An anchor's negatives in the loss: a number of `images`, each in `views` views.
 
     `of_views` says that the positive is another view of the anchor's own image.
     """
@@ -31,7 +31,7 @@ class Contrast(NamedTuple):
 
 
 class Representation(Protocol):
-    """`norm_limit` is the longest that an embedding can be, where that is known in advance."""
+    """A method that embeds features. `norm_limit` is the largest norm, if known in advance."""
 
     encoder: Encoder
     temperature: float
@@ -40,14 +40,14 @@ class Representation(Protocol):
     warmup_steps: int
 
     def project(self, features: Tensor) -> Tensor:
-        """Encoder features [N, D] -> the embeddings that the loss compares."""
+        """Return the embeddings that the loss compares, from encoder features [N, D]."""
 
     def contrast(self, batch_size: int, ranks: int) -> Contrast | None:
-        """The negatives at this global batch; None if the loss has none."""
+        """Return the negatives at this global batch size, or None if the loss has none."""
 
 
 def embed_features(method: Representation, features: Tensor) -> Tensor:
-    """`project` in eval mode and fp32, for features [..., D]. The result is on the CPU."""
+    """Return the embeddings of features [..., D] on the CPU, computed in eval mode and fp32."""
     with (
         evaluating(cast(nn.Module, method)),
         torch.autocast(method.encoder.device.type, enabled=False),

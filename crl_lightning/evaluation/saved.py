@@ -1,4 +1,4 @@
-"""The finished parts of a final scoring, kept on disk so that an interrupted one goes on."""
+"""The finished steps of a final evaluation, kept on disk so that an interrupted one resumes."""
 
 import secrets
 import shutil
@@ -19,7 +19,7 @@ _SHARE_OF_DISK = 0.1  # of the free space, for one write by every rank
 
 
 def delete_saved_scoring(run: Path, but: str | None = None) -> None:
-    """Delete what was kept in the folder `run`, except under the key `but`."""
+    """Delete the saved steps in the folder `run`, except those under the key `but`."""
     for folder in (run / SCORING).glob("[0-9a-f]" * _KEY_DIGITS):
         if folder.name != but:
             shutil.rmtree(folder, ignore_errors=True)
@@ -28,7 +28,7 @@ def delete_saved_scoring(run: Path, but: str | None = None) -> None:
 
 
 class SavedScoring:
-    """Every rank must make one, and call its methods in the same order.
+    """Saves results and features on disk. Every rank must call its methods in the same order.
 
     `key` is a hexadecimal hash of all that decides the scores. A file that cannot be written or
     read only means that its part is computed again.
@@ -53,12 +53,9 @@ class SavedScoring:
         """Return this rank's share of the blocks that were added under `name`, by any ranks."""
         paths = gather_objects(sorted(self.folder.glob(f"{name}-*.pt")))[0]
         read = map(_read, paths[rank() :: world_size()])
-        blocks, kept, seen = (
-            [Features(*block) for block in read if block is not None],
-            [],
-            set[int](),
-        )
-        # A block that could not be read at an earlier start has been made twice.
+        blocks = [Features(*block) for block in read if block is not None]
+        kept, seen = list[Features](), set[int]()
+        # A block that could not be read at an earlier start may have been saved twice.
         for owner, each in enumerate(gather_objects([block.rows.tolist() for block in blocks])):
             for place, rows in enumerate(each):
                 if seen.isdisjoint(rows):
@@ -68,7 +65,7 @@ class SavedScoring:
 
     def add_features(self, name: str, block: Features) -> None:
         """Keep a block of this rank's features, if the disk has ample room. No other rank waits."""
-        run = self.folder.parents[1]  # which another node may not see
+        run = self.folder.parents[1]  # another node may not see this folder
         free = shutil.disk_usage(run).free if run.is_dir() else 0
         if 0 < block.values.nbytes < _SHARE_OF_DISK * free / world_size():
             # A copy, since torch would store all the memory that a slice is part of.
@@ -88,7 +85,7 @@ def _read(path: Path) -> Any:
 
 
 def _write(path: Path, value: object) -> None:
-    with suppress(OSError, RuntimeError):  # torch reports a full disk as the latter
+    with suppress(OSError, RuntimeError):  # torch reports a full disk as a RuntimeError
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(path) as file:
             torch.save(value, file)

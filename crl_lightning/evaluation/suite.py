@@ -1,4 +1,4 @@
-"""Every score of frozen features, under its metric name."""
+"""The path from frozen features to their test scores, under their metric names."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -35,13 +35,13 @@ class ProbeOptions(NamedTuple):
 def neighbor_hits(
     means: ClassMeans, test: Features, draws: int, seed: int = 0
 ) -> dict[str, Tensor]:
-    """The kNN, 1-shot and 5-shot results, each [draws, N]."""
+    """Return where kNN and the 1-shot and 5-shot classifiers are right, each as [draws, N]."""
     few_shot = {f"fewshot/{n}": means.few_shot_hits(test, n, draws, seed) for n in (1, 5)}
     return {"knn/top1": knn_hits(means.train, test, device=means.device)[None], **few_shot}
 
 
 class TestSet:
-    """Scores classifiers on the `features` of the reported split."""
+    """Scores classifiers on the `features` of the test set."""
 
     def __init__(self, corpus: Corpus, features: Features) -> None:
         self.corpus, self.features, self.classes = corpus, features, len(corpus.labeled.classes)
@@ -52,7 +52,7 @@ class TestSet:
         }
 
     def classifier(self, prefix: str, head: LinearHead) -> dict[str, float]:
-        """The accuracies of `head`."""
+        """Return the accuracies of `head`, under `prefix`."""
         answers, labels = Answers.of(head, self.features), self.features.labels
         return classifier_scores(prefix, answers, labels, self.units, self.classes)
 
@@ -63,13 +63,13 @@ class TestSet:
         config: CertificateConfig,
         means: tuple[Sample, Sample, Setting] | None = None,
     ) -> dict[str, Any]:
-        """Those of `head` and of any `means`, or the reason for which there are none."""
+        """Return the certificates of `head` and of any `means`, or why there are none."""
         return withheld(self.corpus, outside, config, means and means[2]) or certificate_scores(
             self.corpus, self.features, hits_of(head, self.features), outside, config, means
         )
 
     def frozen(self, probe: Fitted, options: ProbeOptions) -> dict[str, float]:
-        """Those of the probe and of what needs no fitting; `with_curve`, of fewer labels too."""
+        """Return the scores of the probe, class means, kNN, few-shot and any label curve."""
         device, test = probe.head.weight.device, self.features
         means = ClassMeans(probe.train, self.classes, device)
         scores = self.classifier("probe", probe.head) | {"probe/penalty": probe.penalty}

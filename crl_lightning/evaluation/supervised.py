@@ -1,4 +1,4 @@
-"""The answer to "is it working?" for a classifier that is being trained."""
+"""The validation accuracy and the verdict of a classifier that is being trained."""
 
 from typing import NamedTuple, Protocol, cast
 
@@ -31,14 +31,14 @@ _VALIDATION_IMAGES = 2000
 
 
 class Classifying(Protocol):
-    """All that callbacks know of a classifier. Its scores go under `name`."""
+    """The interface through which callbacks use a classifier. Its scores go under `name`."""
 
     name: str
     encoder: Encoder
     warmup_steps: int
 
     def linear_head(self) -> LinearHead:
-        """The layer from the encoder's features to the logits."""
+        """Return the layer from the encoder's features to the logits."""
 
 
 class Standing(NamedTuple):
@@ -50,14 +50,14 @@ class Standing(NamedTuple):
 
     @property
     def scores(self) -> dict[str, float]:
-        """Its metrics. The slack is negative while the threshold is unmet."""
+        """The `regularization/` metrics. The slack is negative while the threshold is unmet."""
         values = {"held_out": self.held_out, "weight": self.weight}
         if self.threshold is not None:
             values["slack"] = self.threshold - self.held_out
         return {f"regularization/{name}": value for name, value in values.items()}
 
     def amend(self, verdict: Verdict) -> Verdict:
-        """The last `verdict` of a run, unless the run misses its threshold."""
+        """Return a run's last `verdict`, made a bad one if the run misses its threshold."""
         if self.threshold is None or self.held_out <= self.threshold:
             return verdict
         evidence = (
@@ -72,11 +72,11 @@ class Restricted(Protocol):
     """A classifier whose encoder must also do well on unlabelled images."""
 
     def standing(self) -> Standing:
-        """How it does now. Every rank must call this."""
+        """Return the regularising loss on held-out images. Every rank must call this."""
 
 
 def _validation_sample(corpus: Corpus) -> np.ndarray:
-    """A fixed sample of the monitoring split."""
+    """Return the rows of a fixed sample of the validation set."""
     rows = corpus.rows(Role.MONITOR, Role.VALIDATION)
     return np.sort(
         rows[np.argsort(corpus.labeled.hashes[rows], kind="stable")[:_VALIDATION_IMAGES]]
@@ -84,9 +84,9 @@ def _validation_sample(corpus: Corpus) -> np.ndarray:
 
 
 class Exam:
-    """This rank's share of `exam_rows`, decoded. Every rank must make one and call it.
+    """Evaluates a classifier on a fixed sample of the validation set. Every rank must call it.
 
-    `frozen` says, for each labelled row, whether a linear probe of the start is right.
+    `frozen` says, for each labelled row, whether a linear probe of the starting weights is right.
     """
 
     def __init__(
@@ -109,20 +109,20 @@ class Exam:
     def sit(
         self, module: Classifying, step: int, finished: bool
     ) -> tuple[dict[str, float], Verdict]:
-        """The module's accuracies, and the verdict on them."""
+        """Return the module's validation accuracies, and the verdict on them."""
         if not self._batches:
-            evidence = "the classes have too few examples or groups to monitor on"
-            return {}, Verdict(step, TOO_EARLY, evidence, "add some to each")
+            evidence = "the classes have too few examples or groups for a validation set"
+            return {}, Verdict(step, TOO_EARLY, evidence, "add examples to each class")
         copy_from_rank_zero(cast(nn.Module, module).buffers())  # as DDP's forward does
         with self.device.precision():
             features = collect([encode(module.encoder, batch) for batch in self._batches])
         answers, labels = Answers.of(module.linear_head(), features), features.labels
         rival, before = "for the commonest class", labels == labels.mode().values
         if self.frozen is not None:
-            rival, before = "for a linear probe of the start", self.frozen[features.rows]
+            rival, before = "for a linear probe of the starting weights", self.frozen[features.rows]
         units = torch.from_numpy(self.corpus.units(features.rows.numpy()))
         gain = paired_gain(before.double(), (answers.rivals == 0).double(), units)
-        evidence = f"monitoring accuracy is {gain.after:.1%} against {gain.before:.1%} {rival}"
+        evidence = f"validation accuracy is {gain.after:.1%} against {gain.before:.1%} {rival}"
         one_answer = len(answers.choices.unique()) == 1 < len(labels.unique())
         if one_answer and step > module.warmup_steps:
             advice = "change --optimizer.lr, or train for longer"
@@ -141,11 +141,11 @@ def _compare(gain: Gain, evidence: str, finished: bool) -> tuple[str, str, str, 
         return LEARNING, evidence, advice, False
     if not finished:  # until the learning rate has fallen, a good run may well be behind
         return TOO_EARLY, evidence, "let it run", False
-    advice = "train for longer or change --optimizer.lr, or solve a probe instead"
+    advice = "train for longer or change --optimizer.lr, or use crl probe instead"
     if gain.fell:
         return BEHIND, evidence, advice, True
     if gain.saturated:
-        return TOO_EARLY, evidence, "no gain is left to measure, so either will do", False
+        return TOO_EARLY, evidence, "no gain is left to measure, so a linear probe is enough", False
     if gain.under(WORTHWHILE):
         return PLATEAUED, evidence, advice, False
-    return TOO_EARLY, evidence, "train for longer, or monitor on more labelled examples", False
+    return TOO_EARLY, evidence, "train for longer, or validate on more labelled examples", False

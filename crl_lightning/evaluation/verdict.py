@@ -1,4 +1,4 @@
-"""The answer to "is it working?": one sentence with its evidence and a next step."""
+"""A verdict on whether training works, and the paired test of a gain that it rests on."""
 
 import math
 from collections.abc import Mapping
@@ -15,12 +15,15 @@ SHORTCUT, TOO_EARLY = "shortcut", "too early to tell"
 NO_LABELS = "no collapse seen; quality unknown without labels"
 NO_BASELINE = "no collapse seen; no untrained encoder to compare with"
 
-NOISE = 2.5  # standard errors; more than the usual 2, because a run is judged many times
+NOISE = 2.5  # standard errors; more than the usual 2, since a run is evaluated many times
 WORTHWHILE = 0.03  # the smallest change in accuracy that matters
 
 
 class Verdict(NamedTuple):
-    """`bad` ones call for action. `scores` holds the evidence as numbers."""
+    """A run's state with its evidence and a next step. A `bad` verdict calls for action.
+
+    `scores` holds the evidence as numbers.
+    """
 
     step: int
     state: str
@@ -36,11 +39,11 @@ class Verdict(NamedTuple):
 
     @property
     def words(self) -> dict[str, str]:
-        """Its text entries in a summary."""
+        """The verdict's text entries in a summary."""
         return {"verdict": self.state, "verdict/text": self.sentence}
 
     def with_test_result(self, changes: Mapping[str, float]) -> Verdict:
-        """Add the test set's `changes` in accuracy to the evidence, if they tell another story.
+        """Add the test set's `changes` in accuracy to the evidence, if they disagree with it.
 
         The state and the next step stay as they are, so the test set decides nothing.
         """
@@ -52,7 +55,7 @@ class Verdict(NamedTuple):
 
     @classmethod
     def of_divergence(cls, error: Diverged, step: int) -> Verdict:
-        """The verdict on a run whose numbers are no longer finite."""
+        """Return the verdict on a run whose numbers are no longer finite."""
         return cls(error.step or step, DIVERGED, error.evidence, error.cure, bad=True)
 
 
@@ -69,7 +72,7 @@ class Gain(NamedTuple):
 
     @property
     def change(self) -> float:
-        """after - before."""
+        """The accuracy after, minus the accuracy before."""
         return self.after - self.before
 
     def __str__(self) -> str:
@@ -77,12 +80,12 @@ class Gain(NamedTuple):
 
     @property
     def rose(self) -> bool:
-        """Whether it is a gain beyond the noise."""
+        """Whether accuracy rose by more than the noise."""
         return self.change > self.margin
 
     @property
     def fell(self) -> bool:
-        """Whether it is a loss beyond the noise, and large enough to matter."""
+        """Whether accuracy fell by more than the noise, and by enough to matter."""
         return self.change < -max(self.margin, WORTHWHILE)
 
     @property
@@ -91,12 +94,12 @@ class Gain(NamedTuple):
         return self.after + WORTHWHILE > 1
 
     def under(self, limit: float) -> bool:
-        """Whether no gain is seen, and one of `limit` is ruled out."""
+        """Return whether no gain is seen, and a gain as large as `limit` is ruled out."""
         return not self.rose and self.change + self.margin < limit
 
 
 def paired_gain(before: Tensor, after: Tensor, units: Tensor, tries: int = 1) -> Gain:
-    """Compare two results [M] on the same images. Images of one unit may err together.
+    """Compare two results [M] on the same examples, whose groups in `units` may err together.
 
     The margin is wider if `before` was picked from several `tries`.
     """

@@ -47,10 +47,10 @@ class Remembered(NamedTuple):
 
 
 class Judge:
-    """Remembers a run's checks, thinned as it goes, and compares each new one with them.
+    """Gives each evaluation a verdict, by comparing it with a thinned history of earlier ones.
 
-    A `warm` run started from trained weights. `cross_validated` says how its checks must be made,
-    since a comparison needs the same images scored in the same way.
+    A `warm` run started from pretrained weights. `cross_validated` says how its evaluations must be
+    made, since a comparison needs the same examples scored in the same way.
     """
 
     def __init__(self, warm: bool = False) -> None:
@@ -94,7 +94,7 @@ class Judge:
     def verdict(
         self, evaluation: Evaluation, warmup_steps: int = 0, finished: bool = False
     ) -> Verdict:
-        """Judge `check`, and remember it."""
+        """Return the verdict on `evaluation`, and remember the evaluation."""
         earlier = [entry for entry in self._history if entry.step < evaluation.step]
         comparison = _Comparison(evaluation, earlier, warmup_steps, finished, self.warm)
         self.remember(evaluation)
@@ -107,7 +107,7 @@ class Judge:
 
 
 class _Comparison:
-    """One check beside the earlier ones. The first rule that applies decides."""
+    """Compares the latest evaluation with the earlier ones. The first rule that applies decides."""
 
     def __init__(
         self,
@@ -152,7 +152,7 @@ class _Comparison:
 
     def decide(self) -> Verdict:
         if not self.step:  # until BatchNorm has seen data, a deep network can look constant
-            next_step = "train it" if self.finished else "wait for the next check"
+            next_step = "train it" if self.finished else "wait for the next evaluation"
             return self._say(TOO_EARLY, f"the encoder is {self.baseline}", next_step)
         if verdict := _constant(self.latest) or self._lost_rank() or self._stillness():
             return verdict
@@ -162,7 +162,7 @@ class _Comparison:
             next_step = "give --labeled a few hundred labelled examples"
             verdict = _without_accuracy(self.latest, next_step, self.settled)
         elif self.gain is None:
-            verdict = self._say(TOO_EARLY, "there was no check at step 0", "wait for the last one")
+            verdict = self._say(TOO_EARLY, "step 0 was not evaluated", "wait for the end")
         else:
             verdict = self._quality(self.gain)
         if self.identical and not verdict.bad:
@@ -208,7 +208,7 @@ class _Comparison:
             return self._say(DIVERGED, evidence, "lower --optimizer.lr", bad=True)
         had_time = self.finished or self.step >= EARLY_STEPS
         if self.explained < NOTHING and had_time and not (self.gain and self.gain.rose):
-            evidence = "the reconstructions are no better than one answer for every image"
+            evidence = "the reconstructions are no better than a constant prediction"
             return self._say(PLATEAUED, evidence, "train for longer or change --optimizer.lr", True)
         return None
 
@@ -223,7 +223,7 @@ class _Comparison:
         return self._say(DIVERGED, evidence, "train for fewer steps or lower --optimizer.lr", True)
 
     def _unhelpful(self, state: str, evidence: str, next_step: str) -> Verdict:
-        """Bad accuracy, which is no fault of the optimiser's if the reconstructions are good."""
+        """Return a bad verdict on accuracy. It blames the pretext task if that is going well."""
         if self.filling > PROGRESS:
             evidence = f"held-out perplexity has fallen to {self.perplexity:.4g}, yet {evidence}"
             return self._say(SHORTCUT, evidence, "fine-tune it, or try quick_thoughts", True)
@@ -234,7 +234,7 @@ class _Comparison:
 
     def _quality(self, gain: Gain) -> Verdict:
         against = (
-            f"monitoring accuracy is {gain.after:.1%} against {gain.before:.1%} {self.baseline} "
+            f"validation accuracy is {gain.after:.1%} against {gain.before:.1%} {self.baseline} "
             f"({gain})"
         )
         recent = self.reference and self._since(self.reference)
@@ -252,7 +252,7 @@ class _Comparison:
         drop = self._since(peak, len(self.earlier))
         if drop.fell and (peak.step or stuck or drop.change < -EARLY_DIP):
             evidence = (
-                f"monitoring accuracy fell from {drop.before:.1%} at step {peak.step:,} to "
+                f"validation accuracy fell from {drop.before:.1%} at step {peak.step:,} to "
                 f"{drop.after:.1%} ({drop})"
             )
             return self._unhelpful(DIVERGED, evidence, "lower --optimizer.lr or check the views")
@@ -262,7 +262,7 @@ class _Comparison:
             return self._unhelpful(PLATEAUED, against, "check --optimizer.lr and the views")
         if self.warm and self.finished and gain.margin > WORTHWHILE and not gain.saturated:
             # More training may as well do harm.
-            return self._say(TOO_EARLY, against, "monitor on more labelled examples")
+            return self._say(TOO_EARLY, against, "validate on more labelled examples")
         return self._say(TOO_EARLY, against, self._unsure(gain))
 
     def _shortcut(self, gain: Gain, against: str) -> Verdict | None:
@@ -290,8 +290,8 @@ class _Comparison:
 
     def _unsure(self, gain: Gain) -> str:
         if gain.saturated:
-            return "monitor on a harder task to see further gains"
-        return self.go_on + ", or monitor on more labelled examples" * (gain.margin > WORTHWHILE)
+            return "validate on a harder task to see further gains"
+        return self.go_on + ", or validate on more labelled examples" * (gain.margin > WORTHWHILE)
 
 
 def _explained(share: float) -> str:
@@ -313,9 +313,9 @@ def _describe_health(evaluation: Evaluation) -> str:
 def _without_accuracy(evaluation: Evaluation, next_step: str, settled: bool = True) -> Verdict:
     health = _describe_health(evaluation)
     if evaluation.has_labels:
-        evidence = f"{health}, but the classes have too few examples or groups to monitor on"
-        return Verdict(evaluation.step, TOO_EARLY, evidence, "add some to each")
-    if evaluation.distinct < _FEWEST_DISTINCT:  # their number limits the rank, whatever the encoder
+        evidence = f"{health}, but the classes have too few examples or groups for a validation set"
+        return Verdict(evaluation.step, TOO_EARLY, evidence, "add examples to each class")
+    if evaluation.distinct < _FEWEST_DISTINCT:  # so few examples limit the rank of any encoder
         evidence = (
             f"the data has {evaluation.distinct} distinct example(s), too few to show a collapse"
         )
@@ -341,12 +341,12 @@ def _constant(evaluation: Evaluation) -> Verdict | None:
 
 
 def verdict_alone(evaluation: Evaluation) -> Verdict:
-    """The verdict on embeddings whose encoder, and so whose untrained state, is not at hand."""
+    """Return the verdict on an evaluation that has no untrained baseline to compare with."""
     if verdict := _constant(evaluation):
         return verdict
     if not len(evaluation.accuracy):
         return _without_accuracy(evaluation, "add labels, several for each class")
     accuracy = float(evaluation.accuracy.mean())
-    evidence = f"{_describe_health(evaluation)}, and monitoring accuracy is {accuracy:.1%}"
+    evidence = f"{_describe_health(evaluation)}, and validation accuracy is {accuracy:.1%}"
     next_step = "measure another encoder too, and compare with crl report"
     return Verdict(0, NO_BASELINE, evidence, next_step, scores={"verdict/accuracy": accuracy})

@@ -1,4 +1,4 @@
-"""The ladder from the mean classifier's binary loss up to the contrastive loss with one negative:
+"""The chain of bounds from the mean classifier's binary error to the loss with one negative:
 
 ell0 * err_binary <= L_mu <= L_neq_block<b> <= L_neq <= (L_un_1 - tau * ell0) / (1 - tau)
 """
@@ -20,7 +20,7 @@ _TEMPERATURE_RANGE = (1e-3, 1e2)  # times the mean squared norm
 
 
 class _Margins(NamedTuple):
-    """Tuples' margins [M, 1], and what each is on average over its positives and negatives."""
+    """The `drawn` margins [M, 1], and their means over positives and negatives as `centres`."""
 
     sampler: TupleSampler
     drawn: Tensor
@@ -51,7 +51,7 @@ def _margins(pools: ClassPools, collide: bool, block: int, tuples: int, seed: in
 def ladder(
     pools: ClassPools, l_mu: float, loss: LossName, blocks: Sequence[int], tuples: int, seed: int
 ) -> dict[str, float]:
-    """Every rung above `l_mu`, with single examples and with averaged blocks of them."""
+    """Return every bound in the chain above `l_mu`, for single examples and for block means."""
     require(all(block > 1 for block in blocks), f"blocks is {blocks}; use sizes of 2 or more.")
     tau, ell0 = pools.tau, chance_loss(loss)
     values = {"tau": tau, "ell0": ell0}
@@ -75,7 +75,7 @@ def ladder(
 
 
 def tightest_scale(pools: ClassPools, loss: LossName, tuples: int, seed: int) -> float:
-    """The temperature, relative to the pools' own, at which `lemma_bound` is least."""
+    """Return the temperature, relative to the pools' own, at which `lemma_bound` is least."""
     samples = [_margins(pools, collide, 1, tuples, seed + collide) for collide in (True, False)]
     if max(float(sample.drawn.abs().max()) for sample in samples) == 0:
         return 1.0

@@ -42,7 +42,7 @@ def binary_bounds(
     tuples: int = TUPLES,
     seed: int = 0,
 ) -> dict[str, float]:
-    """The mean classifier and the ladder above it, for same-class pairs and one negative."""
+    """Return the mean classifier's losses and their bounds from pairs with one negative."""
     pools = ClassPools(embeddings, labels, temperature, mode, rho)
     return _flagged(_binary(pools, loss, blocks, tuples, seed), pools, loss)
 
@@ -60,7 +60,7 @@ def all_bounds(
     tuples: int = TUPLES,
     seed: int = 0,
 ) -> dict[str, float]:
-    """`binary_bounds`, and all that concerns `k` negatives or more than two classes.
+    """Return `binary_bounds`, and the quantities for `k` negatives and for several classes.
 
     The bounds on `CE` need the logistic loss, and an n-way task needs n classes.
     """
@@ -105,7 +105,7 @@ def view_bounds(
     tuples: int = TUPLES,
     seed: int = 0,
 ) -> dict[str, float]:
-    """Bounds from a loss whose `positives` are second views of the rows of `embeddings`.
+    """Return the bounds for a loss whose `positives` are second views of the `embeddings`.
 
     Two views are closer than two classmates, so each bound adds Delta = E max(0, g.(g+ - mu)).
     They bound `L_mu_aug` and `CE_aug`, the mean classifier's losses on augmented inputs. NT-Xent
@@ -146,7 +146,7 @@ def best_temperature(
     tuples: int = TUPLES,
     seed: int = 0,
 ) -> float:
-    """The temperature at which `lemma_bound` is least, to three digits."""
+    """Return the temperature at which `lemma_bound` is least, to three digits."""
     pools = ClassPools(embeddings, labels, 1.0, mode, rho)
     return float(f"{tightest_scale(pools, loss, tuples, seed):.3g}")
 

@@ -1,8 +1,8 @@
 """Upper bounds on a fixed classifier's loss or error that hold with probability 1 - delta.
 
 They need examples that nothing was trained or selected on. `units` [N] numbers the independent
-groups: examples of one unit may depend on each other in any way. `uncovered` [N] is the share of
-each example's class for which the examples cannot speak; it is counted as the worst case.
+groups: examples of one group may depend on each other in any way. `uncovered` [N] is the share of
+each example's class that the sample does not represent; it is counted as the worst case.
 """
 
 import math
@@ -24,7 +24,7 @@ _HALVINGS = 45
 
 
 class Certificate(NamedTuple):
-    """The `upper` bound, what was `observed`, and the value that a blind guess has."""
+    """The `upper` bound, the `observed` value, the effective sample size and the chance level."""
 
     upper: float
     observed: float
@@ -33,7 +33,7 @@ class Certificate(NamedTuple):
 
 
 def effective_size(weights: Tensor, units: Tensor | None) -> float:
-    """1 / the largest total weight of one unit."""
+    """Return the effective sample size: 1 / the largest total weight of one group."""
     if units is not None:
         require(units.shape == weights.shape, "Give one unit for each example.")
         weights = torch.bincount(units.cpu().unique(return_inverse=True)[1], weights)
@@ -50,7 +50,10 @@ def _least_rejected(rejects: Callable[[float], bool], delta: float) -> float:
 
 
 def kl_upper(x: Tensor, weights: Tensor, n_eff: float, delta: float) -> float:
-    """The largest t with n_eff * kl(mean || t) <= ln(1 / delta), for terms `x` in [0, 1]."""
+    """Return the largest t with n_eff * kl(mean
+
+    t) <= ln(1 / delta), for `x` in [0, 1].
+    """
     mean = min(1.0, float(weights @ x))
 
     def rejects(t: float) -> bool:
@@ -61,7 +64,10 @@ def kl_upper(x: Tensor, weights: Tensor, n_eff: float, delta: float) -> float:
 
 
 def betting_upper(x: Tensor, weights: Tensor, n_eff: float, delta: float) -> float:
-    """The least t against which a mixture of bets wins 1 / delta. Tighter at low variance."""
+    """Return the least mean that a mixture of bets rejects at level `delta`, for `x` in [0, 1].
+
+    It is tighter than `kl_upper` when the variance is low.
+    """
     bets = torch.tensor(_BETS, dtype=torch.float64)[:, None]
 
     def rejects(t: float) -> bool:
@@ -86,7 +92,7 @@ def certify_top1(
     uncovered: Tensor | None = None,
     delta: float = 0.05,
 ) -> Certificate:
-    """The error of a head that was `wrong` [N] on these examples, with classes weighed by rho."""
+    """Certify the error of a head that was `wrong` [N] here, with classes weighted by `rho`."""
     require(wrong.ndim == 1 and wrong.shape == labels.shape, "Give one result for each label.")
     _, labels, counts = labels.cpu().unique(return_inverse=True, return_counts=True)
     shares = class_weights(counts, rho)
@@ -116,9 +122,10 @@ def certify_means(
     uncovered: Tensor | None = None,
     delta: float = 0.05,
 ) -> dict[str, Certificate]:
-    """`err_binary` and `L_mu` of the class means of `fit`; each pair is (embeddings, labels).
+    """Certify `err_binary` and `L_mu` of the class means of `fit`, on `held_out`.
 
-    `L_mu` needs a `norm_limit` fixed in advance. Longer embeddings are shortened to it.
+    Each is (embeddings, labels). `L_mu` needs a `norm_limit` fixed in advance. Longer embeddings
+    are shortened to it.
     """
     for sample in (fit, held_out):
         check_sample(*sample, temperature)

@@ -1,4 +1,4 @@
-"""The mean classifier, which scores a class by the dot product with its mean. All exact."""
+"""Exact losses of the mean classifier, which scores a class by the dot product with its mean."""
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +9,7 @@ from crl_lightning.theory.pools import ClassPools, chunks
 
 
 def pair_terms(margins: Tensor, labels: Tensor, rho: Tensor, loss: LossName, tie: float) -> Tensor:
-    """Each row's binary loss and error, summed over rival classes with weights rho: [2, N].
+    """Return each row's binary loss and error [2, N], summed over other classes with weights rho.
 
     `margins` [N, C] is the row's score for its own class less its score for each class.
     """
@@ -22,7 +22,7 @@ def pair_terms(margins: Tensor, labels: Tensor, rho: Tensor, loss: LossName, tie
 
 
 def mean_classifier(pools: ClassPools, loss: LossName) -> dict[str, float]:
-    """Its loss and error on pairs of classes, and its cross-entropy and error among all of them.
+    """Return the loss and error on pairs of classes, and cross-entropy and error among all.
 
     `CE` and `err_top1` add ln rho to the scores, and `CE_no_prior` does not.
     """

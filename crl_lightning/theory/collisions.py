@@ -16,10 +16,10 @@ _REFINEMENTS = 20
 
 
 class Collisions(NamedTuple):
-    """What the class weights alone decide.
+    """The constants of the bound, which depend only on the class weights and the negatives.
 
     `Col` is the loss that negatives of the anchor's own class cause even for a perfect encoder.
-    `a` is the chance that the negatives include the rarest class. `D` pays for uneven counts.
+    `a` is the chance that the negatives include the rarest class. `D` corrects for uneven counts.
     """
 
     Col: float
@@ -27,11 +27,11 @@ class Collisions(NamedTuple):
     D: float
 
     def least_loss(self, cross_entropy: float) -> float:
-        """The least that J_k can be, given CE."""
+        """Return the least that J_k can be, given CE."""
         return self.Col + max(0, self.a * cross_entropy + self.D * math.expm1(-cross_entropy))
 
     def cross_entropy_bound(self, loss: Estimate) -> Estimate:
-        """The bound on CE that a contrastive `loss` gives."""
+        """Return the bound on CE that a contrastive `loss` gives."""
 
         def solve(value: float) -> float:
             bound = (value - self.Col + self.D) / self.a
@@ -44,7 +44,7 @@ class Collisions(NamedTuple):
 
 
 def collisions(rho: Sequence[float], k: int, views: int = 1) -> Collisions:
-    """The constants for k independent negatives with `views` views each."""
+    """Return the bound's constants for k independent negatives with `views` views each."""
     shares, classes = np.unique(np.array(rho) / sum(rho), return_counts=True)
     counts, rarest = np.arange(k + 1), shares[0]
 

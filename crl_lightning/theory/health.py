@@ -25,7 +25,7 @@ class Shape(NamedTuple):
 
 
 def effective_rank(values: Tensor) -> float:
-    """exp of the entropy of the shares of non-negative `values`; 0 if they are all zero."""
+    """Return exp of the entropy of the normalised non-negative `values`, or 0 if all are zero."""
     total = float(values.sum())
     return math.exp(float(torch.special.entr(values / total).sum())) if total > 0 else 0.0
 
@@ -49,7 +49,7 @@ def _mean(rows: Tensor) -> Tensor:
 
 
 def dimension_spread(rows: Tensor) -> Tensor:
-    """Each dimension's standard deviation over the rows' root-mean-square entry: [D]."""
+    """Return each dimension's standard deviation [D], relative to the root-mean-square entry."""
     mean = _mean(rows)
     parts = [(rows[part].double() - mean).square().sum(dim=0) for part in chunks(*rows.shape)]
     variances = torch.stack(parts).sum(dim=0) / len(rows)
@@ -58,7 +58,7 @@ def dimension_spread(rows: Tensor) -> Tensor:
 
 
 def feature_shape(features: Tensor) -> Shape:
-    """The ranks and the spread of `features` [N, D].
+    """Return the effective ranks and the spread of `features` [N, D].
 
     `rankme` is the effective rank of the singular values (Garrido et al., 2023), and
     `centered_rank` is that of the variances about the mean. `spread` is 0 for a constant and near
@@ -80,7 +80,10 @@ def feature_shape(features: Tensor) -> Shape:
 
 
 def uniformity(embeddings: Tensor) -> float:
-    """ln E exp(-2 |a - b|^2) over pairs of unit rows (Wang and Isola, 2020): 0 if all alike."""
+    """Return ln E exp(-2 |a - b|^2) over pairs of unit rows (Wang and Isola, 2020).
+
+    It is 0 if all the rows are alike, and lower the more evenly they spread.
+    """
     step = math.ceil(len(embeddings) / _UNIFORMITY_ROWS)
     rows = F.normalize(embeddings.detach()[::step].cpu().double())
     total = sum(
@@ -91,7 +94,7 @@ def uniformity(embeddings: Tensor) -> float:
 
 
 def lidar(positives: Tensor) -> float:
-    """The effective rank of the variance between examples over that within them, [V, N, D].
+    """Return the effective rank of between-example over within-example variance, for [V, N, D].
 
     From Thilak et al. (2024): a direction counts only as far as the positives agree on it.
     """
@@ -110,7 +113,7 @@ def lidar(positives: Tensor) -> float:
 
 
 def positive_scores(positives: Tensor, sources: Tensor | None = None) -> dict[str, float]:
-    """How well embeddings [V, N, D] of V positives of each of N examples solve the task.
+    """Return how well the embeddings [V, N, D] of V positives of N examples match each other.
 
     `retrieval` is how often the first positive is nearest, by cosine, to a second positive from
     its own source; a tie is a miss. `sources` [N] numbers the images or groups behind the examples.

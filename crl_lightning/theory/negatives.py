@@ -34,11 +34,11 @@ class _Tuples:
             sampler.weights *= factors.prod(dim=1)
 
     def scores(self, groups: slice) -> list[Tensor]:
-        """The anchors' scores for each view of their negatives: [groups, share, k] a view."""
+        """Return the anchors' scores [groups, share, k] for each view of their negatives."""
         pools, anchors, negatives = self.pools, self.anchors[groups], self.negatives[groups]
         scores = [pools.g[anchors] @ view[negatives].mT for view in pools.views]
         if pools.left_out and not self.sampler.exact:
-            # An anchor that meets itself draws a classmate instead, which is the law of `loo`.
+            # An anchor that meets itself draws another example of its class, as `loo` requires.
             met = (anchors[:, :, None] == negatives[:, None]).nonzero(as_tuple=True)
             own = anchors[met[:2]]
             others = pools.classmates(own, self.sampler.places(pools.pool_sizes(own)))
@@ -50,7 +50,7 @@ class _Tuples:
 def latent_losses(
     pools: ClassPools, k: int, col: float, loss: LossName, tuples: int, seed: int
 ) -> tuple[Estimate, Estimate]:
-    """L_un_k, whose positive is a classmate, and J_k, in which class means stand in for both."""
+    """Return L_un_k, whose positive shares the anchor's class, and J_k, which uses class means."""
     drawn = _Tuples(pools, k, 1, tuples, seed)
     sampler, anchors = drawn.sampler, drawn.anchors
     classmates = pools.classmates(anchors, sampler.places(pools.pool_sizes(anchors)))
@@ -79,7 +79,7 @@ def view_loss(
     seed: int,
     joint: bool,
 ) -> Estimate:
-    """L_aug: each row's positive has the score `positives` [N].
+    """Return the loss L_aug, in which each row's positive has the score in `positives` [N].
 
     If `joint`, all the views of a negative enter one loss; otherwise one of them does, at random.
     """

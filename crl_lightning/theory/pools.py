@@ -16,13 +16,13 @@ CHUNK_ELEMENTS = 2**18  # small enough to stay in a core's cache
 
 
 def chunks(count: int, width: int) -> list[slice]:
-    """Slices of `count` rows, each short enough for a cached [rows, `width`] array."""
+    """Return slices of `count` rows, each short enough that [rows, `width`] fits the cache."""
     step = max(1, CHUNK_ELEMENTS // max(1, width))
     return [slice(start, start + step) for start in range(0, count, step)]
 
 
 def class_weights(counts: Tensor, rho: Sequence[float] | None) -> Tensor:
-    """`rho` scaled to sum to one; by default the frequencies of `counts`."""
+    """Return `rho` scaled to sum to one, or by default the frequencies of `counts`."""
     weights = counts.double() if rho is None else torch.tensor(rho, dtype=torch.float64)
     require(
         weights.shape == counts.shape and (weights > 0).all() and weights.isfinite().all(),
@@ -32,7 +32,7 @@ def class_weights(counts: Tensor, rho: Sequence[float] | None) -> Tensor:
 
 
 def check_sample(embeddings: Tensor, labels: Tensor, temperature: float) -> None:
-    """Refuse what no quantity of the theory is defined for."""
+    """Refuse mismatched shapes, non-finite embeddings and a temperature that is not positive."""
     require(
         embeddings.ndim == 2 and labels.shape == embeddings.shape[:1],
         f"Embeddings {list(embeddings.shape)} and labels {list(labels.shape)} do not match; "
@@ -43,7 +43,7 @@ def check_sample(embeddings: Tensor, labels: Tensor, temperature: float) -> None
 
 
 class ClassPools:
-    """Rows g = f / sqrt(T) in float64, sorted by class.
+    """A sample's rows g = f / sqrt(T) in float64, sorted by class.
 
     In `plugin` mode the sample is the population. In `loo` mode an anchor is left out of its own
     class: as a positive, as a negative and in the class mean. With `second_views`, each negative
@@ -91,15 +91,15 @@ class ClassPools:
         return bool(self.rho.max() - self.rho.min() <= 1e-12)
 
     def arrange(self, embeddings: Tensor) -> Tensor:
-        """Rows that correspond to the embeddings, in the order and at the scale of `g`."""
+        """Return `embeddings` in the order and at the scale of `g`."""
         return embeddings.detach().cpu()[self._order].double().div_(self._temperature**0.5)
 
     def chunks(self) -> list[slice]:
-        """The rows, a few at a time."""
+        """Return slices that cover the rows of `g`, each small enough for the cache."""
         return chunks(*self.g.shape)
 
     def own_means(self, rows: slice) -> Tensor:
-        """The mean of each of these anchors' own pools."""
+        """Return the mean of each of these anchors' own class, without the anchor in `loo` mode."""
         means, counts = self.means[self.labels[rows]], self.counts[self.labels[rows], None]
         if not self.left_out:
             return means
@@ -107,20 +107,20 @@ class ClassPools:
         return means + (means - own) / (counts - 1)
 
     def members(self, classes: Tensor, places: Tensor) -> Tensor:
-        """The row at each place in each class."""
+        """Return the row at each place in each class."""
         return self.starts[classes] + places
 
     def pool_sizes(self, anchors: Tensor) -> Tensor:
-        """How many rows each anchor's own pool has."""
+        """Return how many rows of its own class each anchor can be paired with."""
         return self.counts[self.labels[anchors]] - self.left_out
 
     def classmates(self, anchors: Tensor, places: Tensor) -> Tensor:
-        """The row at each place in each anchor's own pool, which in `loo` mode skips the anchor."""
+        """Return the row at each place in each anchor's class; `loo` mode skips the anchor."""
         rows = self.members(self.labels[anchors], places)
         return rows + self.left_out * (rows >= anchors)
 
     def scores(self, anchors: Tensor, table: Tensor, blocks: Tensor) -> Tensor:
-        """The dot product of each of `anchors` [M] with the mean of `table[blocks]`, [M, b]."""
+        """Return each anchor's dot product with the mean of its `blocks` [M, b] of `table`."""
         scores = table.new_empty(len(anchors))
         for rows in chunks(len(anchors), table.shape[1]):
             first, *rest = blocks[rows].T

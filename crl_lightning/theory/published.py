@@ -1,4 +1,4 @@
-"""Published bounds on the mean classifier's cross-entropy, to set beside ours.
+"""Published bounds on the mean classifier's cross-entropy, to compare with ours.
 
 All but Bao's need equally likely classes. One that divides by zero is infinite.
 """
@@ -13,14 +13,14 @@ from crl_lightning.theory.sampling import Estimate
 
 
 def _norm_term(pools: ClassPools) -> float:
-    """K = 2 ln cosh B, with B the largest squared norm."""
+    """Return K = 2 ln cosh B, with B the largest squared norm."""
     limit = pools.squared_norm_limit
     return 2 * (float(np.logaddexp(limit, -limit)) - math.log(2))
 
 
 @cache
 def _coverage(classes: int, draws: int) -> float:
-    """The chance that `draws` uniform draws include every class."""
+    """Return the chance that `draws` uniform draws include every class."""
     if draws < classes:
         return 0.0
     seen = np.arange(classes + 1) / classes
@@ -37,7 +37,10 @@ def _over(estimate: Estimate, denominator: float) -> Estimate:
 
 
 def latent_bounds(pools: ClassPools, l_un: Estimate, col: float, k: int) -> dict[str, Estimate]:
-    """Those for same-class positives. Bao's bounds `CE_no_prior`, which is `CE` for uniform rho."""
+    """Return the published bounds for positives of the anchor's class, by first author.
+
+    Bao's is a bound on `CE_no_prior`, which equals `CE` for uniform rho.
+    """
     classes, likeliest = len(pools.rho), float(pools.rho.max())
     bao = l_un.shifted(math.log(classes**2 * likeliest / k) + _norm_term(pools))
     if not pools.uniform:
@@ -55,7 +58,7 @@ def latent_bounds(pools: ClassPools, l_un: Estimate, col: float, k: int) -> dict
 
 
 def van_elst(pools: ClassPools, l_aug: Estimate, negatives: int) -> Estimate:
-    """The one for views as positives. Its own correction assumes that views keep their label."""
+    """Return van Elst's bound for views as positives, which assumes that views keep their label."""
     distance = sum(
         float((pools.g[rows] - pools.own_means(rows)).norm(dim=1) @ pools.anchor_weights[rows])
         for rows in pools.chunks()

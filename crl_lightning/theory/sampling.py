@@ -18,23 +18,23 @@ class Estimate(NamedTuple):
     standard_error: float = 0.0
 
     def named(self, name: str) -> dict[str, float]:
-        """The mean as `name` and its standard error as `name_se`."""
+        """Return the mean under `name`, and its standard error under `name_se`."""
         return {name: self.mean, f"{name}_se": self.standard_error}
 
     def shifted(self, offset: float, factor: float = 1.0) -> Estimate:
-        """(mean + offset) * factor."""
+        """Return the estimate of (mean + offset) * factor."""
         return Estimate((self.mean + offset) * factor, self.standard_error * factor)
 
     def at_least(self, floor: float) -> Estimate:
-        """A sampled mean raised to `floor`, below which the true one is known not to be."""
+        """Raise a sampled mean to `floor`, which is a known lower limit of the true mean."""
         return self._replace(mean=max(self.mean, floor)) if self.standard_error else self
 
 
 class TupleSampler:
-    """The choices that make up each tuple, thrown one after another.
+    """Draws the classes and the examples that make up each tuple, one choice after another.
 
-    If the `outcomes` of all the throws number at most `tuples`, each outcome is listed once and
-    `weights` holds its probability. Otherwise the throws are random. They are then made for groups
+    If the `outcomes` of all the choices number at most `tuples`, each outcome is listed once and
+    `weights` holds its probability. Otherwise the choices are random. They are then made for groups
     of `share` tuples, which may have some of their choices in common.
     """
 
@@ -52,21 +52,21 @@ class TupleSampler:
 
     @staticmethod
     def outcomes(pools: ClassPools, classes: int, places: int) -> int:
-        """How many outcomes so many throws of each kind have."""
+        """Return the number of outcomes of drawing this many classes and places in a class."""
         return len(pools.rho) ** classes * int(pools.counts.max()) ** places
 
     def uniform(self, *shape: int) -> Tensor:
-        """Random numbers in [0, 1)."""
+        """Return random numbers in [0, 1)."""
         return torch.rand(shape, generator=self._generator, dtype=torch.float64)
 
     def digits(self, radix: int, columns: int) -> Tensor:
-        """The next `columns` digits of each listed outcome's number: [count, columns]."""
+        """Return the next `columns` digits of each listed outcome's number: [count, columns]."""
         digits = self._undecided[:, None] // radix ** torch.arange(columns) % radix
         self._undecided = self._undecided // radix**columns
         return digits
 
     def classes(self, weights: Tensor, columns: int = 1) -> Tensor:
-        """Classes in proportion to `weights`: [count, columns]."""
+        """Draw classes [count, columns] in proportion to `weights`."""
         weights = weights / weights.sum()
         if not self.exact:
             return _invert(weights, self.uniform(self.count, columns))
@@ -75,7 +75,7 @@ class TupleSampler:
         return classes
 
     def rivals(self, rho: Tensor, classes: Tensor) -> Tensor:
-        """A class from `rho` that differs from each of `classes` [count, 1]."""
+        """Draw a class from `rho` that differs from each of `classes` [count, 1]."""
         if not self.exact:
             points = self.uniform(self.count, 1) * (1 - rho[classes])
             return _invert(rho, points + rho[classes] * (points >= (rho.cumsum(0) - rho)[classes]))
@@ -84,7 +84,7 @@ class TupleSampler:
         return rivals
 
     def places(self, sizes: Tensor) -> Tensor:
-        """A uniform place below each of `sizes` [count, columns]."""
+        """Draw a uniform index below each of `sizes` [count, columns]."""
         if not self.exact:
             return (self.uniform(*sizes.shape) * sizes).long()
         places = self.digits(self._largest, sizes.shape[1])
@@ -92,7 +92,7 @@ class TupleSampler:
         return places % sizes
 
     def estimate(self, terms: Tensor, control: Tensor | None = None) -> Estimate:
-        """The expectation of `terms` [count], less the noise of a `control` whose own is zero."""
+        """Return the mean of `terms` [count], with a zero-mean `control` to reduce its variance."""
         if self.exact:
             return Estimate(float(self.weights @ terms))
         if control is not None and (variance := control.var()) > 0:
@@ -106,12 +106,12 @@ def _invert(weights: Tensor, points: Tensor) -> Tensor:
 
 
 def chance_loss(loss: LossName) -> float:
-    """ell0: the loss of a margin of zero."""
+    """Return ell0, the loss at a margin of zero."""
     return float(margin_loss(torch.zeros(1, dtype=torch.float64), loss))
 
 
 def jensen_terms(margins: Tensor, centres: Tensor, loss: LossName) -> tuple[Tensor, Tensor]:
-    """ell(m) and ell(z) - ell(m) - ell'(m)(z - m), for margins z [..., k] whose means are m.
+    """Return ell(m) and ell(z) - ell(m) - ell'(m)(z - m), for margins z [..., k] with means m.
 
     The second has the mean of ell(z) - ell(m) with less noise. It is never negative, so Jensen's
     inequality holds on every draw.

@@ -1,4 +1,4 @@
-"""How widely classes spread, which is what separates the rungs of the binary ladder."""
+"""How widely classes spread, which limits the gaps between the binary bounds."""
 
 import math
 
@@ -9,7 +9,7 @@ from crl_lightning.theory.pools import ClassPools
 
 
 def class_spread(pools: ClassPools, loss: LossName) -> dict[str, float]:
-    """V, q and the intraclass deviation s, and the limits that they put on the two gaps.
+    """Return V, q and the intraclass deviation s, and the limits that they put on the two gaps.
 
     With Sigma_c the covariance of class c and nu = rho^2 / tau:
     V = E g'(Sigma_own + Sigma_rival)g, q = sum nu E g'Sigma_own g, and

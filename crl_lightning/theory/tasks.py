@@ -14,7 +14,7 @@ from crl_lightning.theory.sampling import Estimate, TupleSampler
 def task_scores(
     pools: ClassPools, ways: int, loss: LossName, tuples: int, seed: int
 ) -> tuple[Estimate, Estimate]:
-    """The mean loss and accuracy among `ways` classes, each of which is the label equally often."""
+    """Return the mean loss and accuracy on balanced tasks of `ways` classes."""
     tasks = math.comb(len(pools.rho), ways)
     largest = int(pools.counts.max())
     sampler = TupleSampler(pools, tasks * largest, max(2, math.ceil(tuples / ways)), seed)
@@ -41,7 +41,7 @@ def task_scores(
 
 
 def _distinct_classes(rho: Tensor, points: Tensor) -> Tensor:
-    """Sets of classes [M, ways], each as likely as the product of its rho, from [ways, M] points.
+    """Turn uniform `points` [ways, M] into class sets [M, ways], weighted by their rho's product.
 
     `tails[j][c]` is the log of the total weight of the sets of j classes from c onwards. So a
     set's first class, and then each next one, can be drawn by inverting it.

@@ -139,7 +139,7 @@ def test_a_long_scoring_shows_its_progress(run, tmp_path, monkeypatch, capsys, b
     monkeypatch.setattr(progress, "_SECONDS_PER_LINE", 0)
     crl.probe(run, out=tmp_path, **FP32 | {"trainer": TRAINER | {"progress": wanted}})
     errors = capsys.readouterr().err
-    for title in ("Encoding 1,438 images", "Choosing the probe's penalty", "Probing with fewer"):
+    for title in ("Encoding 1,438 images", "Choosing the L2 regularisation", "Probing with fewer"):
         assert (title in errors) == wanted
 
 

@@ -118,14 +118,14 @@ def test_a_run_that_recovers_is_reminded_of_its_collapse():
 def test_a_pretrained_encoder_is_allowed_no_early_dip(retrieval):
     verdict = last_verdict(curve(0.7, 0.64, retrieval=retrieval), warm=True)
     assert (verdict.state, verdict.bad) == ("diverged", True)
-    assert "has got worse, since monitoring accuracy is 64.0% against 70.0%" in verdict.evidence
+    assert "has got worse, since validation accuracy is 64.0% against 70.0%" in verdict.evidence
     assert verdict.next_step.startswith("keep the starting weights")
 
 
 def test_a_pretrained_encoder_that_may_have_got_worse_is_not_told_to_train_for_longer():
     verdict = last_verdict(curve(0.7, 0.6, images=30), finished=True, warm=True)
     assert verdict.state == "too early to tell"
-    assert verdict.next_step == "monitor on more labelled examples"
+    assert verdict.next_step == "validate on more labelled examples"
 
 
 @pytest.mark.parametrize(

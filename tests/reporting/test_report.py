@@ -91,7 +91,7 @@ def test_a_run_in_progress_has_a_report_and_can_be_compared(run, data, visit, tm
         crl.pretrain(data=data, out=live, method=f"{__name__}.ReportsItself", seed=1, **SMALL)
     page = visit(tmp_path / "live.html")
     assert "Not finished" in page.locator(".status").inner_text()
-    assert "monitoring accuracy" in page.locator(".verdict").inner_text()
+    assert "validation accuracy" in page.locator(".verdict").inner_text()
     assert page.locator("h2").count() == 7
 
     page = visit(crl.report([run, live], tmp_path / "new" / "both.html"))
