@@ -59,7 +59,7 @@ class Objective(NamedTuple):
 
 
 class FinalScores(NamedTuple):
-    """The summary's values, the verdict, and the trained encoder's classifier, if any."""
+    """The summary's values, the verdict, and the probe of the trained encoder, if any."""
 
     scores: dict[str, Any]
     verdict: Verdict
@@ -236,7 +236,7 @@ def score_embeddings(
     )
     findings.note_answers(test_set, head)
     evaluation, verdict = _evaluate_embeddings(embeddings, findings)
-    return FinalScores(test_set.facts | scores | evaluation.health, verdict, head)
+    return FinalScores(test_set.facts | scores | evaluation.health, verdict)
 
 
 def diagnose_embeddings(

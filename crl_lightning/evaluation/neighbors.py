@@ -17,10 +17,8 @@ _ROUNDING = 2**-8  # the relative error of rounding one number to bf16
 _GATHERED = 2**20
 
 
-def knn_hits(
-    train: Features, test: Features, k: int = KNN_NEIGHBORS, device: torch.device | None = None
-) -> Tensor:
-    """Return 1 for each test example that its k nearest neighbours classify rightly, else 0.
+def knn_hits(train: Features, test: Features, device: torch.device | None = None) -> Tensor:
+    """Return 1 for each test example that its nearest neighbours classify correctly, else 0.
 
     Each neighbour votes with the weight exp(cosine similarity / T).
     """
@@ -29,7 +27,7 @@ def knn_hits(
     blocks = torch.arange(len(test.rows)).split(_BLOCK if test.held is None else _FETCHED)
     for block in shown_once(blocks, len(blocks), "Finding the nearest neighbours"):
         queries = (test if len(blocks) == 1 else test.select(block)).whole()
-        similarities, voted = _neighbors(train, queries, k, device or train.values.device)
+        similarities, voted = _neighbors(train, queries, device or train.values.device)
         parts = ((similarities - 1) / KNN_TEMPERATURE).exp(), voted, queries.labels
         for weight, choice, labels in zip(*(each.split(_QUERIES) for each in parts), strict=True):
             votes = weight.new_zeros(len(labels), classes).scatter_add_(1, choice, weight)
@@ -37,19 +35,17 @@ def knn_hits(
     return torch.cat(hits).double()
 
 
-def _neighbors(
-    train: Features, queries: Features, k: int, device: torch.device
-) -> tuple[Tensor, Tensor]:
-    """Return each query's k largest similarities and their labels. Each rank searches its share."""
+def _neighbors(train: Features, queries: Features, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Return each query's largest similarities and their labels. Each rank searches its share."""
     own, found = train.own, []
     if len(own.rows):
-        similarities, places = nearest(own, queries, k, device)
+        similarities, places = nearest(own, queries, KNN_NEIGHBORS, device)
         found.append((similarities, own.labels.cpu()[places]))
     if train.held is None:
         return found[0]
     everything = (pair for of_rank in gather_objects(found) for pair in of_rank)
     similarities, labels = (torch.cat(part, dim=1) for part in zip(*everything, strict=True))
-    similarities, order = similarities.topk(min(k, len(train.rows)))
+    similarities, order = similarities.topk(min(KNN_NEIGHBORS, len(train.rows)))
     return similarities, labels.gather(1, order)
 
 

@@ -113,9 +113,8 @@ def score_features(
 
     def score() -> dict[str, Any]:
         probe = Fitted(head, penalty, train or refitted_rows(corpus, features_of(FITTING_ROLES)))
-        return plain(
-            test_set.frozen(probe, options) | (certify(test_set, probe) if certify else {})
-        )
+        scores: dict[str, Any] = test_set.frozen(probe, options)
+        return plain(scores | certify(test_set, probe) if certify else scores)
 
     weight, bias, penalty = once("probe", fit)
     head, test_set = LinearHead(weight, bias).to(device), TestSet(corpus, features_of(TEST_ROLES))

@@ -261,7 +261,7 @@ class _Comparison:
         if gain.under(WORTHWHILE) and stuck and not gain.saturated:
             return self._unhelpful(PLATEAUED, against, "check --optimizer.lr and the views")
         if self.warm and self.finished and gain.margin > WORTHWHILE and not gain.saturated:
-            # More training may as well do harm.
+            # More training is as likely to harm as to help.
             return self._say(TOO_EARLY, against, "validate on more labelled examples")
         return self._say(TOO_EARLY, against, self._unsure(gain))
 
