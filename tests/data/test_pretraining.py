@@ -16,8 +16,9 @@ from crl_lightning.data import LatentClassDataModule, UnlabeledDataModule
 from crl_lightning.data.indexing.data_index import open_index
 from crl_lightning.data.modules.labeled import scoring_loader
 from crl_lightning.data.sampling.batch_size import default_batch_size
-from crl_lightning.data.sampling.view_loaders import CropLoader, build_view_loader
+from crl_lightning.data.sampling.image_loaders import CropLoader, build_image_loader
 from crl_lightning.errors import UserError
+from crl_lightning.networks import ImageSpec
 from tests.stopping import wait_until
 from tests.support import write_classes, write_image
 
@@ -27,7 +28,7 @@ def epoch_of_views(data, epoch=0):
     loader = data.train_dataloader()
     loader.sampler.set_epoch(epoch)
     batches = list(loader)
-    assert {batch.images.dtype for batch in batches} == {torch.uint8}
+    assert {batch.inputs.dtype for batch in batches} == {torch.uint8}
     return torch.stack([data.on_after_batch_transfer(batch, 0).views for batch in batches])
 
 
@@ -104,7 +105,7 @@ def test_reduced_photos_keep_the_pixels_that_the_smallest_crop_needs(real_data):
     plain, keys = ViewsConfig(jitter=0, grayscale=0, blur=0), np.arange(36).reshape(4, 9)
 
     def views(**options):
-        view_loader = build_view_loader(
+        view_loader = build_image_loader(
             images, replace(plain, crop_scale=(0.08, 0.08), **options), 96
         )
         return view_loader.on_device(
@@ -128,7 +129,9 @@ def test_workers_that_shared_memory_cannot_serve_are_not_started(tmp_path, monke
         usage = shutil.disk_usage("/")._replace(free=int(free))
         monkeypatch.setattr(shutil, "disk_usage", lambda _, usage=usage: usage)
         assert data.train_dataloader().num_workers == workers
-        scoring = scoring_loader(data.corpus.data, np.arange(16), 128, "cpu", 32, workers=4)
+        scoring = scoring_loader(
+            data.corpus.data, np.arange(16), ImageSpec(128), "cpu", 32, workers=4
+        )
         assert scoring.num_workers == workers
     assert "need 15.7 MB of shared memory, and /dev/shm has 10 MB free" in caplog.text
 

@@ -29,7 +29,7 @@ def test_a_tuple_with_one_gives_way_to_another_on_any_number_of_ranks(tmp_path, 
     for epoch in range(8):
         whole = _Batches(data, 0, 1)[epoch, 0]
         rows = whole.rows.view(2, batch_size).numpy()
-        assert whole.images.shape == (2 * batch_size, 8, 8, 3)
+        assert whole.inputs.shape == (2 * batch_size, 8, 8, 3)
         assert np.isin(rows, np.setdiff1d(data.sampler.rows, broken)).all()
         assert (data_index.labels[rows[0]] == data_index.labels[rows[1]]).all()
         halves = [_Batches(data, rank, 2)[epoch, 0].rows.view(2, -1) for rank in range(2)]

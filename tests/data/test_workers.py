@@ -21,7 +21,7 @@ class Pictures(torch.utils.data.Dataset):
 
 def first_batch(count):
     data = UnlabeledDataModule(Pictures(), image_size=8, batch_size=4, workers=count, preload=False)
-    return next(iter(data.train_dataloader())).images
+    return next(iter(data.train_dataloader())).inputs
 
 print(torch.equal(first_batch(1), first_batch(0)))
 sys.mark = True  # only a fork has it

@@ -15,7 +15,7 @@ from crl_lightning.data.indexing.inputs import Inputs
 from crl_lightning.data.indexing.scan import content_hash
 from crl_lightning.data.indexing.unreadable import Unreadable
 from crl_lightning.errors import UserError
-from crl_lightning.networks import to_float
+from crl_lightning.networks import ImageSpec, to_float
 from crl_lightning.networks.backbones import LINEAR, library_model
 
 _SMALLEST_SIZE, _LARGEST, _LINEAR_SIZES = 16, {"cpu": 64, "cuda": 224, "mps": 224}, (4, 128)
@@ -55,8 +55,8 @@ class Images(Inputs):
             min(own, max(step * math.ceil(enough / step), model.smallest_size())) if step else own
         )
 
-    def volume(self, rows: np.ndarray, form: int) -> int:
-        return len(rows) * form**2
+    def volume(self, rows: np.ndarray, form: ImageSpec) -> int:
+        return len(rows) * form.pixels
 
     def open(self, row: int, at_least: Size | None = None) -> np.ndarray:
         """uint8 [H, W, 3], perhaps reduced to no less than `at_least`. It must not be changed."""

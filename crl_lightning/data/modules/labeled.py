@@ -22,18 +22,19 @@ from crl_lightning.data.sources import Source
 from crl_lightning.data.splitting.corpus import Corpus, load_corpus
 from crl_lightning.data.splitting.record import Role, SplitRecord
 from crl_lightning.data.text.tokens import Tokens
-from crl_lightning.networks import InputSpec
+from crl_lightning.networks import ImageSpec, InputSpec
 
 log = logging.getLogger(__name__)
 
 
 class LabeledBatch(NamedTuple):
-    """uint8 `images` [N, S, S, 3] with their `labels` and catalogue `rows`. N may be zero.
+    """N `inputs`, perhaps none, with their `labels` and their `rows` in the index.
 
-    `skipped` names the unreadable images that were left out. For text, `images` is ids [N, L].
+    Inputs are uint8 images [N, S, S, 3] or token ids [N, L]. `skipped` names the unreadable images
+    that were left out.
     """
 
-    images: Tensor
+    inputs: Tensor
     labels: Tensor
     rows: Tensor
     skipped: list[str]
@@ -67,13 +68,13 @@ class _Batches:
                 skipped.append(str(error))
                 rows = rows[rows != error.row]
             else:
-                images, labels, kept = map(torch.from_numpy, parts)
-                return LabeledBatch(images, labels, kept, skipped)
+                inputs, labels, kept = map(torch.from_numpy, parts)
+                return LabeledBatch(inputs, labels, kept, skipped)
 
 
 def scoring_batch_size(form: InputSpec) -> int:
     """Inputs a forward pass, unless the user says."""
-    return 256 if isinstance(form, int) and form <= SMALL_IMAGE_SIZE else 64
+    return 256 if isinstance(form, ImageSpec) and form.size <= SMALL_IMAGE_SIZE else 64
 
 
 def scoring_workers(
@@ -99,7 +100,7 @@ def scoring_loader(
     batch_size = batch_size or scoring_batch_size(form)
     batches = _Batches(scoring_store(data_index, form, brief), data_index.labels, rows, batch_size)
     ranks, rank = distributed.world_size(), distributed.rank()
-    batch_bytes = 3 * data_index.inputs.volume(np.resize(rows, batch_size), form)
+    batch_bytes = ImageSpec.channels * data_index.inputs.volume(np.resize(rows, batch_size), form)
     workers = scoring_workers(data_index, accelerator, len(batches) // ranks, batch_bytes, workers)
     sampler: DistributedSampler[int] = DistributedSampler(batches, ranks, rank, shuffle=False)  # type: ignore[arg-type]
     return BatchLoader(

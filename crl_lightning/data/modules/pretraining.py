@@ -22,7 +22,8 @@ from crl_lightning.data.processes.parallel import (
     possible_workers,
 )
 from crl_lightning.data.sampling.batch_size import check_batch_size, default_batch_size
-from crl_lightning.data.sampling.input_specs import describe_spec, given_spec, training_view_loader
+from crl_lightning.data.sampling.image_loaders import ImageLoader
+from crl_lightning.data.sampling.input_specs import given_spec, training_view_loader
 from crl_lightning.data.sampling.positives import EXAMPLES, POSITIVES, Positives, distinct_rows
 from crl_lightning.data.sampling.samplers import (
     LatentClassSampler,
@@ -32,7 +33,7 @@ from crl_lightning.data.sampling.samplers import (
     view_keys,
 )
 from crl_lightning.data.sampling.view_batch import ViewBatch, loader_batch_size
-from crl_lightning.data.sampling.view_loaders import Examples, ImageBatch
+from crl_lightning.data.sampling.view_loader import Examples, HostBatch, ViewLoader
 from crl_lightning.data.sources import Source
 from crl_lightning.data.splitting.corpus import Corpus, load_corpus
 from crl_lightning.data.text.view_loader import Unit
@@ -54,6 +55,8 @@ class PretrainDataModule(pl.LightningDataModule):
         form: The encoder's input spec, `encoder.form`, in place of `image_size`. Text needs it.
         batch_size: Examples a step over all ranks; by default chosen from the data.
         views: The augmentations.
+        transform: A torchvision transform or an albumentations pipeline that makes one view, in
+            place of the standard augmentations.
         seed: Decides the order and the views.
         workers: Loader processes for each rank; by default none if the images are in memory.
         preload: Whether to decode the images once and keep them, in memory or in the node's cache;
@@ -78,6 +81,7 @@ class PretrainDataModule(pl.LightningDataModule):
         form: InputSpec | None = None,
         batch_size: int | None = None,
         views: ViewsConfig | None = None,
+        transform: Any = None,
         seed: int = 0,
         workers: int | None = None,
         preload: bool | None = None,
@@ -91,7 +95,8 @@ class PretrainDataModule(pl.LightningDataModule):
         else:
             self.corpus = load_corpus(data, labeled, use_groups=self.uses_groups)
         self.views, self.form = views or ViewsConfig(), given_spec(form, image_size)
-        self.view_loader = training_view_loader(self.corpus.data, self.form, self.views, self.unit)
+        self.transform = transform
+        self.view_loader = self.build_view_loader()
         self.sampler = self.build_sampler()
         images = len(self.sampler.rows)
         require(
@@ -109,7 +114,7 @@ class PretrainDataModule(pl.LightningDataModule):
     @property
     def image_size(self) -> int:
         """The side of the views."""
-        return self.view_loader.image_size
+        return cast(ImageLoader, self.view_loader).form.size
 
     def examples(self) -> Examples:
         """Return the examples that a sampler may draw."""
@@ -122,7 +127,12 @@ class PretrainDataModule(pl.LightningDataModule):
         amount = f"{len(corpus.pretrain_rows):,} of {len(corpus.data):,} {noun}"
         if self.view_loader.noun != noun:
             amount = f"{len(self.sampler.rows):,} {self.view_loader.noun} from {amount}"
-        return {"amount": amount, "form": describe_spec(self.form)}
+        return {"amount": amount, "form": str(self.form)}
+
+    def build_view_loader(self) -> ViewLoader:
+        """Return the loader that turns sampled rows into views."""
+        data_index = self.corpus.data
+        return training_view_loader(data_index, self.form, self.views, self.unit, self.transform)
 
     def build_sampler(self) -> Sampler:
         """Return the sampler that chooses each batch's rows."""
@@ -165,13 +175,14 @@ class PretrainDataModule(pl.LightningDataModule):
         """
         if self._kept or self.preload is False or self.view_loader.in_memory:
             return
-        store, data_index, rows = self.view_loader.store, self.corpus.data, self.sampler.rows
+        store = cast(ImageLoader, self.view_loader).store
+        data_index, rows = self.corpus.data, self.sampler.rows
         self._kept = True
         passes = steps * self.batch_size * self.sampler.slots / len(rows)
         if self.preload:
             passes = math.inf
         fits, slow = store.nbytes * ranks <= MEMORY_BUDGET, data_index.images.items.slow
-        # The cache also spares the next start, which matters where decoding takes long.
+        # The cache also speeds up the next start, which matters where decoding takes long.
         heavy = data_index.images.sizes.prod(axis=1, dtype=np.int64).sum() > _QUICKLY_DECODED_PIXELS
         worthwhile = (heavy or not fits) and (slow or not store.is_full_size)
         build = passes >= _PASSES_WORTH_CACHING
@@ -216,7 +227,7 @@ class PretrainDataModule(pl.LightningDataModule):
             steps = min((limit for limit in limits if limit >= 0), default=steps)
         self.keep(steps, local_ranks())
 
-    def train_dataloader(self) -> DataLoader[ImageBatch]:
+    def train_dataloader(self) -> DataLoader[HostBatch]:
         device = self._device
         accelerator, workers = device.type, self.worker_count(device.type, distributed.world_size())
         loader = _Epochs(
@@ -254,29 +265,29 @@ class PretrainDataModule(pl.LightningDataModule):
     @property
     def _part_size(self) -> int | None:
         """How many views are made at once, if not all."""
-        return self.views_at_once if self.view_loader.made_in_parts else None
+        return self.views_at_once if isinstance(self.view_loader, ImageLoader) else None
 
     def transfer_batch_to_device(
         self, batch: Any, device: torch.device, dataloader_idx: int
     ) -> Any:
-        if not isinstance(batch, ImageBatch):
+        if not isinstance(batch, HostBatch):
             return super().transfer_batch_to_device(batch, device, dataloader_idx)
         with self.waiting.timing(device):
             return batch if self._part_size else self.view_loader.sent(batch, device)
 
-    def on_after_batch_transfer(self, batch: ImageBatch, dataloader_idx: int) -> Any:
+    def on_after_batch_transfer(self, batch: HostBatch, dataloader_idx: int) -> Any:
         device, shape = self._device, (self.views_per_image * self.sampler.slots, -1)
         with self.making_views.timing(device):
             views = self._make_views(batch, device).unflatten(0, shape)
         rows = to_device(batch.rows, device).expand(self.views_per_image, -1).reshape(shape)
         return ViewBatch(views, batch.keys.reshape(shape), rows, device=device)
 
-    def _make_views(self, batch: ImageBatch, device: torch.device) -> Tensor:
+    def _make_views(self, batch: HostBatch, device: torch.device) -> Tensor:
         if not self._part_size:
             return self.view_loader.on_device(batch)
-        size, on_host = self.image_size, self.views_on_host
+        form, on_host = cast(ImageLoader, self.view_loader).form, self.views_on_host
         views = torch.empty(
-            (*batch.keys.shape, 3, size, size),
+            (*batch.keys.shape, *form.shape),
             device="cpu" if on_host else device,
             pin_memory=on_host and device.type == "cuda",
         )
@@ -355,15 +366,12 @@ class _Batches:
     """One rank's share of the batch at each (epoch, index). It can be pickled for workers."""
 
     def __init__(self, data: PretrainDataModule, rank: int, ranks: int) -> None:
-        self.sampler, self.view_loader, self.steps = (
-            data.sampler,
-            data.view_loader,
-            data.steps_per_epoch,
-        )
+        self.sampler, self.view_loader = data.sampler, data.view_loader
+        self.steps = data.steps_per_epoch
         self.seed, self.batch_size, self.views = data.seed, data.batch_size, data.views_per_image
         self.share = slice(rank * data.batch_size // ranks, (rank + 1) * data.batch_size // ranks)
 
-    def __getitem__(self, position: tuple[int, int]) -> ImageBatch:
+    def __getitem__(self, position: tuple[int, int]) -> HostBatch:
         epoch, index = position
 
         def examples(later: int) -> np.ndarray:
@@ -395,11 +403,11 @@ class _Positions(DistributedSampler[tuple[int, int]]):
         return (divmod(position, len(self)) for position in itertools.count(self.upcoming))
 
 
-class _Epochs(BatchLoader[ImageBatch]):
+class _Epochs(BatchLoader[HostBatch]):
     """Cuts one stream into epochs, so that the workers do not stop and start at each."""
 
     sampler: _Positions
-    stream: Iterator[ImageBatch] | None = None
+    stream: Iterator[HostBatch] | None = None
     _position = 0
 
     def __iter__(self) -> Any:
@@ -407,7 +415,7 @@ class _Epochs(BatchLoader[ImageBatch]):
             self.stream, self._position = super().__iter__(), self.sampler.upcoming
         return self._epoch(self.stream)
 
-    def _epoch(self, stream: Iterator[ImageBatch]) -> Iterator[ImageBatch]:
+    def _epoch(self, stream: Iterator[HostBatch]) -> Iterator[HostBatch]:
         for batch in itertools.islice(stream, len(self)):
             self._position += 1
             yield batch

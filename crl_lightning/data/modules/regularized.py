@@ -14,7 +14,7 @@ from crl_lightning.data.modules.supervised import SupervisedDataModule
 from crl_lightning.data.sampling.batch_size import check_batch_size, default_batch_size
 from crl_lightning.data.sampling.positives import SCORING_EPOCH
 from crl_lightning.data.sampling.view_batch import ViewBatch
-from crl_lightning.data.sampling.view_loaders import ImageBatch
+from crl_lightning.data.sampling.view_loader import HostBatch
 from crl_lightning.data.splitting.corpus import Corpus
 from crl_lightning.data.splitting.held_out import set_aside
 from crl_lightning.data.splitting.record import Role
@@ -31,8 +31,8 @@ class JointViews(NamedTuple):
 
 
 class _JointBatch(NamedTuple):
-    labeled: ImageBatch
-    unlabeled: ImageBatch
+    labeled: HostBatch
+    unlabeled: HostBatch
 
     @property
     def skipped(self) -> list[str]:
@@ -127,7 +127,7 @@ class RegularizedDataModule(SupervisedDataModule):
             yield self._views(held, self.transfer_batch_to_device(batch, device, 0))
 
     @cached_property
-    def _held_out_batches(self) -> list[ImageBatch]:
+    def _held_out_batches(self) -> list[HostBatch]:
         held, batches = self._held_out, self._held_out.batches()
         count = min(held.steps_per_epoch, max(1, _MOST_HELD_OUT // held.batch_size))
         return [batches[SCORING_EPOCH, index] for index in range(count)]
@@ -173,7 +173,7 @@ class RegularizedDataModule(SupervisedDataModule):
         labeled = super().on_after_batch_transfer(batch.labeled, dataloader_idx)
         return JointViews(labeled, self._views(self.unlabeled, batch.unlabeled))
 
-    def _views(self, data: PretrainDataModule, batch: ImageBatch) -> ViewBatch:
+    def _views(self, data: PretrainDataModule, batch: HostBatch) -> ViewBatch:
         data.trainer, data.making_views = self.trainer, self.making_views
         data.views_at_once, data.views_on_host = self.views_at_once, self.views_on_host
         data.corpus.data.inputs.ledger.add(batch.skipped)

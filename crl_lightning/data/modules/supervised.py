@@ -11,7 +11,7 @@ from crl_lightning.augment import ViewsConfig
 from crl_lightning.augment.randomness import uniform
 from crl_lightning.data.modules.labeled import LabeledBatch, LabeledDataModule
 from crl_lightning.data.modules.pretraining import PretrainDataModule
-from crl_lightning.data.sampling.input_specs import given_spec, training_view_loader
+from crl_lightning.data.sampling.input_specs import given_spec
 from crl_lightning.data.sampling.samplers import Sampler, ShuffledSampler, place_in_class
 from crl_lightning.data.sources import Source
 from crl_lightning.data.splitting.corpus import Corpus
@@ -93,7 +93,7 @@ class SupervisedDataModule(PretrainDataModule):
         """Keep the split of the pretraining that `record` describes, unless one was given."""
         self.plain.inherit(record)
         self.corpus = with_labels(self.plain.corpus, self.label_fraction, self.seed)
-        self.view_loader = training_view_loader(self.corpus.data, self.form, self.views, self.unit)
+        self.view_loader = self.build_view_loader()
         self.sampler = self.build_sampler()
 
     def test_dataloader(self) -> DataLoader[LabeledBatch]:

@@ -14,29 +14,25 @@ from crl_lightning.augment import ViewsConfig
 from crl_lightning.data.indexing.data_index import DataIndex
 from crl_lightning.data.modules.labeled import scoring_batch_size, scoring_workers
 from crl_lightning.data.processes.parallel import BatchLoader
+from crl_lightning.data.sampling.image_loaders import build_image_loader
 from crl_lightning.data.sampling.samplers import view_keys
-from crl_lightning.data.sampling.view_loaders import (
-    Examples,
-    ImageBatch,
-    ViewLoader,
-    build_view_loader,
-)
-from crl_lightning.networks import InputSpec
+from crl_lightning.data.sampling.view_loader import Examples, HostBatch, ViewLoader
+from crl_lightning.networks import ImageSpec, InputSpec
 
 EXAMPLES, POSITIVES = 512, 3
 SCORING_EPOCH = 2**40  # an epoch that training never reaches, so these draws are new to it
 
 
 class PositiveBatch(NamedTuple):
-    """What the feed needs to make the views of the sample's examples at `places`."""
+    """The loaded inputs of the sample's examples at the positions `places`."""
 
-    images: ImageBatch
+    host: HostBatch
     places: Tensor
 
     @property
     def skipped(self) -> list[str]:
         """The unreadable images whose examples were replaced."""
-        return self.images.skipped
+        return self.host.skipped
 
 
 @dataclass(frozen=True)
@@ -62,9 +58,10 @@ class Positives:
         image_size: int,
         views: int,
     ) -> Positives:
-        """Several views of each of `rows`."""
-        view_loader = build_view_loader(data_index.images, config, image_size)
-        return cls(data_index, view_loader, rows[None], views, data_index.hashes[rows], image_size)
+        """Return a sample whose positives are `views` views of each of `rows`."""
+        loader = build_image_loader(data_index.images, config, image_size)
+        form = ImageSpec(image_size)
+        return cls(data_index, loader, rows[None], views, data_index.hashes[rows], form)
 
     @property
     def per_example(self) -> int:
@@ -90,20 +87,20 @@ class Positives:
         )
 
     def loader(self, accelerator: str, workers: int | None) -> DataLoader[PositiveBatch]:
-        """This rank's batches. They are whole, so they do not depend on the number of ranks."""
+        """Return this rank's batches. Each is whole, so none depends on the number of ranks."""
         mine = range(distributed.rank(), len(self), distributed.world_size())
         batch_bytes = self.view_loader.batch_bytes(self._batch_size * len(self.rows), self.views)
         workers = scoring_workers(self.data_index, accelerator, len(mine), batch_bytes, workers)
         return BatchLoader(self, self.data_index.inputs.ledger, num_workers=workers, sampler=mine)
 
     def render(self, batch: PositiveBatch, device: torch.device) -> Tensor:
-        """The batch's views: [`per_example`, n, 3, S, S]."""
+        """Return the batch's views, [`per_example`, n, 3, S, S]."""
         with torch.compiler.set_stance("force_eager"):  # a new shape would compile again
-            views = self.view_loader.on_device(self.view_loader.sent(batch.images, device))
+            views = self.view_loader.on_device(self.view_loader.sent(batch.host, device))
         return views.unflatten(0, (self.per_example, -1))
 
 
 def distinct_rows(data_index: DataIndex | Examples, rows: np.ndarray, limit: int) -> np.ndarray:
-    """Up to `limit` of `rows`, and at least two, chosen by content and with no two copies."""
+    """Return from two to `limit` of `rows`, chosen by content and without duplicates."""
     chosen = rows[np.unique(data_index.hashes[rows], return_index=True)[1][:limit]]
     return np.resize(chosen, max(2, len(chosen)))

@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from crl_lightning.augment.pipeline import OVERSHOOT
 from crl_lightning.devices import to_device, wait_for
 from crl_lightning.errors import require
-from crl_lightning.networks import Encoder
-
-_OVERSHOOT = 0.25  # bicubic resizing and added noise take pixels a little outside [0, 1]
+from crl_lightning.networks import Encoder, ImageSpec
 
 
 class ViewBatch:
@@ -83,7 +82,7 @@ class ViewBatch:
 
     def check_pixels(self, encoder: Encoder) -> None:
         """Refuse images that `encoder` would normalise a second time. This waits for the device."""
-        if not isinstance(encoder.form, int):
+        if not isinstance(form := encoder.form, ImageSpec):
             return
         views = self.views
         require(
@@ -92,9 +91,8 @@ class ViewBatch:
             "[N, 3, S, S] in [0, 1], as ToTensor does.",
         )
         low, high = map(float, views.aminmax())
-        normalizes = bool(encoder.mean.any() or (encoder.std != 1).any())
         require(
-            not (normalizes and (low < -_OVERSHOOT or high > 1 + _OVERSHOOT)),
+            not (form.normalizes and (low < -OVERSHOOT or high > 1 + OVERSHOOT)),
             f"The loader's pixels run from {low:.3g} to {high:.3g}, but the encoder takes [0, 1] "
             "and normalises them itself. Remove Normalize from the transform (in lightly, pass "
             "normalize=None), or use Encoder(module, size, mean=(0, 0, 0), std=(1, 1, 1)).",

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from crl_lightning.data.decoding import cache
-from crl_lightning.data.sampling.view_loaders import Examples, ImageBatch, ViewLoader
+from crl_lightning.data.sampling.view_loader import Examples, HostBatch, ViewLoader
 from crl_lightning.data.sources.listing import Groups
 from crl_lightning.data.text.documents import Documents
 from crl_lightning.errors import require
@@ -20,14 +20,11 @@ _SENTENCES_A_BATCH = 256
 
 
 class TextLoader(ViewLoader):
-    """A row is a sentence, one of the windows that tile the documents, or a document.
+    """Loads token ids. A row is a sentence, a document, or one of the windows that tile it.
 
     A document's view is a window at a random place in it. Document d has the rows from
     `firsts[d]` to `firsts[d + 1]`.
     """
-
-    crops_on_host = False
-    made_in_parts = False
 
     def __init__(self, documents: Documents, form: TextSpec, unit: Unit) -> None:
         self.tokens, self.form, self.noun = documents.tokens(form), form, unit
@@ -43,27 +40,20 @@ class TextLoader(ViewLoader):
             offsets = lengths[owners] * (np.arange(len(owners)) - self.firsts[owners])
             starts = self._starts[owners] + offsets // counts[owners]
             self._starts = np.append(starts, self._starts[-1])
+        self.view_bytes = 8 * form.window
         self.volume = min(form.room, int(lengths.sum()) // max(1, int(self.firsts[-1])) + 1)
 
     @property
     def starts(self) -> np.ndarray:
-        """Where each row's tokens start, and then where the last one's end."""
+        """The offset of each row's first token, followed by the end of the last row."""
         return self.tokens.starts.array if self.noun == "sentences" else self._starts
-
-    @property
-    def in_memory(self) -> bool:
-        return True
 
     @property
     def place(self) -> str:
         return f"tokens cached in {cache.folder()}"
 
-    @property
-    def view_bytes(self) -> int:
-        return 8 * self.form.window
-
     def examples(self, rows: np.ndarray, hashes: np.ndarray, groups: Groups | None) -> Examples:
-        """The parts of these documents, each in its document's group. A lone sentence is none."""
+        """Return these documents' parts, grouped by document. Lone sentences are left out."""
         if self.noun == "documents":
             return super().examples(rows, hashes, groups)
         counts = np.diff(self.firsts)[rows]
@@ -80,7 +70,7 @@ class TextLoader(ViewLoader):
 
     def load(
         self, rows: np.ndarray, keys: np.ndarray, replacements: Callable[[int], np.ndarray]
-    ) -> ImageBatch:
+    ) -> HostBatch:
         flat = rows.flatten()
         starts = self.starts[flat] + np.zeros_like(keys)
         ends = np.where(flat == ABSENT, starts, self.starts[flat + 1])
@@ -88,16 +78,11 @@ class TextLoader(ViewLoader):
             starts += keys % (np.maximum(0, ends - starts - self.form.room) + 1)
             ends = np.minimum(ends, starts + self.form.room)
         ids = self.tokens.padded(starts.ravel(), ends.ravel())
-        return ImageBatch(torch.from_numpy(ids), torch.from_numpy(flat), torch.from_numpy(keys), [])
+        # The ids stay on the host, where the encoder reads them.
+        return HostBatch(torch.from_numpy(ids), torch.from_numpy(flat), torch.from_numpy(keys), [])
 
-    def sent(self, batch: ImageBatch, device: torch.device) -> ImageBatch:
-        return batch  # the encoder reads the ids on the host
-
-    def on_device(self, batch: ImageBatch) -> Tensor:
-        return batch.images
-
-    def batch_bytes(self, images: int, views: int) -> int:
-        return images * views * self.view_bytes
+    def batch_bytes(self, rows: int, views: int) -> int:
+        return rows * views * self.view_bytes
 
     def shown(self, views: Tensor) -> list[list[str]]:
         return [

@@ -16,24 +16,27 @@ _TOKENS_AT_ONCE = 8192
 
 
 class TextEncoder(Encoder):
-    """ids [N, L], filled on the right with `PAD` -> features [N, `width`].
+    """Maps token ids [N, L], padded on the right with `PAD`, to features [N, `width`].
 
     A row may be of any length. Its windows' features are averaged, each weighted by its tokens.
     The ids decide the shapes of the passes, so keep them on the host: a GPU then never waits.
 
     Args:
-        backbone: Maps windows of ids, with their marks, to one vector each.
+        backbone: Maps windows of ids, with their special tokens, to one vector each.
         form: The tokenizer and the window.
     """
 
-    form: TextSpec
     image_size = None  # type: ignore[assignment]
     description: tuple[str, dict[str, Any]] | None = None
 
     def __init__(self, backbone: nn.Module, form: TextSpec) -> None:
-        nn.Module.__init__(self)
-        self.backbone, self.form = backbone.cpu(), form
+        super().__init__()
+        self.backbone, self._form = backbone.cpu(), form
         self.width = self.test_output().shape[1]
+
+    @property
+    def form(self) -> TextSpec:
+        return self._form
 
     @property
     def device(self) -> torch.device:
@@ -51,18 +54,15 @@ class TextEncoder(Encoder):
             return []
         return [backbone.model.get_parameter(name) for name in backbone.new_head]
 
-    def prepared(self, inputs: Tensor) -> Tensor:
-        return inputs
-
     def windows(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        """The windows [W, K] that have tokens, and each one's row and place in it, [W, 2]."""
+        """Return the non-empty windows [W, K], and each one's row and position in it, [W, 2]."""
         length = min(self.form.room, ids.shape[1])
         windows = F.pad(ids, (0, -ids.shape[1] % length), value=PAD).unflatten(1, (-1, length))
         filled = windows[..., 0] != PAD
         return windows[filled], filled.nonzero()
 
     def normalized(self, ids: Tensor) -> Tensor:
-        """Windows with the tokenizer's marks around their tokens, on the backbone's device."""
+        """Add the tokenizer's special tokens to each window, and move it to the device."""
         ids, (before, after) = ids.long(), self.form.marks
         ids = torch.cat([ids.new_tensor(before).expand(len(ids), -1), ids], dim=1)
         ends = (ids != PAD).sum(dim=1, keepdim=True) + torch.arange(len(after), device=ids.device)
@@ -70,9 +70,6 @@ class TextEncoder(Encoder):
         return to_device(
             F.pad(ids, (0, len(after)), value=PAD).scatter(1, ends, marks), self.device
         )
-
-    def select(self, ids: Tensor, rows: Tensor) -> Tensor:
-        return ids[rows]
 
     def _features(self, ids: Tensor) -> Tensor:
         ids = ids.cpu()
@@ -99,7 +96,7 @@ class TextEncoder(Encoder):
         ids[1::2, 1 + length // 2 :] = PAD
         return ids
 
-    def largest_input(self) -> Tensor:
+    def largest_input(self, side: int | None = None) -> Tensor:
         return self.samples(1)[0, :1].expand(self.form.room)
 
     def preprocessing(self) -> dict[str, Any]:

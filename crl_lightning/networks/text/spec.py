@@ -9,14 +9,14 @@ from typing import Any
 from crl_lightning.errors import require
 from crl_lightning.imports import import_extra
 
-PAD = -1  # fills a batch on the right; no vocabulary has it
+PAD = -1  # pads a batch on the right; no vocabulary has it
 _TRAINING_CHARACTERS, _LONG_WORD = 2**26, re.compile(r"\S{100}")
 SPECIAL = {"pad_token": "[PAD]", "cls_token": "[CLS]", "sep_token": "[SEP]", "mask_token": "[MASK]"}
 
 
 @dataclass(frozen=True)
 class TextSpec:
-    """A tokenizer, as the JSON of `tokenizers`, and the most tokens in one pass, marks included.
+    """A tokenizer, as the JSON of `tokenizers`, and the most tokens in one forward pass.
 
     With `whole_documents`, a document has the ids that the tokenizer gives it anywhere else. Runs
     of version 0.5.0 and earlier tokenise each sentence apart, and read a "[MASK]" as plain text.
@@ -31,7 +31,7 @@ class TextSpec:
 
     @cached_property
     def tokenizer(self) -> Any:
-        """It never pads or cuts."""
+        """The `tokenizers.Tokenizer`, with padding and truncation turned off."""
         tokenizer = import_extra("tokenizers").Tokenizer.from_str(self.tokenizer_json)
         tokenizer.no_padding()
         tokenizer.no_truncation()
@@ -40,14 +40,14 @@ class TextSpec:
 
     @cached_property
     def marks(self) -> tuple[list[int], list[int]]:
-        """The ids that go before a window's tokens, such as CLS, and those that go after."""
+        """The special ids that go before a window's tokens, such as CLS, and after them."""
         sample = self.tokenizer.encode("a")
         own = [place for place, mark in enumerate(sample.special_tokens_mask) if not mark]
         return sample.ids[: own[0]], sample.ids[own[-1] + 1 :]
 
     @property
     def room(self) -> int:
-        """A window's tokens, without the marks."""
+        """How many tokens of text fit in a window beside the special tokens."""
         return self.window - sum(map(len, self.marks))
 
     @property
@@ -58,12 +58,12 @@ class TextSpec:
         return cleaning if self.whole_documents else cleaning + apart
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        """Each text's ids, without marks."""
+        """Return each text's ids, without special tokens."""
         found = self.tokenizer.encode_batch_fast(texts, add_special_tokens=False)
         return [each.ids for each in found]
 
     def decode(self, ids: Iterable[int]) -> str:
-        """The text, as the tokenizer has normalised it."""
+        """Return the text of `ids`, as the tokenizer has normalised it."""
         return str(self.tokenizer.decode([i for i in ids if i != PAD], skip_special_tokens=False))
 
     def __str__(self) -> str:
@@ -73,13 +73,10 @@ class TextSpec:
         return asdict(self)
 
 
-InputSpec = int | TextSpec  # what an encoder takes: images of that side, or text
-
-
 def train_tokenizer(texts: Iterable[str], vocabulary: int, marked: bool) -> str:
-    """Lower-case byte-level BPE, which knows any script. If `marked`, it adds CLS and SEP.
+    """Train a lower-case byte-level BPE tokenizer. If `marked`, it adds CLS and SEP.
 
-    Unlike WordPiece's, its training gives one result, so every node makes the same.
+    It reads any script, and unlike WordPiece it trains deterministically, so all nodes agree.
     """
     library = import_extra("tokenizers")
     tokenizer, steps = library.Tokenizer(library.models.BPE()), library.normalizers
@@ -106,7 +103,7 @@ def train_tokenizer(texts: Iterable[str], vocabulary: int, marked: bool) -> str:
 
 
 def _sample(texts: Iterable[str]) -> Iterator[str]:
-    """The first texts, with very long words cut up, since merging those takes quadratic time."""
+    """Yield the first texts, with very long words cut up, since those take quadratic time."""
     characters = 0
     for text in texts:
         yield _LONG_WORD.sub(r"\g<0> ", text)
