@@ -54,7 +54,7 @@ def ours(name: str, data: Path) -> Callable[[], int]:
 
     batches = epochs()
     if "host" in name:
-        return lambda: len(next(batches).images)
+        return lambda: len(next(batches).inputs)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     normalize = Encoder(torch.nn.Flatten(), SIZE).to(device)
     ready = itertools.cycle([move_data_to_device(next(batches), device) for _ in range(4)])

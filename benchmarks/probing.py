@@ -36,7 +36,7 @@ from crl_lightning.evaluation.linear import LogisticRegression
 from crl_lightning.evaluation.neighbors import KNN_NEIGHBORS, KNN_TEMPERATURE, knn_hits
 from crl_lightning.evaluation.probing import DEFAULT_PENALTY, PENALTIES, fit_probe
 from crl_lightning.methods import LinearProbe
-from crl_lightning.networks import build_encoder
+from crl_lightning.networks import ImageSpec, build_encoder
 
 CPU, ROUNDS = torch.device("cpu"), 3
 FEW_ROWS = 5000  # up to here scikit-learn is tuned by cross-validation
@@ -197,7 +197,7 @@ def extraction(folder: Path, name: str, size: int, images: int) -> None:
         make_trainer(hardware),
     )
     probe.classes, device = data.classes, trainer.strategy.root_device
-    batch = torch.rand(scoring_batch_size(size), 3, size, size, device=device)
+    batch = torch.rand(scoring_batch_size(ImageSpec(size)), 3, size, size, device=device)
     batch = batch.contiguous(memory_format=torch.channels_last)
 
     def bare() -> int:

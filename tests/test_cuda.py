@@ -62,7 +62,7 @@ def test_small_images_live_on_the_gpu_and_large_ones_are_cropped_by_workers(
     expected = view_loader.on_device(view_loader.load(rows, keys, None))
     view_loader.keep_on(torch.device("cuda"), rows[0])
     batch = view_loader.load(rows, keys, None)
-    assert bool(len(batch.images)) == bool(data.worker_count("cuda", 1)) == workers
+    assert bool(len(batch.inputs)) == bool(data.worker_count("cuda", 1)) == workers
     views = view_loader.on_device(move_data_to_device(batch, "cuda"))
     assert views.is_cuda
     torch.testing.assert_close(views.cpu(), expected, rtol=0, atol=1e-3)

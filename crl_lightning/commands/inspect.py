@@ -135,5 +135,5 @@ def _strips(corpus: Corpus, views: ViewsConfig, size: int) -> list[list[np.ndarr
     drawn = to_uint8(sample.render(batch, torch.device("cpu"))).transpose(0, 1)
     return [
         [data_index.images.open(row, _SHOWN_SIZE), *strip]
-        for row, strip in zip(batch.images.rows.tolist(), drawn.numpy(), strict=True)
+        for row, strip in zip(batch.host.rows.tolist(), drawn.numpy(), strict=True)
     ]

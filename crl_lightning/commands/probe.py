@@ -17,7 +17,6 @@ from crl_lightning.config.resolve import resolve_supervised, resolve_views
 from crl_lightning.config.schema import ProbeConfig
 from crl_lightning.data import SupervisedDataModule
 from crl_lightning.data.indexing.embeddings import read_embeddings
-from crl_lightning.data.sampling.input_specs import describe_spec
 from crl_lightning.data.splitting.corpus import check_classes
 from crl_lightning.distributed import copy_from_rank_zero
 from crl_lightning.engine.launch import launch, running_on
@@ -78,7 +77,7 @@ def probe(
             if not writer.finished:
                 trained = evaluator.encoders.trained
                 what = {"run": resolved.run} if resolved.run else {"encoder": resolved.encoder}
-                labels = {"size": describe_spec(trained.form), **describe_data(corpus)}
+                labels = {"size": str(trained.form), **describe_data(corpus)}
                 announce({**what, **trained.facts(), **labels, "hardware": hardware})
                 launch(partial(_solve, resolved, evaluator, writer), hardware)
             return conclude(writer.folder, writer.finished)

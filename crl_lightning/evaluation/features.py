@@ -83,9 +83,9 @@ class Features(NamedTuple):
 
 def encode(encoder: Encoder, batch: LabeledBatch) -> Features:
     """Return one batch's features on the CPU, without changing the encoder's state."""
-    if len(batch.images):
+    if len(batch.inputs):
         with evaluating(encoder):
-            values = encoder(encoder.prepared(batch.images)).float()
+            values = encoder(encoder.prepared(batch.inputs)).float()
     else:
         values = torch.empty(0, encoder.width)
     return Features(values, batch.labels, batch.rows).to("cpu")

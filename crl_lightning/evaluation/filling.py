@@ -47,7 +47,7 @@ def fill_in(
     encoder, sums, examples = method.encoder, torch.zeros(3, dtype=torch.float64), list[Filled]()
     for batch in (batch for batch in batches if len(batch.rows)):
         windows, places = encoder.windows(
-            batch.images[:, : _WINDOWS_A_DOCUMENT * encoder.form.room]
+            batch.inputs[:, : _WINDOWS_A_DOCUMENT * encoder.form.room]
         )
         keys = hashes[batch.rows][places[:, 0]] + places[:, 1]
         order = uniform(keys, 1)[:, 0].argsort().split(_WINDOWS_AT_ONCE)  # so that examples vary

@@ -56,7 +56,7 @@ def examine(
     device, sums, pictures = method.encoder.device, [], None
     exact = float64_device(device)
     for batch in (batch for batch in batches if len(batch.rows)):
-        images, keys = to_float(batch.images.to(device)), hashes[batch.rows]
+        images, keys = to_float(batch.inputs.to(device)), hashes[batch.rows]
         with evaluating(cast(nn.Module, method)):
             made = method.reconstruct(images, keys.to(device))
         targets = made.targets.flatten(1).to(exact).double()

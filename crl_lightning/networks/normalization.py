@@ -23,7 +23,7 @@ class Normalization:
 
     def apply_to(self, encoder: Encoder) -> None:
         """Have `encoder` normalise its images with these values."""
-        channels = len(encoder.mean)
+        channels = len(encoder.get_buffer("mean"))
         for name, values, low, high in (("mean", self.mean, -1, 1), ("std", self.std, 0, math.inf)):
             require(
                 isinstance(values, list | tuple)

@@ -25,7 +25,7 @@ class _WithHead(nn.Module):
 
 def to_onnx(encoder: Encoder, head: nn.Module | None) -> bytes:
     """Return a graph from normalised `images` to `features` and, with a head, `logits`."""
-    require(isinstance(encoder.form, int), "ONNX is for image encoders. Use --format safetensors.")
+    require(encoder.image_size, "ONNX is for image encoders. Use --format safetensors.")
     require(
         find_spec("onnxscript") and find_spec("onnxruntime"),
         "ONNX needs two more packages: pip install onnxscript onnxruntime",

@@ -17,7 +17,7 @@ from crl_lightning.data.modules.labeled import scoring_loader
 from crl_lightning.data.splitting.record import Role
 from crl_lightning.errors import UserError
 from crl_lightning.methods import SimCLR
-from crl_lightning.networks import to_float
+from crl_lightning.networks import ImageSpec, to_float
 from crl_lightning.theory import binary_bounds
 from tests.support import Recorder, plain_trainer, same_weights, tiny_encoder
 
@@ -55,8 +55,8 @@ def test_the_monitor_logs_scores_and_bounds_from_step_zero_to_the_last(photos):
         assert all(0.5 < row[f"monitor/{name}"] <= 1 for row in rows)
 
     corpus = load_corpus(photos)
-    (batch,) = scoring_loader(corpus.labeled, corpus.rows(Role.MONITOR), 8, "cpu")
-    embeddings = method.eval().head(method.encoder(to_float(batch.images)))
+    (batch,) = scoring_loader(corpus.labeled, corpus.rows(Role.MONITOR), ImageSpec(8), "cpu")
+    embeddings = method.eval().head(method.encoder(to_float(batch.inputs)))
     expected = binary_bounds(
         torch.nn.functional.normalize(embeddings), batch.labels, 0.3, blocks=[]
     )

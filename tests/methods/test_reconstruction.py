@@ -19,7 +19,7 @@ from crl_lightning.data import ViewBatch, load_corpus
 from crl_lightning.data.modules.labeled import scoring_loader
 from crl_lightning.evaluation.reconstruction import examine
 from crl_lightning.methods import Autoencoder, Masked
-from crl_lightning.networks import build_encoder
+from crl_lightning.networks import ImageSpec, build_encoder
 from crl_lightning.networks.decoders import ConvolutionalDecoder
 from crl_lightning.networks.patches import encode_visible, from_patches, pick, to_patches
 from crl_lightning.optim import OptimizerConfig
@@ -60,7 +60,7 @@ def test_the_linear_recipe_finds_pca_on_faint_grey_images(tmp_path):
 @pytest.mark.slow
 def test_fewer_units_are_active_as_the_penalty_rises():
     corpus, shares = load_corpus("sklearn:digits"), []
-    batches = list(scoring_loader(corpus.data, corpus.pretrain_rows, 8, "cpu"))
+    batches = list(scoring_loader(corpus.data, corpus.pretrain_rows, ImageSpec(8), "cpu"))
     for sparsity in (0.01, 0.06, 0.1):
         encoder = tiny_encoder(norm=False)
         method = Autoencoder(encoder, OptimizerConfig(lr=0.02), 32, "linear", sparsity=sparsity)

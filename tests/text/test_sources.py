@@ -139,7 +139,7 @@ def test_a_long_document_has_a_batch_to_itself_and_checks_read_its_start(form, t
     data_index = open_index(write_csv(tmp_path / "a.csv", ["text"], rows))
     whole, brief = (
         [
-            batch.images.shape
+            batch.inputs.shape
             for batch in scoring_loader(data_index, np.arange(70), form, "cpu", brief=b)
         ]
         for b in (False, True)
