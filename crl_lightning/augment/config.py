@@ -104,9 +104,9 @@ class ViewsConfig:
         )
 
     def for_size(self, image_size: int | None) -> ViewsConfig:
-        """Fill in the open settings: SimCLR's for large images, milder ones for small images.
+        """Fill in the unset settings: SimCLR's for large images, milder ones for small images.
 
-        What has no size has no views.
+        Inputs without a size, such as text, get no augmentation.
         """
         if image_size is None:
             return ViewsConfig(enabled=False)
@@ -114,7 +114,7 @@ class ViewsConfig:
         return self.filled(_NATURAL | small | _PRESETS[self.preset])
 
     def side(self, image_size: int) -> int:
-        """That of a training view, for an encoder of this `image_size`."""
+        """Return the side of a training view, for an encoder of this `image_size`."""
         require(
             (self.size or 0) <= image_size,
             f"views.size is {self.size}, above the image size. Use {image_size} or less.",
@@ -127,11 +127,11 @@ class ViewsConfig:
         require(image_size is not None or not asked, "Views are for images. Leave --views out.")
 
     def filled(self, defaults: Mapping[str, Any]) -> ViewsConfig:
-        """With `defaults` for the settings that are open."""
+        """Return the config with `defaults` for the settings left at None."""
         return replace(self, **{k: v for k, v in defaults.items() if getattr(self, k) is None})
 
     def describe(self) -> str:
-        """The settings that have an effect, in a line."""
+        """Return the settings that have an effect, in a line."""
         if not self.enabled or self.albumentations is not None:
             return "your albumentations pipeline" if self.enabled else "none"
         active = {k: v for k, v in vars(self).items() if v and v != (1, 1) and k != "enabled"}

@@ -17,7 +17,7 @@ _NEGLIGIBLE = 1e-9
 def random_boxes(
     draws: Tensor, sizes: Tensor, scale: tuple[float, float], ratio: tuple[float, float]
 ) -> Tensor:
-    """Crop boxes distributed as torchvision's `RandomResizedCrop`.
+    """Draw crop boxes with the distribution of torchvision's `RandomResizedCrop`.
 
     Takes uniform `draws` [N, CROP_DRAWS] and `sizes` [N, 2] (height, width). Returns [N, 4]:
     top, left, height and width, in pixels.
@@ -35,7 +35,7 @@ def random_boxes(
 
 
 def central_boxes(sizes: Tensor, ratio: tuple[float, float]) -> Tensor:
-    """The largest central box whose width over height is within `ratio`: [N, 2] -> [N, 4]."""
+    """Return the largest central boxes [N, 4] whose aspect ratio is within `ratio`."""
     height, width = sizes.unbind(dim=1)
     limit = torch.stack([width / ratio[0], height * ratio[1]], dim=1).round().clamp(min=1)
     extent = sizes.minimum(limit)

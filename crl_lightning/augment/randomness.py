@@ -17,7 +17,7 @@ def _high_bits(values: Tensor, shift: int) -> Tensor:
 
 
 def derive_keys(keys: Tensor, count: int) -> Tensor:
-    """The first `count` outputs of SplitMix64 seeded by each key: int64 [...] -> [..., count]."""
+    """Return the first outputs of SplitMix64 seeded by each key, int64 [..., `count`]."""
     state = keys[..., None] + torch.arange(1, count + 1, device=keys.device) * _INCREMENT
     for shift, multiplier in _ROUNDS:
         state = (state ^ _high_bits(state, shift)) * multiplier
@@ -25,11 +25,11 @@ def derive_keys(keys: Tensor, count: int) -> Tensor:
 
 
 def uniform(keys: Tensor, count: int) -> Tensor:
-    """`count` float32 numbers in [0, 1) for each key: [...] -> [..., count]."""
+    """Return float32 numbers in [0, 1) for each key, [..., `count`]."""
     return _high_bits(derive_keys(keys, count), 64 - _MANTISSA_BITS) / 2**_MANTISSA_BITS
 
 
 def normal(keys: Tensor, count: int) -> Tensor:
-    """`count` standard normal numbers for each key: [...] -> [..., count]."""
+    """Return standard normal numbers for each key, [..., `count`]."""
     half_step = 2.0**-_MANTISSA_BITS  # keeps the argument strictly inside (-1, 1)
     return torch.erfinv(2 * uniform(keys, count) - 1 + half_step) * 2**0.5

@@ -18,7 +18,7 @@ _CPU_PIXELS = 2**19  # so many at a time stay in the processor's cache between o
 
 
 def spare_keys(keys: Tensor) -> Tensor:
-    """For each view's key [N], one whose draws have no part in making the view."""
+    """Return, for each view's key [N], a key whose draws are independent of the view's."""
     return derive_keys(keys, 3)[:, 2]
 
 
@@ -62,13 +62,13 @@ class StandardViews:
         self._compiled = torch.compile(self._render, dynamic=False, options=fused_multiply_add)
 
     def __call__(self, images: Tensor, keys: Tensor) -> Tensor:
-        """V * N views of uint8 `images` [N, H, W, 3], from `keys` [V, N]."""
+        """Return V * N views of uint8 `images` [N, H, W, 3], from `keys` [V, N]."""
         drawn = self.draw(keys.flatten())
         sizes = torch.stack([torch.full_like(drawn.zoom, side) for side in images.shape[1:3]], 1)
         return self._views(images, self._boxes(drawn.crop, sizes), drawn)
 
     def of_crops(self, crops: Tensor, keys: Tensor) -> Tensor:
-        """The same from uint8 `crops` [V * N, S, S, 3], cut at `boxes` and resized already."""
+        """Finish the views of uint8 `crops` [V * N, S, S, 3], already cut and resized."""
         at_once = len(crops)
         if crops.is_cpu and not self._compiled:
             at_once = max(1, _CPU_PIXELS // self.image_size**2)
@@ -78,7 +78,7 @@ class StandardViews:
         return views[0] if len(views) == 1 else torch.cat(views)
 
     def boxes(self, keys: Tensor, sizes: Tensor) -> Tensor:
-        """The crops [V, N, 4] that `keys` [V, N] choose in images of `sizes` [N, 2]."""
+        """Return the crops [V, N, 4] that `keys` [V, N] choose in images of `sizes` [N, 2]."""
         draws = uniform(derive_keys(keys.flatten(), 1)[:, 0], geometry.CROP_DRAWS)
         return self._boxes(draws, sizes.repeat(len(keys), 1).float()).unflatten(0, keys.shape)
 

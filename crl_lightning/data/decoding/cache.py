@@ -1,4 +1,4 @@
-"""The node's folder of things that can be made again: scans, unpacked files, decoded images."""
+"""The node's cache folder, which holds scans, unpacked files and decoded images."""
 
 import atexit
 import hashlib
@@ -38,14 +38,14 @@ def _refusal(cause: str) -> CacheError:
 
 
 def folder() -> Path:
-    """Where the cache is. The temporary folder is local to a node, where a home often is not."""
+    """Return the cache folder. The default is local to a node, which a home often is not."""
     own = Path(tempfile.gettempdir(), f"crl-cache-{os.getuid() if os.name == 'posix' else ''}")
     return Path(os.environ.get(VARIABLE) or own).expanduser().resolve()
 
 
 @contextmanager
 def writing() -> Iterator[None]:
-    """Blame the cache for what the system refuses."""
+    """Report any `OSError` in the block as a failure to write to the cache."""
     try:
         yield
     except OSError as error:
@@ -79,15 +79,15 @@ def entry(source: str, kind: str, version: bytes = b"") -> Iterator[Path]:
 
 
 def has_entry(source: str, kind: str, version: bytes) -> bool:
-    """Whether that file exists, whole or not."""
+    """Return whether the cache has a file for this entry, complete or not."""
     return os.path.exists(_path(source, kind, version))
 
 
 @contextmanager
 def optional_entry(source: str, kind: str, version: bytes, large: bool) -> Iterator[Path | None]:
-    """`entry`, for work that can go on without. It gives no path unless that work is `large`.
+    """Like `entry`, but yield None unless the work is `large` enough to be worth caching.
 
-    A failure is a warning, and gives no path either.
+    If the cache cannot be used, this warns and yields None too.
     """
     with ExitStack() as stack:
         try:
@@ -99,7 +99,7 @@ def optional_entry(source: str, kind: str, version: bytes, large: bool) -> Itera
 
 
 def until_exit(source: str, size: int) -> Path:
-    """Return the path for a copy of `size` bytes of users' data, which goes when Python exits."""
+    """Return a cache path for a copy of `size` bytes of users' data, deleted when Python exits."""
     with entry(source, f"copy {uuid.uuid4()}") as path:
         atexit.register(_delete_own, path.parent, os.getpid())
         check_room(size)
@@ -125,7 +125,7 @@ def check_room(needed: int, reserve: bool = True) -> None:
 
 
 def unpacked(source: Path, member: str, stream: IO[bytes]) -> Path:
-    """A file with all that `stream` decompresses from `source`, which can be read at any place."""
+    """Return a cached file of all that `stream` decompresses from `source`, for random access."""
     status = source.stat()
     version = f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
     with entry(str(source), f"unpacked {member}", version.encode()) as path:

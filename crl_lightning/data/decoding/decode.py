@@ -1,4 +1,4 @@
-"""Image files to the RGB picture that a viewer shows."""
+"""Decoding image files to the RGB picture that a viewer shows."""
 
 import io
 import math
@@ -50,7 +50,7 @@ class Deep(NamedTuple):
 
 
 def measure(content: bytes) -> Size:
-    """The upright height and width, from the header alone."""
+    """Return the upright height and width, from the header alone."""
     if header := _plain_jpeg(content):
         return header.size
     with open_image(io.BytesIO(content)) as stored:
@@ -66,7 +66,7 @@ def decode(
     profile: bool = True,
     levels: Levels | None = UNDECIDED,
 ) -> np.ndarray:
-    """The upright picture in sRGB, as uint8 [H, W, 3].
+    """Return the upright picture in sRGB, as uint8 [H, W, 3].
 
     With `at_least`, a JPEG may be decoded at a half, a quarter or an eighth of its size, with no
     side below that. Without `profile`, colours keep their stored values.
@@ -94,7 +94,7 @@ def decode(
 
 
 def is_plain(content: bytes, pixels: np.ndarray, at_least: Size) -> bool:
-    """Whether the `pixels` that `decode` gave show the same as with a profile and `at_least`."""
+    """Return whether decoding with a profile and `at_least` would give the same picture."""
     height, width = pixels.shape[:2]
     reducible = content.startswith(b"\xff\xd8") and min(height, width) >= 2 * min(at_least)
     padded = reducible and (height % 8 or width % 8)  # reducing it rounds its sides up
@@ -121,7 +121,7 @@ def deep_values(content: bytes) -> Deep | None:
 
 
 def _is_deep_color(image: Image.Image, content: bytes) -> bool:
-    """Whether it has 16 bits of colour, of which Pillow keeps only the upper 8."""
+    """Return whether the image has 16-bit colour, of which Pillow keeps only the upper 8."""
     if image.mode not in ("RGB", "RGBA", "RGBX"):
         return False
     if image.format == "PNG":
@@ -138,7 +138,7 @@ def _deep_color(image: Image.Image, content: bytes, span: Span, alpha: bool) -> 
 
 
 def _has_alpha(image: Image.Image, levels: Levels | None) -> bool:
-    """Whether a second or fourth band is transparency. In a TIFF it is often infrared."""
+    """Return whether a second or fourth band is transparency. In a TIFF it is often infrared."""
     if image.format != "TIFF" or levels is None:
         return True
     extra = np.ravel(getattr(image, "tag_v2", {}).get(TiffTag.ExtraSamples, 0))
@@ -170,7 +170,7 @@ def open_image(file: IO[bytes]) -> Image.Image:
 def as_shown(
     image: Image.Image, profile: bool = True, levels: Levels | None = UNDECIDED
 ) -> np.ndarray:
-    """An image in any mode as upright uint8 [H, W, 3], with transparency laid over white."""
+    """Convert an image in any mode to upright uint8 [H, W, 3], with transparency over white."""
     alpha = _has_alpha(image, levels)
     if isinstance(image, _FloatTiff):
         values = image.values()
@@ -198,7 +198,7 @@ def as_shown(
 
 
 def explain(error: Exception) -> str:
-    """Why an image is unreadable, in a few words."""
+    """Return why an image is unreadable, in a few words."""
     if isinstance(error, MemoryError):  # the machine's fault, so it must not change the data
         raise error
     if isinstance(error, Image.DecompressionBombError):
@@ -216,7 +216,7 @@ def _orientation(image: Image.Image) -> object:
 
 
 def _plain_jpeg(content: bytes) -> _Header | None:
-    """The header of a JPEG with no EXIF data, which Pillow takes ten times as long to read."""
+    """Read the header of a JPEG with no EXIF data. Pillow takes ten times as long."""
     if not content.startswith(b"\xff\xd8"):
         return None
     place, profile = 2, None
@@ -237,7 +237,7 @@ def _plain_jpeg(content: bytes) -> _Header | None:
 def _decode_jpeg(
     content: bytes, header: _Header, at_least: Size | None, profile: bool
 ) -> np.ndarray:
-    """The same pixels as Pillow's, without its two copies of them."""
+    """Decode a JPEG to the same pixels as Pillow does, without its two copies of them."""
     height, width = header.size
     room = min(height // at_least[0], width // at_least[1]) if at_least else 1
     factor = next((factor for factor in (8, 4, 2) if factor <= room), 1)

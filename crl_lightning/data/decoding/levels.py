@@ -1,4 +1,4 @@
-"""Arrays of any numeric type and number of bands to 8-bit RGB."""
+"""Converting arrays of any numeric type and number of bands to 8-bit RGB."""
 
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ _BLOCK_BYTES = 2**26
 
 
 class Levels(NamedTuple):
-    """How a run turns stored values into pixels. Where this is None, it reads as 0.5.0 did.
+    """The pixel ranges by which a run converts stored values. Runs of 0.5.0 have None instead.
 
     The span of `integers`, and that of `floats`, is None until such values are met; 8-bit images
     need none. `tiff_alpha` says whether a band that a TIFF declares as alpha is so.
@@ -25,7 +25,7 @@ class Levels(NamedTuple):
 
     @property
     def spans(self) -> list[Span]:
-        """The distinct ones, that of integers first."""
+        """The distinct pixel ranges, with the range of integers first."""
         return list(dict.fromkeys(filter(None, (self.integers, self.floats))))
 
     def span_of(self, values: np.ndarray) -> Span | None:
@@ -40,7 +40,7 @@ UNDECIDED = Levels()
 
 
 def extremes(values: np.ndarray) -> np.ndarray | None:
-    """The least and the greatest finite value, in their own type. For uint8 they do not matter."""
+    """Return the least and greatest finite value, or None for uint8, whose range is known."""
     if values.dtype == np.uint8:
         return None
     ends = []
@@ -51,7 +51,7 @@ def extremes(values: np.ndarray) -> np.ndarray | None:
 
 
 def value_span(values: np.ndarray) -> Span:
-    """The values that mean black and white: a usual range that `values` fit, else their own."""
+    """Return the values for black and white: a usual range if one fits, else the extremes."""
     ends = extremes(values)
     if ends is None:
         return EIGHT_BITS
@@ -66,7 +66,7 @@ def value_span(values: np.ndarray) -> Span:
 
 
 def to_rgb(values: np.ndarray, span: Span, alpha: bool = False) -> np.ndarray:
-    """[H, W] or [H, W, C] -> uint8 [H, W, 3]: one band as grey, and else the first three.
+    """Convert [H, W] or [H, W, C] to uint8 [H, W, 3]: one band as grey, else the first three.
 
     With `alpha`, a second or fourth band that comes last lays the others over white.
     """

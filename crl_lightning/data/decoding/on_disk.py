@@ -1,4 +1,4 @@
-"""Room for features: on the device if they fit, else in memory, else in a file that is streamed."""
+"""Allocating features on the device if they fit, else in memory, else in a mapped file."""
 
 import functools
 import os
@@ -17,20 +17,17 @@ _host_memory = functools.cache(host_memory)  # which reads several files
 
 
 def memory_limit() -> float:
-    """The bytes of the largest array that this process keeps in memory."""
+    """Return the size in bytes of the largest array that this process keeps in memory."""
     return MEMORY_SHARE * _host_memory() / local_ranks()
 
 
 def allocate(
     rows: int, width: int, device: torch.device | None = None, dtype: torch.dtype = torch.float32
 ) -> Tensor:
-    """An unfilled [rows, width], which is on the CPU unless it fits `device`."""
+    """Return an uninitialised [rows, width] tensor, which is on the CPU unless it fits `device`."""
     size = dtype.itemsize * rows * width
-    if (
-        device
-        and device.type == "cuda"
-        and size < _DEVICE_SHARE * torch.cuda.mem_get_info(device)[0]
-    ):
+    on_gpu = device is not None and device.type == "cuda"
+    if on_gpu and size < _DEVICE_SHARE * torch.cuda.mem_get_info(device)[0]:
         return torch.empty(rows, width, dtype=dtype, device=device)
     if size <= memory_limit():
         return torch.empty(rows, width, dtype=dtype)

@@ -17,7 +17,7 @@ _TOP, _BLOCK_PIXELS = 2**16 - 1, 2**13
 
 @lru_cache(maxsize=64)
 def srgb_conversion(profile: bytes | None, mode: str) -> Conversion | None:
-    """What turns uint8 [H, W, C] in `mode` into sRGB, unless it is that already.
+    """Return the function that converts uint8 [H, W, C] to sRGB, or None if none is needed.
 
     A profile that is damaged, or is for other channels, is ignored, as it is by viewers.
     """
@@ -55,7 +55,7 @@ def _primaries(profile: Any) -> np.ndarray:
 
 
 def _linear_levels(profile: bytes) -> np.ndarray:
-    """The 16-bit intensity of each 8-bit level, by the red curve."""
+    """Return the 16-bit intensity of each 8-bit level, by the red curve."""
     (start,) = struct.unpack_from(">I", profile, profile.index(b"rTRC", 132) + 4)
     kind, count = struct.unpack_from(">4s4xI", profile, start)
     levels = np.linspace(0, 1, 256)
@@ -74,7 +74,7 @@ def _linear_levels(profile: bytes) -> np.ndarray:
 
 @lru_cache
 def _srgb_levels() -> np.ndarray:
-    """The 8-bit level of each 16-bit intensity."""
+    """Return the 8-bit level of each 16-bit intensity."""
     linear = np.linspace(0, 1, _TOP + 1)
     levels = np.where(linear > 0.0031308, 1.055 * linear ** (1 / 2.4) - 0.055, 12.92 * linear)
     return np.round(255 * levels).astype(np.uint8)

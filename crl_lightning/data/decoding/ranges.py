@@ -89,7 +89,7 @@ def _sample(items: Items) -> Iterator[Deep]:
 
 
 def _span(sample: list[Deep], whole: np.ndarray | None = None) -> Span:
-    """`whole` holds the extremes of the whole source, where those are known."""
+    """Choose a pixel range. `whole` holds the whole source's extremes, if they are known."""
     values = np.concatenate([each.values[..., :3].ravel() for each in sample])
     ends = extremes(values) if whole is None else whole
     assert ends is not None

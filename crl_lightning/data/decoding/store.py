@@ -25,7 +25,7 @@ _SECONDS_PER_SYNC = 2
 
 
 class Store:
-    """Each of `images`, whole, resized to its entry of `sizes` [N, 2]; by default its own.
+    """Gives each of `images`, uncropped, at its entry of `sizes` [N, 2], by default its own.
 
     `recipe` says how the sizes were chosen. The cache keeps one version for each.
     """
@@ -41,7 +41,7 @@ class Store:
 
     @property
     def nbytes(self) -> int:
-        """What keeping them all takes."""
+        """The bytes needed to keep all the images."""
         return len(self.sizes) + 3 * int(self.sizes.prod(axis=1, dtype=np.int64).sum())
 
     @property
@@ -58,11 +58,11 @@ class Store:
 
     @property
     def in_memory(self) -> bool:
-        """Whether loading is only a copy."""
+        """Whether loading a batch only copies memory."""
         return self._native or isinstance(self._kept, np.ndarray)
 
     def decode(self, row: int) -> np.ndarray:
-        """Make an image from its source."""
+        """Decode and resize one image from its source."""
         size = height, width = tuple(self.sizes[row].tolist())
         pixels = self.images.open(row, (height, width))
         if pixels.shape[:2] == size:
@@ -72,12 +72,12 @@ class Store:
         return resized
 
     def announce(self, rows: np.ndarray) -> None:
-        """Have the disk start on `rows`, if they are about to be decoded."""
+        """Ask the disk to prefetch `rows`, if they are about to be decoded."""
         if self._kept is None and self.images.pixels is None:
             self.images.items.announce(self.images.indices[rows].tolist())
 
     def get(self, row: int) -> np.ndarray:
-        """uint8 [H, W, 3], which must not be changed."""
+        """Return one image as uint8 [H, W, 3]. The caller must not change it."""
         kept = self._kept.array if isinstance(self._kept, cache.Mapped) else self._kept
         if kept is None or not kept[row]:
             return self.decode(row)
@@ -85,7 +85,7 @@ class Store:
         return kept[start:end].reshape(self.sizes.item(row, 0), -1, 3)
 
     def load(self, rows: np.ndarray) -> np.ndarray:
-        """uint8 [len(rows), H, W, 3], where all have one size."""
+        """Return `rows` as uint8 [N, H, W, 3]. All the images must have one size."""
         if self._native and self.images.pixels is not None:
             return self.images.pixels[rows]
         batch = np.empty((len(rows), *self.sizes[0], 3), np.uint8)
@@ -94,7 +94,7 @@ class Store:
         return batch
 
     def stacked(self, rows: np.ndarray) -> np.ndarray | None:
-        """uint8 [N, H, W, 3], where all have one size, if that is in memory and holds `rows`."""
+        """Return all the images, of one size, as one array, if `rows` are in memory."""
         if self._native:
             return self.images.pixels
         if isinstance(self._kept, np.ndarray) and self._kept[rows].all():
@@ -115,11 +115,8 @@ class Store:
         With `build`, whatever it lacks is added first. Otherwise it must be there already.
         """
         self._lay_out()
-        version = (
-            f"{decode.VERSION} {self.images.items.levels}".encode()
-            + hashes.tobytes()
-            + self.sizes.tobytes()
-        )
+        decoding = f"{decode.VERSION} {self.images.items.levels}".encode()
+        version = decoding + hashes.tobytes() + self.sizes.tobytes()
         if not build and not cache.has_entry(source, self._recipe, version):
             return False
         try:
@@ -179,7 +176,7 @@ class Store:
     def _decoded(
         self, rows: np.ndarray, title: str, whole_node: bool, always: bool = False
     ) -> Iterator[tuple[int, np.ndarray]]:
-        """Each readable row with its pixels, flat. The others are named when they are asked for."""
+        """Yield each readable row with its flat pixels. Unreadable ones are reported on use."""
         costs = self.images.sizes[rows].prod(axis=1, dtype=np.int64) / _CHUNK_PIXELS
         chunks = [rows[part.start : part.stop] for part in runs(len(rows), _CHUNK, costs)]
         most = processes(self.images.items, whole_node)
@@ -208,7 +205,7 @@ class Squares(Store):
         self.side = side
 
     def cuts(self, rows: np.ndarray, size: int) -> list[int]:
-        """Where batches of `size` rows start."""
+        """Return where each batch of `size` rows starts."""
         return list(range(0, len(rows), size))
 
     def decode(self, row: int) -> np.ndarray:
@@ -216,7 +213,7 @@ class Squares(Store):
 
 
 def reduced(images: Images, side: float, shortest: float) -> Store:
-    """The images shrunk to the area of a square of `side`, but no side to below `shortest`."""
+    """Return a store that shrinks images to `side` squared pixels, and no side below `shortest`."""
     sizes = images.sizes.astype(float)
     scale = np.maximum(side / np.sqrt(sizes.prod(axis=1)), shortest / sizes.min(axis=1))
     sizes = np.ceil(sizes * scale.clip(max=1)[:, None]).astype(np.int32)

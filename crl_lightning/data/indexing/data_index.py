@@ -50,7 +50,7 @@ class Rules(NamedTuple):
 
 @dataclass(frozen=True)
 class DataIndex:
-    """`labels` index the names in `classes`; `splits` holds `Declared` values.
+    """A source's usable rows. `labels` index `classes`, and `splits` holds `Declared` values.
 
     The three kinds of hash are those of the scan's `Facts`: rows with equal `hashes` or `pictures`
     are copies, and `contents` change with what training sees. `ignored` counts other files.
@@ -90,16 +90,16 @@ class DataIndex:
         return self.inputs
 
     def by_bytes(self) -> DataIndex:
-        """The same, with only identical files as copies."""
+        """Return the index with only byte-identical files counted as copies."""
         return replace(self, pictures=self.hashes)
 
     def classes_as_groups(self) -> Groups:
-        """Each class as one group."""
+        """Return one group for each class."""
         return Groups.of(Names(self.labels, self.classes))
 
 
 def source_name(source: Source | DataIndex) -> str:
-    """A name for the source that holds from any working directory."""
+    """Return a name for the source that holds from any working directory."""
     return source.name if isinstance(source, DataIndex) else name_of(source)
 
 
@@ -117,7 +117,7 @@ def open_index(
     if listing.items.holds_text:
         signing = rules.sign and not cache.has_entry(*signature_entry(name, levels))
         inputs = documents = Documents.read(name, cast(TextItems, listing.items), signing)
-        hashes, decoded = [documents.hashes, documents.likenesses, documents.hashes], True
+        hashes, decoded = (documents.hashes, documents.likenesses, documents.hashes), True
     else:
         if levels is not None:
             levels, deep = settle_levels(name, listing.items, levels, rules.check_range)
@@ -125,18 +125,14 @@ def open_index(
         inputs, hashes, decoded = _read_images(name, listing.items, thorough, rules)
     rows, groups = inputs.indices, listing.groups
     members = np.flatnonzero(np.isin(groups.rows, rows))
+    names = Names(groups.ids, list(groups.names)).select(members)
     return DataIndex(
         name,
         inputs,
-        hashes[0],
-        hashes[1],
-        hashes[2],
+        *hashes,
         *listing.labels.select(rows),
         listing.splits[rows],
-        Groups(
-            np.searchsorted(rows, groups.rows[members]),
-            *Names(groups.ids, list(groups.names)).select(members),
-        ),
+        Groups(np.searchsorted(rows, groups.rows[members]), *names),
         decoded,
         listing.ignored,
         listing.groups_are_folders,
@@ -168,8 +164,8 @@ def open_indexes(
 
 def _read_images(
     name: str, items: Items, thorough: bool, rules: Rules
-) -> tuple[Images, list[np.ndarray], bool]:
-    """The readable ones, their three hashes, and whether all were decoded."""
+) -> tuple[Images, tuple[np.ndarray, np.ndarray, np.ndarray], bool]:
+    """Return the readable images, their three hashes, and whether all were decoded."""
     ledger = Ledger(name, len(items))
     facts = scan(name, items, len(items) if thorough else ledger.limit, thorough, rules.sign)
     problems = [f"{items.name(index)} ({reason})" for index, reason in facts.problems.items()]
@@ -180,11 +176,8 @@ def _read_images(
     rows = np.flatnonzero(facts.sizes[:, 0] > 0)
     known = {"contents": facts.contents[rows], "signatures": facts.signatures[rows]}
     images = Images(items, rows, facts.sizes[rows], ledger, **known)
-    return (
-        _preloaded(images) if rules.preload else images,
-        [hashes[rows] for hashes in facts[:3]],
-        facts.decoded,
-    )
+    hashes = facts.hashes[rows], facts.pictures[rows], facts.contents[rows]
+    return _preloaded(images) if rules.preload else images, hashes, facts.decoded
 
 
 def _check_files(name: str, listing: Listing) -> None:
@@ -202,7 +195,7 @@ def _check_files(name: str, listing: Listing) -> None:
 
 
 def _preloaded(images: Images) -> Images:
-    """Small images of one size serve training and scoring alike, so they are decoded once."""
+    """Decode small images of one size once, since they serve training and scoring alike."""
     if len(images) > _PRELOADED_IMAGES or not images.alike_up_to(SMALL_IMAGE_SIZE):
         return images
     store, rows = Store(images), np.arange(len(images))

@@ -1,4 +1,4 @@
-"""Anybody's `.npz` file of embeddings, read as a catalogue that has no pixels."""
+"""Reading an `.npz` file of embeddings as an index that has no pixels."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -34,7 +34,7 @@ class EmbeddingFile(NamedTuple):
 
 
 def read_embeddings(path: Path, normalize: bool = False) -> EmbeddingFile:
-    """Read and check the file."""
+    """Read and check an `.npz` file of embeddings."""
     arrays = _arrays(path)
     values = _matrix(path, "embeddings", arrays["embeddings"], normalize)
     count, positives = len(values), None
@@ -62,7 +62,7 @@ def read_embeddings(path: Path, normalize: bool = False) -> EmbeddingFile:
 
 
 def _hashes(values: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Equal rows are copies of one example. If their labels differ, the encoder merged them."""
+    """Hash the rows, so that equal ones count as copies unless their labels differ."""
     hashes = np.array([content_hash((row + 0).tobytes()) for row in values])  # -0.0 + 0 is 0.0
     _, first, value = np.unique(hashes, return_index=True, return_inverse=True)
     for row in np.flatnonzero(np.isin(value, value[labels != labels[first][value]])).tolist():
@@ -72,10 +72,10 @@ def _hashes(values: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 def _arrays(path: Path) -> dict[str, np.ndarray]:
     require(path.is_file(), f"{path} is not a file. Give --embeddings an .npz file.")
-    cure = "Save it with numpy.savez(file, embeddings=..., labels=...)."
-    with npz.open_npz(path, cure) as file:
+    advice = "Save it with numpy.savez(file, embeddings=..., labels=...)."
+    with npz.open_npz(path, advice) as file:
         require(
-            "embeddings" in file, f"{path} has no embeddings array, only {file.files[:6]}. {cure}"
+            "embeddings" in file, f"{path} has no embeddings array, only {file.files[:6]}. {advice}"
         )
         unknown = [name for name in file.files if name not in _NAMES]
         require(
@@ -84,7 +84,7 @@ def _arrays(path: Path) -> dict[str, np.ndarray]:
             "or save the embeddings alone to measure only their health.",
         )
         found = {
-            n: npz.map_member(path, file, n, cure, memory_limit()) for n in _NAMES if n in file
+            n: npz.map_member(path, file, n, advice, memory_limit()) for n in _NAMES if n in file
         }
         return {name: a.array if isinstance(a, Mapped) else a for name, a in found.items()}
 

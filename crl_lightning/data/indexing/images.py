@@ -38,7 +38,7 @@ class Images(Inputs):
         return self.pixels is not None
 
     def usual_size(self, encoder: str, device: str, asked: int | None) -> int:
-        """The images' own size within limits, or one nearer to what the encoder was made for."""
+        """Return the images' own size within limits, or one nearer to the encoder's own."""
         if asked:
             return asked
         least, most = _LINEAR_SIZES if encoder == LINEAR else (_SMALLEST_SIZE, _LARGEST[device])
@@ -59,7 +59,7 @@ class Images(Inputs):
         return len(rows) * form.pixels
 
     def open(self, row: int, at_least: Size | None = None) -> np.ndarray:
-        """uint8 [H, W, 3], perhaps reduced to no less than `at_least`. It must not be changed."""
+        """Return read-only uint8 [H, W, 3], perhaps reduced to no less than `at_least`."""
         if self.pixels is not None:
             return self.pixels[row]
         try:
@@ -78,16 +78,16 @@ class Images(Inputs):
         return pixels
 
     def typical_side(self) -> int:
-        """The median of the shorter sides."""
+        """Return the median of the shorter sides."""
         return int(np.median(self.sizes.min(axis=1)))
 
     def alike_up_to(self, side: int) -> bool:
-        """Whether all have one size, no larger than `side`."""
+        """Return whether all the images have one size, no larger than `side`."""
         return bool(self.sizes.max() <= side and (self.sizes == self.sizes[0]).all())
 
 
 def central_square(pixels: np.ndarray, side: int) -> np.ndarray:
-    """The view used for scoring: the largest central square, resized with antialiasing."""
+    """Return the view for scoring: the largest central square, resized with antialiasing."""
     if pixels.shape[:2] == (side, side):
         return pixels
     return np.asarray(
@@ -96,13 +96,13 @@ def central_square(pixels: np.ndarray, side: int) -> np.ndarray:
 
 
 def decoded_for(side: int) -> Size:
-    """The least size to decode for that view. The margin keeps a JPEG's features near a PNG's."""
+    """Return the least size to decode for scoring. The margin keeps JPEG features near PNG's."""
     return 2 * side, 2 * side
 
 
 @dataclass(frozen=True)
 class ScoringTransform:
-    """A PIL image or a file's path -> that view as float32 [3, `side`, `side`] in [0, 1]."""
+    """Converts a PIL image or a file's path to its central square, [3, S, S] in [0, 1]."""
 
     side: int
     levels: Levels | None = UNDECIDED

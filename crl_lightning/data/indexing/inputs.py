@@ -11,9 +11,9 @@ from crl_lightning.data.sources.listing import Items
 
 @dataclass(frozen=True)
 class Inputs:
-    """Those of a source's items that can be used: row i is `items`' `indices[i]`.
+    """A source's usable items: row i is `items`' `indices[i]`.
 
-    `signatures` [N, 48] holds those that were made while reading, and zeros for the others.
+    `signatures` [N, 48] holds the near-copy signatures made while reading, or else zeros.
     """
 
     items: Items
@@ -28,26 +28,26 @@ class Inputs:
         return len(self.sizes)
 
     def name(self, row: int) -> str:
-        """What to call a row in a message."""
+        """Return what messages call a row."""
         return self.items.name(self.indices.item(row))
 
     def path(self, row: int) -> str | None:
-        """The absolute path of a row that came from a file."""
+        """Return the absolute path of a row that came from a file."""
         return self.items.path(self.indices.item(row))
 
     @property
     def at_hand(self) -> bool:
-        """Whether a batch is only a copy, so that loader processes would not repay."""
+        """Whether loading a batch only copies memory, so that workers would not be faster."""
         raise NotImplementedError
 
     def usual_size(self, encoder: str, device: str, asked: int | None) -> int | None:
-        """The `image_size` for the encoder of that name: the `asked` one, if any."""
+        """Return the `image_size` for the encoder of that name: the `asked` one, if any."""
         raise NotImplementedError
 
     def volume(self, rows: np.ndarray, form: Any) -> int:
-        """The pixels or tokens of `rows` that a check reads, with an encoder of that `form`."""
+        """Count the pixels or tokens of `rows` that an evaluation reads with this input spec."""
         raise NotImplementedError
 
     def oddities(self, form: Any) -> dict[str, int]:
-        """Counts of what needed special care, by metric name."""
+        """Count the inputs that needed special handling, by metric name."""
         return {}

@@ -29,7 +29,7 @@ _IDENTITY = 5  # columns of the table of facts, which a signature follows
 
 
 class Facts(NamedTuple):
-    """A row for each item. One that is unreadable, or was not reached, has a size of zero.
+    """What the scan found, a row for each item. Unreadable and unread items have size zero.
 
     `hashes` are of the stored bytes, and `pictures` of the pixels where those were `decoded`.
     `contents` are of what the source gives, which a user's transform may have made from those.
@@ -46,7 +46,7 @@ class Facts(NamedTuple):
 
 
 def content_hash(content: bytes | np.ndarray) -> int:
-    """64 bits of SHA-256, as a signed integer."""
+    """Return 64 bits of the content's SHA-256, as a signed integer."""
     digest = hashlib.sha256(content).digest()
     return int.from_bytes(digest[:8], "big", signed=True)
 
@@ -121,7 +121,7 @@ def _stamps(items: Items, indices: range) -> np.ndarray:
 def _read(
     items: Items, decoded: bool, signing: bool, indices: np.ndarray, part: range
 ) -> tuple[np.ndarray, dict[int, str]]:
-    """Each item's `_identify` and signature, and the reasons of those that have none."""
+    """Return each item's hashes, size and signature, and why any item was unreadable."""
     facts, failed = [], {}
     chosen = indices[part.start : part.stop].tolist()
     small = np.zeros((len(chosen), SIDE, SIDE, 3), np.uint8)
@@ -140,7 +140,7 @@ def _read(
 def _identify(
     reading: Reading, decoded: bool, levels: Levels | None, thumbnail: np.ndarray | None
 ) -> tuple[int, ...]:
-    """The three hashes of `Facts`, and the height and width. It fills in a file's `thumbnail`."""
+    """Return an item's three hashes, height and width, and fill in a file's `thumbnail`."""
     content, stored, picture = reading
     of_stored = content_hash(stored)
     of_content = of_stored if content is stored else content_hash(content)

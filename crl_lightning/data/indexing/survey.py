@@ -21,7 +21,7 @@ _GREY_LEVELS, _DARK_LEVEL = 2, 32
 
 @dataclass(frozen=True)
 class Survey:
-    """One source. `classes` counts each class's train, val and test images; None is no label.
+    """A source's summary. `classes` counts train, val and test images; None is no label.
 
     `sizes` are the commonest, as (height, width, images). `grey` and `dark` are shares of a sample.
     `pixel_ranges` hold black and white, where the images have more than 8 bits.
@@ -42,7 +42,7 @@ class Survey:
 
     @classmethod
     def of(cls, data_index: DataIndex) -> Survey:
-        """Count a catalogue, and look at some of its images."""
+        """Count an index's images, and look at a sample of them."""
         images, names = data_index.images, [*data_index.classes, None]
         table = np.zeros((len(names), len(Declared)), int)
         np.add.at(table, (data_index.labels, data_index.splits), 1)
@@ -96,14 +96,13 @@ class Duplicates:
     def of(
         cls, data_indexes: list[DataIndex], corpus: Corpus | None, record: SplitRecord
     ) -> Duplicates:
-        """List those in the data and in any labelled source, which comes last.
+        """Find the copies in the data and in any labelled source, which comes last.
 
         `record` has the near copies, even where the labels allow no `corpus`.
         """
         splits = [data_index.splits.copy() for data_index in data_indexes]
-        if (
-            corpus is not None and len(data_indexes) > 1
-        ):  # a drawn split can have copies in the data
+        # A drawn test set can have copies in the data.
+        if corpus is not None and len(data_indexes) > 1:
             drawn = (corpus.roles == Role.TEST) & (splits[-1] == Declared.TRAIN)
             splits[-1][drawn] = Declared.TEST
         pictures = np.concatenate([data_index.pictures for data_index in data_indexes])

@@ -9,7 +9,7 @@ log = logging.getLogger(__name__)
 
 _TOLERATED_COUNT, _TOLERATED_SHARE = 10, 0.01
 _NAMED = 100
-_CURES = {
+_ADVICE = {
     "images": "crl inspect lists them all",
     "documents": "for any that are not UTF-8, give an --encoding such as cp1252",
 }
@@ -36,7 +36,7 @@ class Ledger:
         return min(max(_TOLERATED_COUNT, _TOLERATED_SHARE * self.count), self.count - 1)
 
     def add(self, problems: Iterable[str]) -> None:
-        """Name those that are new, and stop if there are now too many."""
+        """Warn of the problems that are new, and stop if there are now too many."""
         new = [problem for problem in dict.fromkeys(problems) if problem not in self.problems]
         self.problems |= dict.fromkeys(new)
         if new and len(self.problems) > self.limit:
@@ -46,10 +46,10 @@ class Ledger:
             log.warning("Skipping %d unreadable of %d %s: %s", *counts, ", ".join(new))
 
     def refusal(self) -> UserError:
-        """The error that lists them."""
+        """Return the error that lists the unreadable items."""
         named, more = list(self.problems)[:_NAMED], len(self.problems) > _NAMED
         return UserError(
             f"At least {len(self.problems)} of the {self.count} {self.noun} of {self.name} are "
             f"unreadable: {', '.join(named)}{', ...' * more}\n"
-            f"Repair or remove them; {_CURES[self.noun]}."
+            f"Repair or remove them; {_ADVICE[self.noun]}."
         )

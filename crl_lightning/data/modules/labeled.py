@@ -1,4 +1,4 @@
-"""Images for scoring: no random views, and each exactly once over all the ranks."""
+"""Loading inputs for evaluation: without augmentation, and each once over all the ranks."""
 
 import logging
 import math
@@ -73,14 +73,14 @@ class _Batches:
 
 
 def scoring_batch_size(form: InputSpec) -> int:
-    """Inputs a forward pass, unless the user says."""
+    """Return the default batch size for evaluation."""
     return 256 if isinstance(form, ImageSpec) and form.size <= SMALL_IMAGE_SIZE else 64
 
 
 def scoring_workers(
     data_index: DataIndex, accelerator: str, batches: int, batch_bytes: int, asked: int | None
 ) -> int:
-    """Loader processes for one pass over so many batches."""
+    """Return the number of loader workers for one pass over so many batches."""
     if asked is None:
         asked = 0 if data_index.inputs.at_hand else decoding_workers(accelerator)
         asked = min(asked, worthwhile_workers(batches))
@@ -96,7 +96,7 @@ def scoring_loader(
     workers: int | None = None,
     brief: bool = False,
 ) -> DataLoader[LabeledBatch]:
-    """This rank's batches of `rows`. If `brief`, long documents are cut off."""
+    """Return this rank's batches of `rows`. If `brief`, long documents are truncated."""
     batch_size = batch_size or scoring_batch_size(form)
     batches = _Batches(scoring_store(data_index, form, brief), data_index.labels, rows, batch_size)
     ranks, rank = distributed.world_size(), distributed.rank()
@@ -119,13 +119,13 @@ def rows_of_this_rank(loader: Any) -> int:
 
 
 class LabeledDataModule(pl.LightningDataModule):
-    """The labelled training and monitoring images for `fit`, and the reported split for `test`.
+    """Gives the labelled training and validation sets for `fit`, and the test set for `test`.
 
     Args:
         data: A source with labels, or a `Corpus` that is already split.
         image_size: The encoder's input size.
-        form: In its place, `encoder.form`, which serves text too.
-        batch_size: Images a forward pass on each rank; it does not change the result.
+        form: The encoder's input spec, `encoder.form`, in place of `image_size`. Text needs it.
+        batch_size: The batch size on each rank; it does not change the result.
         workers: Loader processes for each rank.
     """
 
@@ -143,15 +143,14 @@ class LabeledDataModule(pl.LightningDataModule):
         self._source = None if isinstance(data, Corpus) else data
         self.classes = self.corpus.labeled.classes
         self.form = given_spec(form, image_size)
-        self.image_size, self.batch_size, self.workers = image_size, batch_size, workers
+        self.batch_size, self.workers = batch_size, workers
 
     def inherit(self, record: SplitRecord) -> None:
         """Keep the split of the pretraining that `record` describes, unless one was given."""
         if self._source is not None:
+            # Another pixel range than the encoder's means reading the source again.
             same = self.corpus.labeled.levels == record.levels
-            data_index = (
-                self.corpus.labeled if same else self._source
-            )  # for the encoder's pixel range
+            data_index = self.corpus.labeled if same else self._source
             self.corpus = load_corpus(data_index, data_index, inherited=record)
             if seen := self.corpus.test_examples_seen():
                 log.warning("Pretraining saw %d of the held-out images or their groups.", seen)

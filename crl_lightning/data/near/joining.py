@@ -1,4 +1,4 @@
-"""Which near copies share a unit. A chain of them must not swallow the data set."""
+"""Choosing which near copies stay together, so that no chain of them takes in the whole data."""
 
 import numpy as np
 

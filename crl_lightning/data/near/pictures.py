@@ -52,7 +52,7 @@ _WAVES = _waves()
 
 
 def thumbnails(images: Images, rows: np.ndarray) -> np.ndarray:
-    """Return grey uint8 [N, 32, 32]. That of an unreadable image is black."""
+    """Return grey thumbnails, uint8 [N, 32, 32]. An unreadable image's is black."""
     if images.pixels is not None:
         batch = torch.from_numpy(images.pixels[rows]).permute(0, 3, 1, 2)
         small = F.interpolate(batch, SIDE, mode="bilinear", antialias=True)
@@ -85,7 +85,7 @@ def signatures(images: Images, rows: np.ndarray) -> np.ndarray:
 
 
 def sign(colors: np.ndarray) -> np.ndarray:
-    """Return the same from thumbnails in colour."""
+    """Return the signatures, int8 [N, 48], of thumbnails in colour."""
     return _signed(_grey(colors))
 
 

@@ -39,7 +39,7 @@ class NearCopies(NamedTuple):
 
 
 class _Entries:
-    """One for each distinct input of the `data_indexes`, and for each that `earlier` has signed."""
+    """Has an entry for each distinct input of `data_indexes`, and each signature of `earlier`."""
 
     def __init__(self, data_indexes: Sequence[DataIndex], earlier: SplitRecord) -> None:
         self.data_indexes, signed = data_indexes, earlier.signatures.any(axis=1)
@@ -78,7 +78,7 @@ class _Entries:
         return entries[found], differences
 
     def pairs(self) -> np.ndarray:
-        """Return those with a new entry, the closest first."""
+        """Return the pairs of near copies that have a new entry, the closest first."""
         # Equal signatures need no second look, so one entry stands for all: a new one, if any is.
         signed = np.flatnonzero(self.signatures.any(axis=1))
         signed = signed[np.argsort(~self.new[signed], kind="stable")]
@@ -122,7 +122,7 @@ def find_near_copies(data_indexes: Sequence[DataIndex], earlier: SplitRecord) ->
 
 
 def _signatures(data_index: DataIndex, rows: np.ndarray) -> np.ndarray:
-    """Return those of `rows`. A large source's are remembered by content."""
+    """Return the signatures of `rows`. A large source's are cached by content."""
     keys, firsts, places = np.unique(data_index.contents[rows], True, True)
     # The last column tells a flat image from one that has not been read.
     table = np.zeros((len(keys), SIGNATURE_BYTES // 8 + 1), np.int64)

@@ -36,12 +36,12 @@ _MEMORY_LIMITS = {  # by the controller that /proc lists, in versions 2 and 1 of
 
 
 def cores() -> int:
-    """The node's cores that this process may use."""
+    """Return the number of the node's cores that this process may use."""
     return os.process_cpu_count() or 1
 
 
 def cores_per_rank() -> int:
-    """This process's share of them."""
+    """Return this process's share of the node's cores."""
     if "LOCAL_WORLD_SIZE" not in os.environ and "SLURM_CPUS_PER_TASK" in os.environ:
         return min(cores(), int(os.environ["SLURM_CPUS_PER_TASK"]))  # it may be bound to those
     return max(1, cores() // local_ranks())
@@ -65,7 +65,7 @@ def host_memory(root: Path = Path("/")) -> float:
 
 
 def local_ranks() -> int:
-    """How many training processes share this node."""
+    """Return how many training processes share this node."""
     if "LOCAL_WORLD_SIZE" in os.environ:
         return int(os.environ["LOCAL_WORLD_SIZE"])
     step = slurm_step()
@@ -100,14 +100,14 @@ class BatchLoader[T](DataLoader[T]):
 
 
 def runs(count: int, most: int, costs: np.ndarray | None = None) -> list[range]:
-    """`range(count)` in parts of about `most` entries, or fewer where their `costs` reach 1."""
+    """Cut `range(count)` into parts of about `most` entries, or fewer where `costs` reach 1."""
     costs = np.maximum(1 / most, np.zeros(count) if costs is None else costs)
     starts = np.unique((np.cumsum(costs) - costs).astype(int), return_index=True)[1]
     return [range(*ends) for ends in pairwise([*starts.tolist(), count])]
 
 
 def processes(items: Items | None = None, whole_node: bool = False) -> int:
-    """How many may read `items` at once. `whole_node` is for work that the other ranks wait for."""
+    """Return how many processes may read `items`. Use `whole_node` if the other ranks wait."""
     if items is not None and not items.shareable:
         return 1
     return min(cores() if whole_node else cores_per_rank(), 2 * MAX_WORKERS)
@@ -120,7 +120,7 @@ def parallel_map[T](
     most: int,
     always_shown: bool = False,
 ) -> Iterator[T]:
-    """`function` of each chunk, in order, in up to `most` processes when there is enough to share.
+    """Yield `function` of each chunk in order, in up to `most` processes if that is faster.
 
     Progress is shown under `title` if it takes long.
     """
@@ -136,18 +136,18 @@ def parallel_map[T](
 
 
 def decoding_workers(accelerator: str) -> int:
-    """Loader processes for one rank. On a CPU, the model needs most of the cores."""
+    """Return the number of loader workers for a rank. On a CPU, the model needs most cores."""
     share = cores_per_rank()
     return min(MAX_WORKERS, max(1, share // 4 if accelerator == "cpu" else share - 1))
 
 
 def shared_memory_needed(workers: int, batch_bytes: int) -> int:
-    """The bytes of the batches that are on their way at once."""
+    """Return the bytes of shared memory that the batches in flight take."""
     return (workers * _BATCHES_PER_WORKER + _BATCHES_IN_USE) * batch_bytes
 
 
 def possible_workers(wanted: int, items: Items, batch_bytes: int) -> int:
-    """As many of `wanted` as can share `items`, and as shared memory has room for."""
+    """Limit `wanted` workers to those that can share `items` and fit in shared memory."""
     if not items.shareable:
         return 0
     if not wanted or not os.path.isdir(SHARED_MEMORY):

@@ -11,8 +11,6 @@ from crl_lightning.console import Console
 from crl_lightning.distributed import rank
 
 _QUIET_SECONDS, _SECONDS_PER_FRAME, _SECONDS_PER_LINE = 2, 0.2, 30
-
-
 _hidden = ContextVar("hidden", default=False)
 
 
@@ -22,12 +20,12 @@ def hidden_unless(wanted: bool) -> AbstractContextManager[object]:
 
 
 def shown_once[T](items: Iterable[T], total: int, title: str) -> Iterator[T]:
-    """`shown`, for work that all ranks do together: only the first shows it."""
-    return iter(items) if rank() or _hidden.get() else shown(iter(items), total, title)
+    """Show the progress of work that all ranks do together, on the first rank only."""
+    return iter(items) if rank() or _hidden.get() else shown(items, total, title)
 
 
-def shown[T](results: Iterator[T], total: int, title: str, always: bool = False) -> Iterator[T]:
-    """Pass on `total` results. Quick work shows nothing, unless `always`."""
+def shown[T](results: Iterable[T], total: int, title: str, always: bool = False) -> Iterator[T]:
+    """Yield `total` results and show progress. Quick work shows nothing, unless `always`."""
     console = Console(stderr=True, markup=False, highlight=False)
     bar = progress.Progress(
         progress.TextColumn(title, markup=False),

@@ -52,7 +52,7 @@ class _ScriptlessContext(SpawnContext):
 
 
 def start_method() -> str:
-    """Forking is quick and shares the data, but is safe only on Linux, and a caller may decline."""
+    """Return "fork", which is fast but safe only on Linux, unless the caller chose "spawn"."""
     declined = multiprocessing.get_start_method(allow_none=True) == "spawn"
     return "fork" if sys.platform == "linux" and not declined else "spawn"
 

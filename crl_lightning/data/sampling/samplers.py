@@ -22,16 +22,16 @@ class Sampler(Protocol):
     slots: int
 
     def draw(self, seed: int, epoch: int, index: int, batch_size: int) -> np.ndarray:
-        """The rows of one batch: [slots, batch_size]."""
+        """Return the rows of one batch: [slots, batch_size]."""
 
 
 def view_keys(seed: int, epoch: int, index: int, shape: tuple[int, ...]) -> np.ndarray:
-    """One int64 key for each view of a batch."""
+    """Return one int64 key for each view of a batch."""
     return np.random.default_rng([seed, _KEYS, epoch, index]).integers(2**63, size=shape)
 
 
 def place_in_class(labels: np.ndarray, keys: np.ndarray | None = None) -> np.ndarray:
-    """Each entry's place among those of its class, counted from 0, in the order of `keys`."""
+    """Return each entry's position within its class, from 0, in the order of `keys`."""
     # NumPy sorts 16 bits by radix, which is several times faster.
     labels = labels.astype(np.int16) if labels.max(initial=0) < 2**15 else labels
     order = np.argsort(labels, kind="stable") if keys is None else np.lexsort((keys, labels))
@@ -41,7 +41,7 @@ def place_in_class(labels: np.ndarray, keys: np.ndarray | None = None) -> np.nda
 
 
 class ShuffledSampler:
-    """Every image once an epoch, in a new order."""
+    """Draws every row once an epoch, in a new order."""
 
     slots: int = 1
 
@@ -103,7 +103,7 @@ class LatentClassSampler:
         self._cumulative = cumulative / cumulative[-1]
 
     def classmates(self, examples: int, size: int) -> tuple[np.ndarray, np.ndarray]:
-        """Fixed rows [size, examples] and each example's group. Rows differ if the group allows."""
+        """Return fixed rows [size, examples], distinct if possible, and each example's group."""
         rng = np.random.default_rng(0)
         chosen = np.searchsorted(self._cumulative, rng.random(examples), "right")
         sizes = self._sizes[chosen].tolist()

@@ -33,12 +33,12 @@ _KINDS = "a folder of images or texts, or a .csv, .tsv, .jsonl, .npz, .npy or .t
 
 
 def is_path(source: object) -> bool:
-    """Whether a source is given by name, and not as a Python object."""
+    """Return whether a source is given by name, and not as a Python object."""
     return isinstance(source.base if isinstance(source, Parts) else source, str | os.PathLike)
 
 
 def name_of(source: Source) -> str:
-    """A name for the source that holds from any working directory."""
+    """Return a name for the source that holds from any working directory."""
     if isinstance(source, Parts):
         return name_of(source.base)
     if not isinstance(source, str | os.PathLike):
@@ -53,7 +53,7 @@ def name_of(source: Source) -> str:
 
 
 def list_source(source: Source, encoding: str | None = None, literal: bool = False) -> Listing:
-    """What a source holds. `encoding` is that of its texts and tables.
+    """List a source's items. `encoding` is that of its texts and tables.
 
     A run of checkpoint format 5 or earlier resumes on a `literal` reading, as it began: with only
     the plain names of splits and columns, and no label tables, masks or groups in folders.
@@ -77,7 +77,7 @@ def list_source(source: Source, encoding: str | None = None, literal: bool = Fal
 def _list(
     source: Source, encoding: str | None, literal: bool, apart: Sequence[str] = ()
 ) -> Listing:
-    """The listing leaves out the folders and shards that are read `apart`."""
+    """List one source, without the folders and shards that are read `apart`."""
     name = name_of(source)
     if not is_path(source):
         return list_dataset(name, source)
@@ -120,7 +120,7 @@ def _list(
 
 
 def _expand(pattern: str) -> list[str]:
-    """The files of `shard-{000..099}.tar` or `shard-*.tar`."""
+    """Return the files of `shard-{000..099}.tar` or `shard-*.tar`."""
     if os.path.exists(pattern):
         return [pattern]
     try:

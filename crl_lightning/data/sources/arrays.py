@@ -36,7 +36,7 @@ from crl_lightning.errors import require
 log = logging.getLogger(__name__)
 
 ARRAY_SUFFIXES = (".npz", ".npy")
-_CURE = "Save it with numpy.savez(file, images=..., labels=...)."
+_ADVICE = "Save it with numpy.savez(file, images=..., labels=...)."
 # The names of images and their labels: ours, MedMNIST's and Keras's.
 _PAIRS = {"images": ("labels", None)}
 _PAIRS_BY_SPLIT = {
@@ -59,7 +59,7 @@ class Scaled(Items):
     span: Span = EIGHT_BITS
 
     def scaled(self, values: np.ndarray) -> np.ndarray:
-        """uint8 [H, W, 3]."""
+        """Convert stored values to uint8 [H, W, 3]."""
         span = (self.levels or Levels()).span_of(values) or self.span
         return to_rgb(values, span, alpha=self.levels is None)
 
@@ -67,7 +67,7 @@ class Scaled(Items):
         return self.extremes
 
     def reading(self, values: np.ndarray) -> Reading:
-        """Equal values are copies, even in a source that scales them otherwise."""
+        """Identify an array by its values, so that a copy is found however it is scaled."""
         pixels = self.scaled(values)
         return Reading(pixels, pixels if values.dtype == np.uint8 else values.tobytes(), pixels)
 
@@ -98,7 +98,7 @@ class Arrays(Scaled):
 
 
 def channels_last(image: np.ndarray) -> np.ndarray:
-    """[H, W] or [H, W, C], from those or from [C, H, W]."""
+    """Return an image as [H, W] or [H, W, C], moving the channels of [C, H, W]."""
     axis = _channel_axis(image.shape) if image.ndim == 3 else 2 if image.ndim == 2 else None
     if axis is None or not image.size:
         raise ValueError(f"shape {list(image.shape)} is not an image with {_CHANNELS}")
@@ -106,7 +106,7 @@ def channels_last(image: np.ndarray) -> np.ndarray:
 
 
 def _channel_axis(shape: tuple[int, ...]) -> int | None:
-    """Return the first axis or the last. With many bands, it must be shorter than both others."""
+    """Return the channels' axis, first or last. With many bands it must be the shortest."""
     if min(shape[0], shape[2]) <= _MAX_CHANNELS:
         return 2 if shape[2] <= _MAX_CHANNELS else 0
     axis = int(np.argmin(shape))
@@ -125,7 +125,7 @@ def share_span(parts: Sequence[Items]) -> None:
 
 
 def list_arrays(path: Path) -> Listing:
-    """An `.npz` file, or an `.npy` file with any labels beside it."""
+    """List an `.npz` file, or an `.npy` file with any labels beside it."""
     stamp = Stamp.of(path, path.stat())
     parts = _npy(path, stamp) if path.suffix.lower() == ".npy" else _npz(path, stamp)
     share_span([part.items for part in parts.values()])
@@ -138,16 +138,16 @@ def _npy(path: Path, stamp: Stamp) -> dict[str, Listing]:
     if beside != path and beside.exists():
         with npz.reading(beside, "Save it with numpy.save."):
             arrays["labels"] = npz.map_npy(beside).array
-    with npz.reading(path, _CURE):
+    with npz.reading(path, _ADVICE):
         images = npz.map_npy(path)
     return {"images": list_array(path, images, arrays, stamp=stamp)}
 
 
 def _npz(path: Path, stamp: Stamp) -> dict[str, Listing]:
-    with npz.open_npz(path, _CURE) as file:
+    with npz.open_npz(path, _ADVICE) as file:
         pairs = _PAIRS if "images" in file else _PAIRS_BY_SPLIT
         names = [name for name in pairs if name in file]
-        require(names, f"{path} has no images array, only {file.files[:6]}. {_CURE}")
+        require(names, f"{path} has no images array, only {file.files[:6]}. {_ADVICE}")
         known = {*(pairs[name][0] for name in names), "classes", "groups", "split"}
         others = {name: _SPELLINGS.get(name, name) for name in file.files if name not in names}
         if unknown := [name for name, meaning in others.items() if meaning not in known]:
@@ -155,14 +155,14 @@ def _npz(path: Path, stamp: Stamp) -> dict[str, Listing]:
                 "Ignoring %s in %s; only %s go with images.", unknown[:6], path, sorted(known)
             )
         arrays = {
-            meaning: npz.load_member(path, file, name, _CURE)
+            meaning: npz.load_member(path, file, name, _ADVICE)
             for name, meaning in others.items()
             if meaning in known
         }
         parts = {}
         for place, name in enumerate(names):
             labels, split = pairs[name]
-            stored = npz.map_member(path, file, name, _CURE)
+            stored = npz.map_member(path, file, name, _ADVICE)
             parts[name] = list_array(path, stored, arrays, labels, stamp.part(place, stamp.size))
             if split is not None:
                 parts[name].splits[:] = split
@@ -176,7 +176,7 @@ def list_array(
     labels: str = "labels",
     stamp: Stamp | None = None,
 ) -> Listing:
-    """The images of one array, with the columns that `arrays` holds."""
+    """List the images of one array, with the columns that `arrays` holds."""
     images = _array(stored)
     shape = images.shape[1:]
     require(
@@ -206,7 +206,7 @@ def list_array(
 def _one_label_each(
     name: Path, arrays: Mapping[str, np.ndarray], key: str
 ) -> dict[str, np.ndarray]:
-    """One-hot rows give their class. Images with several labels can only be pretrained on."""
+    """Turn one-hot labels into classes, and drop labels that give an image several classes."""
     arrays = dict(arrays)
     if key in arrays and arrays[key].ndim == 2 and arrays[key].shape[1] > 1:
         table = arrays.pop(key)
@@ -222,7 +222,7 @@ def _array(stored: np.ndarray | Mapped) -> np.ndarray:
 
 
 def _without_minus_one(column: Names) -> Names:
-    """-1 is how an array of numbers says "none"."""
+    """Treat -1 as no name, since an array of numbers has no other way to say so."""
     if str(UNLABELED) not in column.names:
         return column
     none = column.ids == column.names.index(str(UNLABELED))

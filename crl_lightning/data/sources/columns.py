@@ -26,7 +26,7 @@ class Columns:
         return array.ravel()
 
     def names(self, name: str, column: np.ndarray | None = None) -> Names:
-        """A column of whole numbers or of text. Empty text is no name."""
+        """Read a column of whole numbers or of text as names. Empty text is no name."""
         column = self[name] if column is None else column
         kind = column.dtype.kind
         require(
@@ -43,7 +43,7 @@ class Columns:
         return Names(ids[places], names)
 
     def labels(self, name: str = "labels") -> Names:
-        """With `classes`, as `crl embed` writes them, numbers index it and -1 is no label."""
+        """Read the labels. Beside `classes`, as `crl embed` writes, they index it; -1 is none."""
         column, classes = self[name], self.arrays.get("classes")
         if classes is None or column.dtype.kind not in "iu":
             return self.names(name)
@@ -58,7 +58,7 @@ class Columns:
         return Names(np.append(ids, UNLABELED), names).select(column)
 
     def splits(self) -> np.ndarray:
-        """`Declared` values."""
+        """Return each row's `Declared` split."""
         ids, names = self.names("split")
         splits = {name: split_of_cell(name) for name in names}
         unknown = [name for name, split in splits.items() if split is None]

@@ -65,7 +65,7 @@ class _Origin(NamedTuple):
 
 
 class _Dataset(Scaled):
-    """An item that has a file among `files` is known by that, whatever was done to it."""
+    """A user's data set. An item with a file among `files` is identified by that file."""
 
     def __init__(self, dataset: Any, files: Files | None) -> None:
         self._dataset, self._files = dataset, files
@@ -102,7 +102,7 @@ class _Dataset(Scaled):
 
 
 def list_dataset(name: str, source: Any) -> Listing:
-    """One data set, or a dict of them by split."""
+    """List one data set, or a dict of them by split."""
     parts = source if isinstance(source, Mapping) else {"train": source}
     require(
         parts and all(str(split).lower() in _SPLITS for split in parts),
@@ -173,7 +173,7 @@ def _origins(dataset: Any) -> list[_Origin | None]:
 
 
 def _classes(dataset: Any) -> list[str]:
-    """The names of the numbered classes, if the data set has one for each."""
+    """Return the names of the numbered classes, if the data set has one for each."""
     if isinstance(dataset, Subset):
         return _classes(dataset.dataset)
     if isinstance(dataset, ConcatDataset):
@@ -191,7 +191,7 @@ def _classes(dataset: Any) -> list[str]:
 
 
 def _drain(name: str, stream: Any) -> list[Any]:
-    """A stream's items, since splits and exact resuming need them in any order."""
+    """Read a whole stream into a list, since splits and exact resumes need random access."""
     items, size = [], 0
     for item in stream:
         with suppress(Exception):  # the scan names each unreadable item
@@ -232,7 +232,7 @@ def _check_items(name: str, dataset: Any) -> None:
 
 
 def _is_shareable(name: str, dataset: Any) -> bool:
-    """Forks would share an open file's position, and read wrong bytes. Open files do not pickle."""
+    """Return whether the data set pickles. One with an open file does not, and forks misread it."""
     try:
         with open(os.devnull, "wb") as nowhere:
             cloudpickle.dump(dataset, nowhere, protocol=5, buffer_callback=lambda _: None)

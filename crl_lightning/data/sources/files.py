@@ -3,6 +3,7 @@
 import os
 import stat
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import IO, cast
 
 from PIL.ContainerIO import ContainerIO
@@ -29,16 +30,13 @@ class Files(Items):
     def announce(self, indices: Iterable[int]) -> None:
         for index in indices if hasattr(os, "posix_fadvise") else ():
             path, start, size = self._span(index)
-            try:
+            with suppress(OSError, ValueError):  # reading it will say why
                 file = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
                 try:
-                    os.posix_fadvise(
-                        file, start, size if size > 0 else _LARGE_BYTES, os.POSIX_FADV_WILLNEED
-                    )
+                    length = size if size > 0 else _LARGE_BYTES
+                    os.posix_fadvise(file, start, length, os.POSIX_FADV_WILLNEED)
                 finally:
                     os.close(file)
-            except OSError, ValueError:  # reading it will say why
-                continue
 
     def name(self, index: int) -> str:
         return os.fsdecode(self._paths[index])
@@ -51,14 +49,14 @@ class Files(Items):
         return Stamp.of(location, os.stat(location))
 
     def _span(self, index: int) -> tuple[bytes, int, int]:
-        """The file that holds an item, and the item's start and size there: -1 for all."""
+        """Return an item's file, and its start and size there. A size of -1 is the whole file."""
         path = self._paths[index]
         plain = path[:1].isalnum() and os.sep == "/"  # joining takes as long as a small read
         return self._root + path if plain else os.path.join(self._root, path), 0, -1
 
 
 def read_file(path: str | bytes | os.PathLike[str], start: int = 0, size: int = -1) -> bytes:
-    """An image file's bytes, or the `size` of them at `start`. A large one's header comes first."""
+    """Read an image file, or `size` bytes at `start`. A large one's header is checked first."""
     status = os.stat(path)
     if not stat.S_ISREG(status.st_mode):  # a pipe or a device might never end
         raise ValueError("not a file")

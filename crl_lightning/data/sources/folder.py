@@ -17,7 +17,7 @@ IMAGE_SUFFIXES = (
 
 
 def list_folder(root: Path, files: Iterable[str], encoding: str | None, literal: bool) -> Listing:
-    """The images among `files`, which `walk` found under `root`."""
+    """List the images among `files`, which `walk` found under `root`."""
     paths, tables, others = list[str](), list[str](), list[str]()
     for file in files:
         is_table = not literal and is_label_table(file)
@@ -31,30 +31,22 @@ def list_folder(root: Path, files: Iterable[str], encoding: str | None, literal:
         labels = [listed.get(path, label) for path, label in zip(paths, labels, strict=True)]
     else:
         ignored += count_suffixes(tables)
-    grouped = Groups.of(Names.of(groups))
-    return Listing(
-        Files(root, paths),
-        Names.of(labels),
-        splits,
-        grouped,
-        ignored,
-        True,
-        "" if listed else doubt,
-    )
+    items, grouped = Files(root, paths), Groups.of(Names.of(groups))
+    return Listing(items, Names.of(labels), splits, grouped, ignored, True, "" if listed else doubt)
 
 
 def is_image(name: str) -> bool:
-    """Whether a file's name is that of an image."""
+    """Return whether a file's name is that of an image."""
     return name.lower().endswith(IMAGE_SUFFIXES)
 
 
 def is_hidden(name: str) -> bool:
-    """Whether a file or a folder is one that a system or a tool leaves behind."""
+    """Return whether a file or a folder is one that a system or a tool leaves behind."""
     return name.startswith(".") or name in ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
 
 
 def count_suffixes(names: Iterable[str]) -> Counter[str]:
-    """How many of the files have each suffix."""
+    """Return how many of the files have each suffix."""
     return Counter(os.path.splitext(name)[1].lower() for name in names)
 
 
@@ -71,7 +63,7 @@ def files_in(root: Path, apart: Sequence[str]) -> tuple[Path, list[str]]:
 
 
 def walk(root: Path) -> Iterator[str]:
-    """The path from `root` of every file that is not hidden, sorted."""
+    """Yield the path from `root` of every file that is not hidden, in sorted order."""
     ancestors = {os.path.realpath(folder) for folder in Path(os.path.realpath(root)).parents}
     return _walk(str(root), "", frozenset(ancestors))
 

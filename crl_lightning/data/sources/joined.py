@@ -20,7 +20,7 @@ from crl_lightning.data.sources.texts import TextItems
 
 
 class _Joined(TextItems):
-    """It holds text if its parts do."""
+    """The items of several sources, one after another. It holds text if all of them do."""
 
     def __init__(self, parts: dict[str, Items]) -> None:
         self._parts = list(parts.items())
@@ -76,7 +76,7 @@ class _Joined(TextItems):
 
 
 def join(parts: dict[str, Listing]) -> Listing:
-    """The rows of each part in turn. A class or a group is known by its name in all of them."""
+    """Concatenate listings. Classes and groups are matched by name."""
     listings = list(parts.values())
     if len(listings) == 1:
         return listings[0]

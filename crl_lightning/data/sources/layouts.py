@@ -83,7 +83,7 @@ class _Tree:
         return plain if matching and flat and len(list(others)) > 1 else plain | matching
 
     def _is_split(self, parent: Folder, name: str) -> bool:
-        """`val` and `test` always are. `train` beside `bus` is a class."""
+        """Return whether a folder is a split. `val` and `test` are; `train` beside `bus` is not."""
         others = self.children[parent] - {name}
         lowered = {other.lower() for other in others}
         return (
@@ -105,14 +105,14 @@ class _Tree:
         return ()
 
     def _wraps(self, folder: Folder) -> bool:
-        """Whether it only wraps its parent's content, as `val/images` and `train/train` do."""
+        """Return whether a folder only wraps its parent's content, as `val/images` does."""
         if self.literal or len(self.children[folder[:-1]]) > 1:
             return False
         doubled = folder[:-1] in self.splits and folder[-2] == folder[-1]
         return doubled or folder[-1].lower() in IMAGE_WORDS or folder == self.top[: len(folder)]
 
     def meaning(self, folder: Folder) -> _Meaning:
-        """The split is the first folder that is one, and the class the first other folder."""
+        """Read a path: its first split folder is the split, and its first other one the class."""
         steps = [folder[:depth] for depth in range(1, len(folder) + 1)]
         split = next((step for step in steps if step in self.splits), None)
         others = [step[-1] for step in steps if step != split and not self._wraps(step)]

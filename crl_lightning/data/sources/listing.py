@@ -41,7 +41,7 @@ SPLIT_NAMES = {
 
 
 class Reading(NamedTuple):
-    """An item's `content`, with what it is known by: its `stored` form, and its `picture`."""
+    """An item's `content`, and the `stored` bytes and the `picture` that identify it."""
 
     content: bytes | np.ndarray
     stored: bytes | np.ndarray
@@ -49,14 +49,14 @@ class Reading(NamedTuple):
 
     @classmethod
     def of(cls, content: bytes | np.ndarray) -> Reading:
-        """That of an item to which nothing has been done."""
+        """Return the reading of an item that was not transformed."""
         return cls(content, content, content)
 
 
 class Items:
     """Random access to a source's images. Workers share it, so it holds arrays and no lists."""
 
-    slow = True  # whether reading costs more than a copy, so that a cache can repay
+    slow = True  # whether reading costs more than a copy, so that caching can be faster
     shareable = True  # whether several processes may read at once
     holds_text = False
     levels: Levels | None = UNDECIDED
@@ -65,38 +65,38 @@ class Items:
         raise NotImplementedError
 
     def read(self, index: int) -> bytes | np.ndarray:
-        """An image file's content, or uint8 [H, W, 3]. It may raise anything."""
+        """Return an image file's bytes, or uint8 [H, W, 3]. It may raise anything."""
         raise NotImplementedError
 
     def stored(self, index: int) -> bytes | np.ndarray:
-        """`read`, but an array keeps its own values and bands."""
+        """Return what `read` does, except that an array keeps its own values and bands."""
         return self.read(index)
 
     def value_extremes(self) -> np.ndarray | None:
-        """The least and the greatest value of all, if that is known of arrays that need a range."""
+        """Return the least and greatest value of all items, if known and not 8-bit."""
         return None
 
     def use(self, levels: Levels | None) -> None:
-        """Make pixels by these rules from now on."""
+        """Convert stored values to pixels by `levels` from now on."""
         self.levels = levels
 
     def examine(self, index: int) -> Reading:
-        """`read`, for the scan."""
+        """Read an item for the scan, together with what identifies it."""
         return Reading.of(self.read(index))
 
     def announce(self, indices: Iterable[int]) -> None:
         """Say which items will be read next, so that the disk can fetch them all at once."""
 
     def name(self, index: int) -> str:
-        """What to call an item in a message."""
+        """Return what messages call an item."""
         return f"row {index}"
 
     def path(self, index: int) -> str | None:
-        """An item's absolute path, if it has one."""
+        """Return an item's absolute path, if it has one."""
         return None
 
     def stamp(self, index: int) -> Stamp | None:
-        """What tells, without reading an item, whether it has changed, if anything does."""
+        """Return what shows whether an item has changed without reading it, if anything does."""
         return None
 
 
@@ -109,14 +109,14 @@ class Stamp(NamedTuple):
 
     @classmethod
     def of(cls, path: str | bytes | os.PathLike[str], status: os.stat_result) -> Stamp:
-        """A file's. Tools can set its time of modification back, but not its time of change."""
+        """Stamp a file. Tools can set its time of modification back, but not its time of change."""
         # Some file systems number no files.
         file = status.st_ino or int.from_bytes(hashlib.sha256(os.fsencode(path)).digest())
         times = status.st_mtime_ns, status.st_ctime_ns
         return cls(hash((status.st_dev, file, status.st_size, *times)), status.st_size, times[1])
 
     def part(self, place: int, size: int) -> Stamp:
-        """That of one item among those in this file."""
+        """Return the stamp of one item inside this file."""
         return Stamp(hash((self.key, place)), size, self.changed)
 
 
@@ -128,7 +128,7 @@ class Names(NamedTuple):
 
     @classmethod
     def of(cls, texts: Sequence[str], numeric: bool = False) -> Names:
-        """Names sorted as text or, if `numeric` and they all are, as numbers. "" is none."""
+        """Number the `texts` in sorted order, as numbers if `numeric` and all are. "" is none."""
         names = sorted(set(texts) - {""})
         if numeric and all(name.isdecimal() for name in names):
             names.sort(key=int)
@@ -137,11 +137,11 @@ class Names(NamedTuple):
 
     @classmethod
     def none(cls, count: int) -> Names:
-        """So many rows with no name."""
+        """Return `count` rows that have no name."""
         return cls(np.full(count, UNLABELED), [])
 
     def select(self, rows: np.ndarray) -> Names:
-        """Those of `rows`, without the names that none of them has."""
+        """Return the names of `rows`, without those that none of them has."""
         ids = self.ids[rows]
         present = np.bincount(ids[ids != UNLABELED], minlength=len(self.names)) > 0
         places = np.append(np.cumsum(present) - 1, UNLABELED)
@@ -157,7 +157,7 @@ class Groups(NamedTuple):
 
     @classmethod
     def of(cls, names: Names) -> Groups:
-        """Each row in the group of its name, if it has one."""
+        """Put each row that has a name in the group of that name."""
         rows = np.flatnonzero(names.ids != UNLABELED)
         return cls(rows, names.ids[rows], names.names)
 
@@ -194,12 +194,12 @@ class Texts:
 
 
 def canonical(name: str) -> str:
-    """One spelling for a class or group, whose accents and spaces programs store differently."""
+    """Normalise a class or group name, since programs store accents and spaces differently."""
     return unicodedata.normalize("NFC", name).replace("\N{NO-BREAK SPACE}", " ")
 
 
 def name_from(value: Any) -> str:
-    """Text or a whole number names a class or a group. -1, boxes, masks and the like do not."""
+    """Return text or a whole number as a name, and "" for -1, boxes, masks and the like."""
     if hasattr(value, "shape") and math.prod(value.shape) == 1:
         value = value.item()
     if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
@@ -219,7 +219,7 @@ def label_from(value: Any) -> str:
 
 
 def group_from(value: Any) -> str:
-    """Any value names a group, since to drop one could let its images cross a split."""
+    """Return any value as a group's name, since dropping one could let it cross a split."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if value is None or value != value or value == -1:

@@ -14,7 +14,7 @@ from crl_lightning.spreadsheet import from_text
 
 
 def read_manifest(file: Path, encoding: str | None = None, literal: bool = False) -> Listing:
-    """One image for each distinct path. Rows that repeat a path put it in further groups."""
+    """List one image for each distinct path. Rows that repeat a path add it to more groups."""
     rows: dict[str, int] = {}
     labels: list[str] = []
     splits, members, groups = [], [], []

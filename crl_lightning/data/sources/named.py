@@ -38,7 +38,7 @@ SETS: dict[str, Splits] = {
 
 
 def full_name(source: str) -> str:
-    """`torchvision:NAME` or `torchvision:NAME:FOLDER`, in one spelling that holds anywhere."""
+    """Return `torchvision:NAME[:FOLDER]` with its exact name and an absolute folder."""
     given, _, root = source.removeprefix(TORCHVISION).partition(":")
     spelled = given.lower().replace("_", "").replace("-", "")
     name = next((name for name in SETS if name.lower() == spelled), None)
@@ -51,7 +51,7 @@ def full_name(source: str) -> str:
 
 
 def list_torchvision(source: str) -> Listing:
-    """Every split of the set that `full_name` named, downloaded if it is not there."""
+    """List every split of a torchvision data set, and download it if it is not there."""
     name, _, root = source.removeprefix(TORCHVISION).partition(":")
     folder = Path(root or Path(torch.hub.get_dir()).with_name("datasets"))
     kind = getattr(datasets, name)
@@ -76,7 +76,7 @@ def list_torchvision(source: str) -> Listing:
 
 
 def list_digits() -> Listing:
-    """1,797 grey digits of 8 by 8 pixels, which come with scikit-learn."""
+    """List scikit-learn's 1,797 grey digits of 8 by 8 pixels."""
     from sklearn.datasets import load_digits  # slow to import, and needed only here
 
     digits = load_digits()

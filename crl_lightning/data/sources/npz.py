@@ -18,7 +18,7 @@ _ZIP_HEADER = struct.Struct("<26xHH")  # ends in the lengths of the name and of 
 
 
 @contextmanager
-def reading(path: Path, cure: str, name: str = "it") -> Iterator[None]:
+def reading(path: Path, advice: str, name: str = "it") -> Iterator[None]:
     """Turn NumPy's complaints about the array `name` into messages."""
     try:
         yield
@@ -30,36 +30,36 @@ def reading(path: Path, cure: str, name: str = "it") -> Iterator[None]:
                 f"{path}: {name} is a pickled array, and reading it could run code. Save numbers "
                 "or text of one shape instead, as in numpy.array(list(values))."
             ) from error
-        raise UserError(f"{path} is damaged, or is not an {path.suffix} file. {cure}") from error
+        raise UserError(f"{path} is damaged, or is not an {path.suffix} file. {advice}") from error
 
 
 @contextmanager
-def open_npz(path: Path, cure: str) -> Iterator[np.lib.npyio.NpzFile]:
-    """The file's arrays, which are read when they are asked for."""
+def open_npz(path: Path, advice: str) -> Iterator[np.lib.npyio.NpzFile]:
+    """Open an `.npz` file, whose arrays are read on demand."""
     with (
-        reading(path, cure),
+        reading(path, advice),
         path.open("rb") as stream,
         np.lib.npyio.NpzFile(stream, allow_pickle=False) as file,
     ):
         yield file
 
 
-def load_member(path: Path, file: np.lib.npyio.NpzFile, name: str, cure: str) -> np.ndarray:
-    """One array of an `.npz` file, in memory."""
-    with reading(path, cure, name):
+def load_member(path: Path, file: np.lib.npyio.NpzFile, name: str, advice: str) -> np.ndarray:
+    """Read one array of an `.npz` file into memory."""
+    with reading(path, advice, name):
         return np.asarray(file[name])
 
 
 def map_member(
-    path: Path, file: np.lib.npyio.NpzFile, name: str, cure: str, most: float | None = None
+    path: Path, file: np.lib.npyio.NpzFile, name: str, advice: str, most: float | None = None
 ) -> np.ndarray | cache.Mapped:
-    """The same, left on disk if it has over `most` bytes: in the cache, if it is compressed."""
+    """Read one array, or map it if it has over `most` bytes: from the cache, if compressed."""
     archive = file.zip
     assert archive is not None
     member = archive.getinfo(name if name in archive.namelist() else f"{name}.npy")
     if member.file_size <= (most or _LOADED_BYTES):
-        return load_member(path, file, name, cure)
-    with reading(path, cure, name):
+        return load_member(path, file, name, advice)
+    with reading(path, advice, name):
         if member.compress_type != zipfile.ZIP_STORED:
             with archive.open(member) as stream:
                 return map_npy(cache.unpacked(path, name, stream))
@@ -70,7 +70,7 @@ def map_member(
 
 
 def map_npy(path: Path, start: int = 0) -> cache.Mapped:
-    """The array stored at `start` in NumPy's `.npy` format."""
+    """Map the array stored at `start` in NumPy's `.npy` format."""
     form = np.lib.format
     with path.open("rb") as stream:
         stream.seek(start)

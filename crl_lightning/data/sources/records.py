@@ -23,7 +23,7 @@ _KEYS = (
 
 
 class Record(NamedTuple):
-    """What an item gives. Whatever it does not is None."""
+    """The fields of a data set's item. Missing ones are None."""
 
     image: Any
     label: Any = None
@@ -32,7 +32,7 @@ class Record(NamedTuple):
 
     @classmethod
     def of(cls, item: Any) -> Record:
-        """From an image, a pair of an image and a label, or anything with named fields."""
+        """Read an image, a pair of an image and a label, or anything with named fields."""
         is_named = isinstance(item, tuple) and hasattr(item, "_fields")
         fields = (
             item._asdict() if is_named else vars(item) if dataclasses.is_dataclass(item) else item
@@ -50,7 +50,7 @@ class Record(NamedTuple):
     def content(
         self, profile: bool = True, levels: Levels | None = UNDECIDED
     ) -> bytes | np.ndarray:
-        """The image as a file's bytes, or as an array [H, W] or [H, W, C] of any type."""
+        """Return the image as a file's bytes, or as an array [H, W] or [H, W, C] of any type."""
         image = self.image
         if isinstance(image, bytes):
             return image
@@ -64,7 +64,7 @@ class Record(NamedTuple):
 
 
 def as_numpy(values: np.ndarray | torch.Tensor) -> np.ndarray:
-    """An array, from a tensor on any device too."""
+    """Return an array, or a tensor on any device, as a NumPy array."""
     if isinstance(values, np.ndarray):
         return values
     return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)

@@ -73,12 +73,12 @@ class _Shards(Files):
 
 
 def is_shard(name: str) -> bool:
-    """Whether a file's name is that of a tar file."""
+    """Return whether a file's name is that of a tar file."""
     return name.lower().endswith(SHARD_SUFFIXES)
 
 
 def list_shards(source: str, root: Path, names: Sequence[str], literal: bool) -> Listing:
-    """The images of the tar files at `names` under `root`, in their stored order."""
+    """List the images of the tar files at `names` under `root`, in their stored order."""
     shards = [root / name for name in names]
     contents = _remembered(source, shards, literal)
     found = [(shard, _Member(*row)) for shard, (rows, _) in enumerate(contents) for row in rows]
@@ -142,7 +142,7 @@ def _without_parts(names: list[str], shards: list[int]) -> list[str]:
 
 
 def _unwrapped(names: list[str], splits: list[int]) -> list[str]:
-    """Without the folder that `tar cf photos.tar photos` puts around everything, or each split."""
+    """Strip the folder that `tar cf photos.tar photos` puts around everything, or each split."""
     tops: dict[int, set[str]] = defaultdict(set)
     for name, split in zip(names, splits, strict=True):
         tops[split].add(name.partition("/")[0])
@@ -154,14 +154,14 @@ def _unwrapped(names: list[str], splits: list[int]) -> list[str]:
 
 
 def _split_in_name(shard: Path) -> int:
-    """That of `imagenet-val-0001.tar`. A name with two, such as `train_val.tar`, has none."""
+    """Return the split in a name like `imagenet-val-0001.tar`. `train_val.tar` names none."""
     words = re.findall("[a-z]+", shard.name.lower())
     splits = {SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES}
     return splits.pop() if len(splits) == 1 else 0
 
 
 def _remembered(source: str, shards: list[Path], literal: bool) -> list[Any]:
-    """Each shard's contents. Reading every header is slow, so a large set's are kept."""
+    """Return each shard's contents. Reading every header is slow, so a large set's are cached."""
     stamps = [Stamp.of(shard, shard.stat()) for shard in shards]
     large = sum(stamp.size for stamp in stamps) >= _REMEMBERED_BYTES
     version = repr([stamps, literal]).encode()
@@ -184,7 +184,7 @@ def _damaged(shard: Path, error: Exception) -> UserError:
 
 
 def _uncompressed(shard: Path) -> Path:
-    """The shard or, since compressed bytes cannot be read at random, a plain copy in the cache."""
+    """Return the shard or, since compression prevents random access, a cached plain copy."""
     try:
         with shard.open("rb") as file, tarfile.open(fileobj=file) as archive:
             stream = cast(IO[bytes], archive.fileobj)
@@ -197,7 +197,7 @@ def _uncompressed(shard: Path) -> Path:
 
 
 def _contents(shard: Path, literal: bool) -> str:
-    """The shard's images and the names of its other files, as JSON."""
+    """Return the shard's images and the names of its other files, as JSON."""
     entries: list[tuple[str, str, tarfile.TarInfo]] = []
     stored: dict[str, tarfile.TarInfo] = {}
     members, others = [], []
@@ -254,7 +254,7 @@ def _samples(
 def _sample(
     shard: Path, file: IO[bytes], key: str, files: dict[str, tarfile.TarInfo], masked: bool
 ) -> list[_Member]:
-    """The images among the `files` whose names are the same up to the first dot.
+    """Return the images among the `files` whose names are the same up to the first dot.
 
     In a `masked` shard, every JPEG has a PNG beside it, which is taken to be its mask.
     """
@@ -280,7 +280,7 @@ def _sample(
 
 
 def _notes(shard: Path, file: IO[bytes], key: str, files: dict[str, tarfile.TarInfo]) -> list[str]:
-    """The label, group and split in a sample's `.json` and `.cls` files."""
+    """Return the label, group and split in a sample's `.json` and `.cls` files."""
     notes: dict[str, Any] = {}
     for name in (f"{key}.json", f"{key}.cls"):
         if (entry := files.get(name)) is None:

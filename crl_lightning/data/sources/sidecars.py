@@ -22,7 +22,7 @@ def _named_cells(lines: TextIO) -> Iterator[dict[str, str]]:
 
 
 def _imagenet(lines: TextIO) -> Rows:
-    """Each box is a class and four numbers."""
+    """Read ImageNet's table, in which each box is a class and four numbers."""
     for row in _named_cells(lines):
         yield row["ImageId"], row["PredictionString"].split()[:1]
 
@@ -33,17 +33,15 @@ def _tiny_imagenet(lines: TextIO) -> Rows:
 
 
 def _hugging_face(rows: Iterator[dict[str, Any]]) -> Rows:
-    """A file of this name with other columns is no such table."""
+    """Read Hugging Face's metadata. Rows without `file_name` and `label` are ignored."""
     for row in rows:
         if "file_name" in row and "label" in row:
-            yield (
-                row["file_name"],
-                row["label"] if isinstance(row["label"], list) else [row["label"]],
-            )
+            label = row["label"]
+            yield row["file_name"], label if isinstance(label, list) else [label]
 
 
 def _roboflow(lines: TextIO) -> Rows:
-    """A column for each class holds 0 or 1."""
+    """Read Roboflow's table, in which a column for each class holds 0 or 1."""
     for row in _named_cells(lines):
         marked = (name for name, cell in row.items() if name != "filename" and float(cell))
         yield row["filename"], [name for name in marked if name != "Unlabeled"]
@@ -63,7 +61,7 @@ _TABLES: dict[str, tuple[Callable[[TextIO], Rows], bool]] = {
 
 
 def is_label_table(path: str) -> bool:
-    """Return whether a file has the name of such a table."""
+    """Return whether a file has the name of a known table of labels."""
     return posixpath.basename(path) in _TABLES
 
 

@@ -26,13 +26,13 @@ _remembered_split = functools.lru_cache(split_of_cell)
 
 
 def key_column(file: Path, encoding: str | None) -> str:
-    """Whether the table lists files by `path`, or holds `text`."""
+    """Return the table's main column: `path` if it lists files, or `text`."""
     with opened(file, encoding) as text:
         return _key(_find_header(text, file)[2])
 
 
 def split_named(name: str, file: Path, line: int) -> int:
-    """A `Declared` value."""
+    """Return the `Declared` split that a cell names, and refuse an unknown one."""
     if (split := _remembered_split(name)) is None:
         raise UserError(f"{file}, line {line}: the split is {name!r}; use train, val or test.")
     return int(split)
@@ -40,7 +40,7 @@ def split_named(name: str, file: Path, line: int) -> int:
 
 @contextmanager
 def opened(file: Path, encoding: str | None) -> Iterator[TextIO]:
-    """The file's lines. Without an `encoding`, it is UTF-8, 16 or 32, marked or not."""
+    """Open a table as text. Without an `encoding`, UTF-8, 16 or 32 is detected."""
     with file.open("rb") as stream:
         found = json.detect_encoding(stream.read(4))
     limit = csv.field_size_limit(LONGEST_CELL)
@@ -62,7 +62,7 @@ def opened(file: Path, encoding: str | None) -> Iterator[TextIO]:
 
 
 def records(file: Path, encoding: str | None, literal: bool) -> Rows:
-    """Each non-blank row's line number, and its path or text, label, group and split."""
+    """Yield each non-blank row's line number, and its path or text, label, group and split."""
     with opened(file, encoding) as text:
         header = _find_header(text, file)[2]
     label = "label" if literal or "label" in header else "class"

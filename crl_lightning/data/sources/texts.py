@@ -46,7 +46,7 @@ class TextItems(Items):
     holds_text = True
 
     def text(self, index: int) -> str:
-        """A document. It may raise anything."""
+        """Return a document's text. It may raise anything."""
         raise NotImplementedError
 
 
@@ -87,14 +87,14 @@ class _Rows(TextItems):
 
 
 def is_document(path: str) -> bool:
-    """Whether a file in a folder is one of its texts."""
+    """Return whether a file in a folder is one of its texts."""
     return path.lower().endswith(".txt") and not _NOTICE.fullmatch(os.path.basename(path))
 
 
 def list_text_folder(
     root: Path, files: Sequence[str], encoding: str | None, literal: bool
 ) -> Listing:
-    """The documents among `files`, with folders as labels and splits."""
+    """List the documents among `files`, with folders as labels and splits."""
     paths = list(filter(is_document, files))
     labels, splits, groups, doubt = interpret(paths, literal)
     others = count_suffixes(file for file in files if not is_document(file))
@@ -103,7 +103,7 @@ def list_text_folder(
 
 
 def list_text_rows(file: Path, encoding: str | None, literal: bool) -> Listing:
-    """A document for each row of a table, or each line of JSON."""
+    """List a document for each row of a table, or each line of JSON."""
     read = _json_lines if file.suffix.lower() in LINES_SUFFIXES else records
     starts, lines, labels, groups, splits = [0], [], [], [], []
     size = file.stat().st_size

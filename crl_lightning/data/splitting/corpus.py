@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 MAX_CLASSES = 25_000
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 256
-_FOLDER_CURE = "Put each class in its own folder, or add a label column."
+_FOLDER_ADVICE = "Put each class in its own folder, or add a label column."
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Corpus:
     held_out_rows: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
 
     def training_texts(self) -> Iterator[str]:
-        """The documents that a tokenizer may be trained on, in an order that favours none."""
+        """Yield the documents that a tokenizer may be trained on, in the order of their hashes."""
         rows = self.pretrain_rows
         return self.data.documents.texts(rows[np.argsort(self.data.hashes[rows], kind="stable")])
 
@@ -50,15 +50,15 @@ class Corpus:
         return len(self.rows(Role.TEST)) > 0
 
     def rows(self, *roles: Role) -> np.ndarray:
-        """The rows of `labeled` with any of these roles."""
+        """Return the rows of `labeled` with any of these roles."""
         return np.flatnonzero(np.isin(self.roles, roles))
 
     def rows_for_health(self) -> np.ndarray:
-        """The rows of `data` on which to measure health: all of them if none may be trained on."""
+        """Return the rows of `data` for health metrics: the training rows, or all if none is."""
         return self.pretrain_rows if len(self.pretrain_rows) else np.arange(len(self.data))
 
     def record(self, pretrained: bool) -> SplitRecord:
-        """The split with the probe's training added, and the encoder's if `pretrained`."""
+        """Return the split, marking what a probe trains on and, if `pretrained`, the encoder."""
         used = self.labeled.hashes[self.rows(Role.TRAIN, Role.MONITOR, Role.VALIDATION)]
         split, rows = self.split, self.pretrain_rows if pretrained else self.pretrain_rows[:0]
         encoded = np.isin(split.hashes, self.data.hashes[rows])
@@ -66,28 +66,24 @@ class Corpus:
         return replace(split, trained=trained, encoded=split.encoded | encoded)
 
     def units(self, rows: np.ndarray) -> np.ndarray:
-        """A number for each of `labeled`'s `rows`, which its copies and its groups share."""
+        """Return a number for each of `labeled`'s `rows`, shared by its copies and its groups."""
         return self.split.units[np.searchsorted(self.split.hashes, self.labeled.hashes[rows])]
 
     def test_examples_seen(self) -> int:
-        """How many reported images are trained on: themselves, their group or a near copy."""
+        """Count the test images that are trained on: themselves, their group or a near copy."""
         units, split = self.units(self.rows(Role.TEST)), self.split
         seen = np.hstack([split.units[split.trained], split.near_the_training_set()])
         return int(np.isin(units, seen).sum())
 
     def unreadable(self) -> set[tuple[str, str]]:
-        """The images that this process has skipped so far, each after the name of its source."""
+        """Return the source's name and the problem of each image skipped by this process."""
         ledgers = self.data.inputs.ledger, self.labeled.inputs.ledger
         return {(ledger.name, problem) for ledger in ledgers for problem in ledger.problems}
 
     def fingerprint(self) -> str:
-        """Changes with any image, label, group or role, and not with where the files are."""
-        arrays = [
-            self.data.contents,
-            self.pretrain_rows,
-            self.labeled.contents,
-            self.labeled.labels,
-        ]
+        """Return a hash of the images, labels, groups and roles, but not of the files' paths."""
+        data, labeled = self.data, self.labeled
+        arrays = [data.contents, self.pretrain_rows, labeled.contents, labeled.labels]
         arrays += [self.roles, *(self.groups[:2] if self.groups else ())]
         return hashlib.sha256(b"".join(a.astype("<i8").tobytes() for a in arrays)).hexdigest()
 
@@ -112,7 +108,7 @@ def load_corpus(
         use_groups: Whether training draws its pairs from groups: the `group` column, else classes.
         split_seed: Decides the splits that the data does not declare.
         inherited: An earlier run's split, which is kept.
-        encoding: That of text files and tables; by default UTF-8.
+        encoding: The encoding of text files and tables; by default UTF-8.
         resumed: This run's own split, whose near copies are kept as they were found and joined.
         earlier_data: What an earlier run trained on, if it stored no signatures of that.
         rules: In place of `encoding`, all that decides how the sources are read.
@@ -136,7 +132,7 @@ def load_corpus(
         is_text == isinstance(scored.inputs, Documents),
         f"One of {data_index.name} and {scored.name} is text, and the other images. Give one kind.",
     )
-    if use_groups and not is_text:  # whose groups are its documents
+    if use_groups and not is_text:  # the groups of text are its documents
         declared = data_index.groups.names and not data_index.groups_are_folders
         groups = data_index.groups if declared else data_index.classes_as_groups()
     if scored is data_index:
@@ -161,11 +157,11 @@ def load_corpus(
         rows = np.flatnonzero(allowed)
         if groups is not None:
             rows = np.intersect1d(rows, groups.rows)
-        spare = np.zeros(len(rows), bool)
+        held = np.zeros(len(rows), bool)
         if is_text and (wanted := min(_MOST_HELD_OUT, round(_HELD_OUT_SHARE * len(rows)))):
-            spare = set_aside(roles.record, data_index.hashes[rows], wanted, or_seen=False)
-        parts = scored, roles.labeled_roles, replace(roles.record, levels=levels), rows[spare]
-        return Corpus(data_index, rows[~spare], groups, *parts)
+            held = set_aside(roles.record, data_index.hashes[rows], wanted, or_seen=False)
+        parts = scored, roles.labeled_roles, replace(roles.record, levels=levels), rows[held]
+        return Corpus(data_index, rows[~held], groups, *parts)
 
     try:
         check_classes(scored)
@@ -186,19 +182,19 @@ def load_corpus(
 
 
 def is_same_source(data: Source | DataIndex, labeled: Source | DataIndex | None) -> bool:
-    """Whether the labels come from `data` itself. Two objects of one class are not the same."""
+    """Return whether the labels come from `data` itself, or from the same path."""
     if labeled is None or labeled is data:
         return True
     return is_path(data) and source_name(data) == source_name(labeled)
 
 
-def check_classes(data_index: DataIndex, cure: str = _FOLDER_CURE) -> None:
+def check_classes(data_index: DataIndex, advice: str = _FOLDER_ADVICE) -> None:
     """Refuse labels that cannot be scored."""
     count = len(data_index.classes)
     found = f"only one class, {data_index.classes[0]!r}" if count else "no labels"
     require(
         count > 1,
-        f"{data_index.name} has {found}; scoring needs two classes or more. {cure}",
+        f"{data_index.name} has {found}; scoring needs two classes or more. {advice}",
     )
     require(
         count <= MAX_CLASSES,

@@ -8,16 +8,14 @@ _ENOUGH_UNITS = 20
 
 
 def set_aside(split: SplitRecord, hashes: np.ndarray, wanted: float, or_seen: bool) -> np.ndarray:
-    """Which of the rows with these `hashes`: by content, with their copies and any small groups.
+    """Return a mask of the rows to hold out, chosen by content, with copies and small groups.
 
-    What the encoder has been trained on is taken last, and only with `or_seen`.
+    Rows that the encoder has been trained on are taken last, and only with `or_seen`.
     """
     nodes = np.searchsorted(split.hashes, hashes)
     many = len(np.unique(split.units[nodes])) >= _ENOUGH_UNITS
-    names, by_content = (
-        (split.units if many else split.pictures)[nodes],
-        np.argsort(nodes, kind="stable"),
-    )
+    names = (split.units if many else split.pictures)[nodes]
+    by_content = np.argsort(nodes, kind="stable")
     _, first, units, sizes = np.unique(
         names[by_content], return_index=True, return_inverse=True, return_counts=True
     )

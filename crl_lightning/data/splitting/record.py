@@ -16,7 +16,7 @@ class Role(IntEnum):
     """What an image may be used for. Where a unit has two roles, the later one wins."""
 
     TRAIN = 0
-    MONITOR = 1  # drawn from the training data; a probe is refitted on it
+    MONITOR = 1  # a validation set drawn from the training data; the final probe trains on it
     VALIDATION = 2  # the user's val/ beside a test/; never trained on
     TEST = 3
     UNUSED = 4  # unlabelled, or tied to a held-out image without being held out itself
@@ -43,7 +43,7 @@ class SplitRecord:
 
     @classmethod
     def empty(cls) -> SplitRecord:
-        """The record of a run with no ancestor."""
+        """Return the record of a run with no ancestor."""
         numbers, flags = np.zeros(0, np.int64), np.zeros(0, bool)
         pairs = numbers.reshape(2, 0)
         signatures = np.zeros((0, SIGNATURE_BYTES), np.int8)
@@ -62,7 +62,7 @@ class SplitRecord:
         return self.units[own[used & (self.units[own] != self.units[other])]]
 
     def after(self, earlier: SplitRecord) -> SplitRecord:
-        """This record, with the entries that only `earlier` has and all that it trained on."""
+        """Return this record, with the entries that only `earlier` has and all it trained on."""
         hashes = np.union1d(earlier.hashes, self.hashes)
         old, new = (np.searchsorted(hashes, record.hashes) for record in (earlier, self))
         earlier = replace(earlier, units=earlier.units + len(self.hashes))
@@ -82,7 +82,7 @@ class SplitRecord:
         )
 
     def state_dict(self) -> dict[str, Any]:
-        """The record as tensors, for a checkpoint."""
+        """Return the record as tensors, for a checkpoint."""
         names = (field.name for field in fields(self) if field.name != "levels")
         # Copies, as torch will not save empty arrays of several types that share an address.
         state: dict[str, Any] = {name: torch.tensor(getattr(self, name)) for name in names}
@@ -90,7 +90,7 @@ class SplitRecord:
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> SplitRecord:
-        """The inverse of `state_dict`."""
+        """Rebuild a record from its `state_dict`, of any checkpoint format."""
         arrays = {name: tensor.numpy() for name, tensor in state.items() if torch.is_tensor(tensor)}
         used_labels, levels = bool(arrays.pop("used_labels")), state.get("levels")
         arrays.setdefault("encoded", arrays["trained"])  # formats up to 3 did not tell them apart

@@ -1,7 +1,7 @@
 """Deciding what is held out, so that no copy or group mate of a held-out image is trained on.
 
 Images and groups are nodes of one graph, known by the hash of their content or name. So they are
-recognised in both catalogues, and in an earlier run's record. Copies and near copies are tied.
+recognised in both indexes, and in an earlier run's record. Copies and near copies are tied.
 """
 
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ _MONITOR_ROWS, _MONITOR_ROWS_PER_CLASS = 2000, 10
 
 
 class Split(NamedTuple):
-    """Roles for the rows of the unlabelled and of the labelled catalogue, and their record."""
+    """Roles for the rows of the unlabelled and of the labelled index, and their record."""
 
     data_roles: np.ndarray
     labeled_roles: np.ndarray
@@ -186,7 +186,7 @@ def _graph(
     training_groups: Groups | None,
     inherited: SplitRecord,
 ) -> _Graph:
-    """The nodes and the memberships that bind them. A group that is a class binds nothing."""
+    """Return the nodes and their memberships, leaving out the groups that are classes."""
     data_groups = data.groups if training_groups is None else training_groups
     sources = [_memberships(data, data_groups), inherited.hashes[inherited.memberships]]
     if data.groups_are_folders and data.groups is not data_groups:

@@ -1,4 +1,4 @@
-"""Units: the sets of images that a split must keep together."""
+"""Finding units: images that share a group or are copies, which a split must keep together."""
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -8,12 +8,12 @@ _AGREEMENT = 0.9  # leaves room for a few images filed differently in two source
 
 
 def _edges(pairs: np.ndarray, shape: tuple[int, int]) -> csr_array:
-    """The distinct pairs [2, E] as a sparse array, which takes memory for the pairs alone."""
+    """Return the distinct pairs [2, E] as a sparse array."""
     return csr_array((np.ones(pairs.shape[1], bool), tuple(pairs)), shape).astype(np.int32)
 
 
 def link(nodes: int, memberships: np.ndarray) -> np.ndarray:
-    """A unit number for each node, given (image, group) pairs of nodes [2, E].
+    """Return a unit number for each node, given (image, group) pairs of nodes [2, E].
 
     Images of one group share a unit, as do groups that share an image.
     """
@@ -21,7 +21,7 @@ def link(nodes: int, memberships: np.ndarray) -> np.ndarray:
 
 
 def copies(pictures: np.ndarray) -> np.ndarray:
-    """Pairs [2, E] that chain together the nodes with equal `pictures`."""
+    """Return pairs [2, E] that chain together the nodes with equal `pictures`."""
     order = np.argsort(pictures, kind="stable")
     same = np.flatnonzero(np.diff(pictures[order]) == 0)
     return np.stack([order[same], order[same + 1]])
@@ -30,7 +30,7 @@ def copies(pictures: np.ndarray) -> np.ndarray:
 def groups_that_are_classes(
     nodes: int, memberships: np.ndarray, labelings: np.ndarray, namesakes: np.ndarray
 ) -> np.ndarray:
-    """The groups that are classes under another heading, or none if that is not so throughout.
+    """Return the groups that are just the classes, or none if that is not so for every class.
 
     Takes (image, group) and (image, class) pairs, and the node that bears each class's name.
     Either each class has a group with exactly its labelled images, or each class that has grouped

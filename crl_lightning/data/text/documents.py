@@ -26,9 +26,9 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Documents(Inputs):
-    """Those that are readable and not `empty`. `sizes` [N] holds their characters.
+    """A source's readable, non-empty documents. `sizes` [N] holds their lengths in characters.
 
-    `hashes` are of their text, and `likenesses` the same apart from case and spacing.
+    `hashes` are of their text, and `likenesses` are hashes that ignore case and spacing.
     """
 
     items: TextItems
@@ -45,7 +45,7 @@ class Documents(Inputs):
         ledger, problems = Ledger(name, len(items), "documents"), []
         facts = np.zeros((len(items), 3), np.int64)
         signed = np.zeros((len(items), SIGNATURE_BYTES), np.int8)
-        for index in shown(iter(range(len(items))), len(items), "Checking documents", False):
+        for index in shown(range(len(items)), len(items), "Checking documents"):
             try:
                 text = _clean(items.text(index))
                 likeness = _likeness(text)
@@ -65,7 +65,7 @@ class Documents(Inputs):
         return cls(items, kept, sizes, ledger, hashes, likenesses, empty, signatures=signed[kept])
 
     def text(self, row: int) -> str:
-        """A document, as it was when the source was read."""
+        """Return a document's text, and refuse one that has changed since it was indexed."""
         try:
             text = _clean(self.items.text(self.indices.item(row)))
             if content_hash(text.encode()) != self.hashes[row]:
@@ -78,7 +78,7 @@ class Documents(Inputs):
         return text
 
     def texts(self, rows: np.ndarray) -> Iterator[str]:
-        """Those of `rows`, one at a time."""
+        """Yield the texts of `rows`."""
         return map(self.text, rows.tolist())
 
     def sign(self, rows: np.ndarray) -> np.ndarray:
@@ -86,7 +86,7 @@ class Documents(Inputs):
         return np.array([signature(_likeness(text)) for text in self.texts(rows)])
 
     def tokens(self, form: TextSpec) -> Tokens:
-        """All the documents' tokens, from the cache if they are there."""
+        """Return all the documents' tokens, from the cache if they are there."""
         if (key := (form.tokenizer_json, form.whole_documents)) not in self._tokens:
             texts = self.texts(np.arange(len(self)))
             self._tokens[key] = tokenized(self.ledger.name, self.hashes, texts, form)
@@ -114,7 +114,7 @@ class Documents(Inputs):
 
 @dataclass(frozen=True)
 class TextTransform:
-    """A document -> its ids [L]. To batch several, fill them on the right with -1."""
+    """Converts a document to its ids [L]. To batch several, pad them on the right with -1."""
 
     form: TextSpec
 
@@ -124,7 +124,7 @@ class TextTransform:
 
 
 def _clean(text: str) -> str:
-    """The same text, however an editor saved it."""
+    """Normalise a text, so that it is the same however an editor saved it."""
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     if "\0" in text:
         raise ValueError("it holds null bytes, as UTF-16 and binary files do")

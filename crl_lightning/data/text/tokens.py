@@ -20,7 +20,7 @@ from crl_lightning.networks import TextSpec
 from crl_lightning.networks.text.spec import PAD
 
 LONGEST_SENTENCE = 96  # tokens; one that is longer counts as several, and loses none
-CHECKED_TOKENS = 4096  # the most of a document that a check during training reads
+CHECKED_TOKENS = 4096  # the most of a document that an evaluation during training reads
 _CHARACTERS_AT_ONCE, _PADDED_TOKENS = 2**20, 2**19
 _SMALL_BYTES = 2**25
 _FOOTER = 4  # numbers: of tokens, of sentences' bounds, of documents' bounds, of long sentences
@@ -45,25 +45,25 @@ class Tokens:
         return self.starts.array[self.firsts.array]
 
     def padded(self, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
-        """Those spans of `ids`, [N, L], filled on the right to the longest of them."""
+        """Return those spans of `ids` as [N, L], padded on the right to the longest."""
         batch = np.full((len(starts), (ends - starts).max(initial=1)), PAD, np.int32)
         for row, start, end in zip(batch, starts.tolist(), ends.tolist(), strict=True):
             row[: end - start] = self.ids.array[start:end]
         return batch
 
     def announce(self, rows: np.ndarray) -> None:
-        """Nothing needs fetching."""
+        """Do nothing, since tokens need no prefetching."""
 
     def load(self, rows: np.ndarray) -> np.ndarray:
-        """Documents."""
+        """Return the ids [N, L] of the documents at `rows`."""
         return self.padded(self.bounds[rows], self.bounds[rows] + self.lengths(rows))
 
     def lengths(self, rows: np.ndarray) -> np.ndarray:
-        """How many tokens `load` gives of each."""
+        """Return how many tokens `load` gives of each document."""
         return (self.bounds[rows + 1] - self.bounds[rows]).clip(0, self.most)
 
     def cuts(self, rows: np.ndarray, size: int) -> list[int]:
-        """Where batches of up to `size` rows start. A long document has few others beside it."""
+        """Return where batches of up to `size` rows start. Long documents get smaller ones."""
         cuts, longest = [0], 0
         for place, length in enumerate(self.lengths(rows).tolist()):
             count, longest = place - cuts[-1], max(longest, length)
@@ -74,7 +74,7 @@ class Tokens:
 
 
 def sentence_ids(texts: Sequence[str], form: TextSpec) -> list[list[list[int]]]:
-    """Return each text's ids, without marks, in a list for each of its sentences."""
+    """Return each text's ids, without special tokens, in a list for each of its sentences."""
     if form.whole_documents:
         encodings = form.tokenizer.encode_batch(texts, add_special_tokens=False)
         return [
@@ -94,13 +94,13 @@ def _cut(text: str, ids: list[int], offsets: list[tuple[int, int]]) -> list[list
 
 
 def _sentences_of(text: str) -> list[str]:
-    """Each but the first starts with a space, as some tokenizers need."""
+    """Split a text into sentences. All but the first start with a space, as tokenizers need."""
     parts = (part.strip() for part in import_extra("sentencex").segment("en", text))
     return [" " * bool(place) + part for place, part in enumerate(filter(None, parts))]
 
 
 def tokenized(source: str, hashes: np.ndarray, texts: Iterator[str], form: TextSpec) -> Tokens:
-    """The tokens of `texts`, which have these `hashes` and are read only if they must be."""
+    """Return the tokens of `texts`, which have these `hashes` and are read only if they must be."""
     import_extra("sentencex")
     kind = f"tokens {hashlib.sha256(form.tokenizer_json.encode()).hexdigest()}"
     kind += " of whole documents" * form.whole_documents
@@ -108,7 +108,7 @@ def tokenized(source: str, hashes: np.ndarray, texts: Iterator[str], form: TextS
     with cache.entry(source, kind, recipe + hashes.tobytes()) as path:
         if not path.exists():
             with cache.writing():
-                _write(path, shown(texts, len(hashes), "Tokenising", False), form)
+                _write(path, shown(texts, len(hashes), "Tokenising"), form)
         footer = np.fromfile(path, np.int64, offset=path.stat().st_size - 8 * _FOOTER)
         ids, starts, firsts, long = footer.tolist()
         return Tokens(
