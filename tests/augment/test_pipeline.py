@@ -44,12 +44,12 @@ def test_workers_and_epochs_never_repeat_a_view(tmp_path, options):
     for index in range(8):
         write_image(tmp_path / f"{index}.png", seed=0)  # eight copies of one picture
 
-    def views(workers, seed=0):
+    def views(workers, seed=0, first_epoch=0):
         data = UnlabeledDataModule(
             tmp_path, image_size=12, batch_size=2, workers=workers, seed=seed, **options
         )
         loader, batches = data.train_dataloader(), []
-        for epoch in range(2):
+        for epoch in range(first_epoch, 2):
             loader.sampler.set_epoch(epoch)
             batches += [batch.inputs for batch in loader]
         return torch.cat(batches)
@@ -58,6 +58,7 @@ def test_workers_and_epochs_never_repeat_a_view(tmp_path, options):
     assert with_workers.dtype == torch.uint8
     assert len(with_workers.unique(dim=0)) == len(with_workers) == 32
     assert torch.equal(with_workers, views(workers=0))
+    assert torch.equal(with_workers[16:], views(workers=0, first_epoch=1))  # as after a resume
     assert not torch.equal(with_workers, views(workers=0, seed=1))
 
 
