@@ -134,8 +134,8 @@ class Masked(Reconstructor):
         patches = to_patches(encoder.normalized(images), self.patch)
         shown, restored = (
             from_patches(patches.scatter(1, hidden[..., None].expand_as(part), part), self.patch)
-            * encoder.std
-            + encoder.mean
+            * encoder.get_buffer("std")
+            + encoder.get_buffer("mean")
             for part in (torch.zeros_like(pixels), predictions.float() * spread + mean)
         )
         caption = _CAPTION * self.normalize_targets
