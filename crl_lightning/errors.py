@@ -15,12 +15,12 @@ class UserError(ValueError):
 class Diverged(UserError):
     """Training gave NaN or infinity. `what` is a subject and verb, as in "the loss is"."""
 
-    cure = "lower --optimizer.lr or raise any --method.temperature, and use a new --out"
+    advice = "lower --optimizer.lr or raise any --method.temperature, and use a new --out"
 
     def __init__(self, what: str, step: int | None = None) -> None:
         self.step = step
         self.evidence = f"{what} not finite" + ("" if step is None else f" by step {step}")
-        super().__init__(f"Training diverged: {self.evidence}. L{self.cure[1:]}.")
+        super().__init__(f"Training diverged: {self.evidence}. L{self.advice[1:]}.")
 
 
 def brief(error: BaseException) -> str:

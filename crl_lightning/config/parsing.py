@@ -73,7 +73,7 @@ def reporting_mistakes() -> Iterator[None]:
         raise UserError(f"{text.partition(' Source: ')[0]}. --help lists the settings.") from error
 
 
-_cached_parser: Callable[[type, type[Method]], ArgumentParser] = lru_cache(build_parser)
+_cached_parser: Callable[..., ArgumentParser] = lru_cache(build_parser)
 
 
 def parse_settings[C](schema: type[C], settings: Settings) -> C:

@@ -56,7 +56,7 @@ class Verdict(NamedTuple):
     @classmethod
     def of_divergence(cls, error: Diverged, step: int) -> Verdict:
         """Return the verdict on a run whose numbers are no longer finite."""
-        return cls(error.step or step, DIVERGED, error.evidence, error.cure, bad=True)
+        return cls(error.step or step, DIVERGED, error.evidence, error.advice, bad=True)
 
 
 def _sign(change: float, limit: float) -> int:

@@ -108,7 +108,7 @@ def find_near_copies(data_indexes: Sequence[DataIndex], earlier: SplitRecord) ->
     for array in (entries.hashes, entries.signatures, entries.new, entries.sources):
         version.update(array)
     kind = f"near copies {[data_index.name for data_index in data_indexes]} {len(earlier.hashes)}"
-    large = entries.new.sum() >= REMEMBERED_FILES
+    large = int(entries.new.sum()) >= REMEMBERED_FILES
     with cache.optional_entry(data_indexes[0].name, kind, version.digest(), large) as path:
         pairs = None
         if path:
