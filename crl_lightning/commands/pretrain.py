@@ -31,6 +31,7 @@ from crl_lightning.randomness import seed_torch
 from crl_lightning.reporting.terminal import announce
 from crl_lightning.reporting.tracking import log_examples
 from crl_lightning.runs.folder import choose_folder, locked
+from crl_lightning.runs.recovery import is_finished
 from crl_lightning.runs.run import Run
 from crl_lightning.runs.source import Encoders
 from crl_lightning.runs.state import RunState, Stage
@@ -49,7 +50,7 @@ def pretrain(config: PretrainConfig | str | os.PathLike[str] | None = None, **se
             Lightning's. A module is copied, not changed.
     """
     start = PretrainStart.read(config, settings, resuming=True)
-    plugins = build_plugins(start.config)
+    plugins = build_plugins(start.config, is_finished(start.earlier))
     with running_on(start.config.devices, start.config.trainer) as hardware:
         if start.earlier is not None:
             with locked(start.earlier.path):  # a second job is refused before its long scan
@@ -91,7 +92,7 @@ def pretrain(config: PretrainConfig | str | os.PathLike[str] | None = None, **se
         state = replace(state, ancestry=start.ancestry, default_optimizer=by_recipe)
         with RunWriter.open_run(state, corpus, start.earlier) as writer:
             if not writer.finished:
-                training = Training(final, hardware, method, data, writer, *plugins)
+                training = Training(final, hardware, method, data, writer, plugins)
                 announce(training.facts(final.method["name"]) | inherited)
                 launch(partial(_train_and_score, training), hardware)
             return conclude(writer.folder, writer.finished)
@@ -125,21 +126,20 @@ def _first_encoder(
 def _inherit_head(method: Method, parent: Run) -> dict[str, str]:
     """Load the parent's head if it fits, and return a line that says what was taken."""
     taken = "encoder and head" if parent.source().load_head(method) else "encoder, with a new head,"
-    return {
-        "start": f"the {taken} of {os.fspath(parent)} at step {parent.state.history().stage.step:,}"
-    }
+    step = parent.state.history().stage.step
+    return {"start": f"the {taken} of {os.fspath(parent)} at step {step:,}"}
 
 
 def _train_and_score(training: Training[PretrainConfig, Method]) -> None:
-    """Run on each rank."""
+    """Train under the monitor, and then score on the test set. Every rank runs this."""
     config, method, data, writer = training.config, training.module, training.data, training.writer
     history, findings = writer.state.history(), writer.findings()
     with training.logging(findings) as loggers:
 
-        def follow(verdict: Verdict, check: Evaluation | None) -> None:
-            findings.follow(verdict, check)
-            if check is not None:
-                log_examples(loggers, config.wandb, check)
+        def follow(verdict: Verdict, evaluation: Evaluation | None) -> None:
+            findings.follow(verdict, evaluation)
+            if evaluation is not None:
+                log_examples(loggers, config.wandb, evaluation)
 
         monitor = Monitor(config.monitor.every_n_steps, follow, history.stage.warm)
         monitoring: list[pl.Callback] = [monitor] * config.monitor.enabled

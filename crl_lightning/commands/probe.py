@@ -10,7 +10,7 @@ from torch import nn
 
 from crl_lightning.callbacks import ClassifierMonitor, LastCheckpoint
 from crl_lightning.cluster import global_rank
-from crl_lightning.commands.supervised_start import Inputs, SupervisedStart, datamodule_options
+from crl_lightning.commands.supervised_start import Inputs, SupervisedStart, build_datamodule
 from crl_lightning.config.given import Given
 from crl_lightning.config.hardware import Hardware
 from crl_lightning.config.resolve import resolve_supervised, resolve_views
@@ -109,7 +109,7 @@ def _probe_by_sgd(
     if start.earlier is None:
         views = resolve_views(start.given, inputs.source.pretraining.config, encoder)
         config = replace(config, views=views)
-    data = SupervisedDataModule(corpus, **datamodule_options(config, encoder, hardware))
+    data = build_datamodule(partial(SupervisedDataModule, corpus), config, encoder, hardware)
     module = LinearProbe(encoder, len(data.classes), optimizer=config.optimizer)
     if start.earlier is None:
         start.given.refuse_ignored_flags(ignored_settings(module, config.trainer))

@@ -1,7 +1,7 @@
 """What `crl probe` and `crl finetune` start from: the settings, the encoder and the labels."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -126,18 +126,21 @@ class Inputs[C: (ProbeConfig, FinetuneConfig)]:
         return replace(state, ancestry=self.source.ancestry, pretraining=self.source.pretraining)
 
 
-def datamodule_options(
-    config: ProbeConfig | FinetuneConfig, encoder: Encoder, hardware: Hardware
-) -> dict[str, Any]:
-    """Return the keywords of the `SupervisedDataModule` that a resolved config describes."""
+def build_datamodule[D](
+    build: Callable[..., D],
+    config: ProbeConfig | FinetuneConfig,
+    encoder: Encoder,
+    hardware: Hardware,
+) -> D:
+    """Call `build` with the keywords of a `SupervisedDataModule` that a resolved config gives."""
     encoder.check_view_size(config.views.size)
-    return {
-        "form": encoder.form,
-        "views": config.views,
-        "batch_size": config.batch_size,
-        "seed": config.seed,
-        "workers": config.trainer.workers,
-        "preload": config.trainer.cache,
-        "ranks": hardware.ranks,
-        "accelerator": hardware.accelerator,
-    }
+    return build(
+        form=encoder.form,
+        views=config.views,
+        batch_size=config.batch_size,
+        seed=config.seed,
+        workers=config.trainer.workers,
+        preload=config.trainer.cache,
+        ranks=hardware.ranks,
+        accelerator=hardware.accelerator,
+    )

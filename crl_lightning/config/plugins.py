@@ -1,6 +1,6 @@
 """The user's own Lightning callbacks and loggers, given as objects or by class path."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import pytorch_lightning as pl
@@ -14,12 +14,14 @@ from crl_lightning.imports import OBJECT, import_class
 class Plugins(NamedTuple):
     """The objects that join the run's own callbacks and loggers."""
 
-    callbacks: list[pl.Callback]
-    loggers: list[Logger]
+    callbacks: Sequence[pl.Callback] = ()
+    loggers: Sequence[Logger] = ()
 
 
-def build_plugins(config: PretrainConfig | FinetuneConfig) -> Plugins:
+def build_plugins(config: PretrainConfig | FinetuneConfig, finished: bool) -> Plugins:
     """Return the config's callbacks and loggers, building those that it names by class path."""
+    if finished:  # it only prints its results again
+        return Plugins()
     return Plugins(
         [_build(entry, pl.Callback, "callbacks") for entry in config.callbacks],
         [_build(entry, Logger, "loggers") for entry in config.loggers],

@@ -27,6 +27,7 @@ from crl_lightning.callbacks.evaluating import EvaluationCallback
 from crl_lightning.callbacks.timing import TimeSpent
 from crl_lightning.cluster import global_rank
 from crl_lightning.config.hardware import Hardware
+from crl_lightning.config.plugins import Plugins
 from crl_lightning.config.schema import PretrainConfig, RunConfig, TrainerConfig
 from crl_lightning.data import PretrainDataModule
 from crl_lightning.distributed import gather_objects
@@ -83,7 +84,7 @@ def ignored_settings(module: Trainable, trainer: TrainerConfig) -> dict[str, str
 class Training[C: RunConfig, M: Trainable]:
     """A module and its data. It is made once, sent to each rank, and fitted there.
 
-    `callbacks` and `loggers` are the user's own. `within` is the run that this one is a part of.
+    `within` is the run that this one is a part of.
     """
 
     config: C
@@ -91,8 +92,7 @@ class Training[C: RunConfig, M: Trainable]:
     module: M
     data: PretrainDataModule
     writer: RunWriter
-    callbacks: Sequence[pl.Callback] = ()
-    loggers: Sequence[Logger] = ()
+    plugins: Plugins = field(default_factory=Plugins)
     within: Path | None = None
     _chunked: bool = field(default=False, init=False)
 
@@ -138,17 +138,17 @@ class Training[C: RunConfig, M: Trainable]:
     def logging(self, findings: Findings) -> Iterator[list[Logger]]:
         """Yield the run's loggers and then the user's, which stay open for the final scores."""
         with self.writer.logging(findings) as ours:
-            finalizers = [logger.finalize for logger in self.loggers]
-            for logger in self.loggers:  # the Trainer would close them before the scoring
+            finalizers = [logger.finalize for logger in self.plugins.loggers]
+            for logger in self.plugins.loggers:  # the Trainer would close them before the scoring
                 vars(logger)["finalize"] = lambda status, save=logger.save: save()
             status, settings = "failed", public_settings(plain(self.writer.config))
             try:
-                for logger in self.loggers if self.writer.resume_step is None else ():
+                for logger in self.plugins.loggers if self.writer.resume_step is None else ():
                     logger.log_hyperparams(flat_settings(settings))
-                yield [*ours, *self.loggers]
+                yield [*ours, *self.plugins.loggers]
                 status = "success"
             finally:
-                for logger, finalize in zip(self.loggers, finalizers, strict=True):
+                for logger, finalize in zip(self.plugins.loggers, finalizers, strict=True):
                     del vars(logger)["finalize"]
                     finalize(status)
 
@@ -172,7 +172,7 @@ class Training[C: RunConfig, M: Trainable]:
         if self.compiled:
             callbacks += [Compile(self._compiles_networks)]
         # The user's come before the checkpoint, which must hold their state after the step.
-        callbacks += [*monitoring, *self.callbacks, AddRunState(writer)]
+        callbacks += [*monitoring, *self.plugins.callbacks, AddRunState(writer)]
         callbacks += [checkpoint, SaveOnSignal(checkpoint)]
         callbacks += [Progress(monitor)] * config.trainer.progress
         try:
@@ -228,7 +228,7 @@ class Training[C: RunConfig, M: Trainable]:
         # by a thousandth. Whoever gives up a GPU's speed for fp32 wants results that compare.
         exact = hardware.accelerator == "cuda" and hardware.precision == "32-true"
         self.module.rounds_as_several, self.module.describes_itself = exact, False
-        for callback in self.callbacks:
+        for callback in self.plugins.callbacks:
             if isinstance(callback, ModelCheckpoint) and callback.dirpath is None:
                 callback.dirpath = str(writer.folder / "model_checkpoints")
         trainer = make_trainer(

@@ -47,9 +47,9 @@ def run_to_resume[C: RunConfig](given: Given[C]) -> Run | None:
     return run
 
 
-def is_finished(run: Run) -> bool:
-    """Return whether the run that `newest_whole` gave has nothing left to do."""
-    return run.checkpoint_path.name == CHECKPOINT and run.finished
+def is_finished(run: Run | None) -> bool:
+    """Return whether `newest_whole` gave a run that has nothing left to do."""
+    return run is not None and run.checkpoint_path.name == CHECKPOINT and run.finished
 
 
 def prepare_to_resume(run: Run) -> None:

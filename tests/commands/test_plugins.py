@@ -97,6 +97,7 @@ def test_a_resume_keeps_a_callbacks_state_and_never_drops_it_silently(photos, tm
         crl.pretrain(**settings)
     run = crl.pretrain(callbacks=[counter := Counter()], **settings)
     assert counter.steps == checkpoint_of(run)["callbacks"]["Counter"]["steps"] == 4
+    assert crl.pretrain(**settings).summary == run.summary  # a finished run needs none
 
 
 def test_lightnings_checkpoints_are_runs_and_its_early_stop_is_scored(photos, tmp_path):

@@ -103,7 +103,7 @@ def test_the_folder_alone_resumes_though_the_data_and_the_run_have_moved(
     assert outcome(resumed) == outcome(straight)
     assert "resuming from step 6" in capsys.readouterr().out
     shutil.rmtree(data)
-    assert crl.pretrain(out=out).labeled_data == str(data)
+    assert crl.pretrain(out=out).state.config.data == str(data)
     assert "already finished" in capsys.readouterr().out
     resumed.checkpoint_path.rename(tmp_path / "deployed.ckpt")
     with pytest.raises(crl.UserError, match=r"finished run, but no last\.ckpt"):
@@ -236,7 +236,7 @@ def test_a_run_that_failed_in_its_first_step_may_start_again_with_other_settings
     with pytest.raises(Diverged):
         crl.pretrain(**settings)
     run = crl.pretrain(out=tmp_path, method={"temperature": 0.3}, **QUICK)
-    assert (run.summary["step"], run.labeled_data) == (14, str(photos))
+    assert (run.summary["step"], run.state.config.data) == (14, str(photos))
 
 
 def test_going_back_to_a_milestone_abandons_the_later_ones(stopped, monkeypatch):

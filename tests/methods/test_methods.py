@@ -28,6 +28,8 @@ from crl_lightning.networks.batchnorm import (
 from crl_lightning.optim import OptimizerConfig
 from tests.support import Recorder, plain_trainer, same_weights, tiny_encoder, write_classes
 
+TEST_PATTERNS = 2  # which a fit encodes once, to describe the encoder in its checkpoints
+
 
 @pytest.mark.parametrize(
     ("kind", "options", "views"),
@@ -39,7 +41,7 @@ def test_a_step_is_one_forward_of_all_its_views(photos, kind, options, views):
     data = method.datamodule(load_corpus(photos, use_groups=True), image_size=8, batch_size=8)
     trainer = plain_trainer(max_steps=3, logger=Recorder(), log_every_n_steps=1)
     trainer.fit(method, data)
-    assert seen == [views] * 3
+    assert seen == [TEST_PATTERNS] + [views] * 3
     assert len([row for row in trainer.logger.rows if "train/loss" in row]) == 3
     group = trainer.optimizers[0].param_groups[0]
     assert (group["initial_lr"], group["momentum"], group["weight_decay"]) == (8 / 256, 0.9, 1e-6)
@@ -163,7 +165,7 @@ def test_the_probe_leaves_the_encoder_as_it_was_and_encodes_each_image_once(phot
     trainer = plain_trainer(max_epochs=5, precision="bf16-mixed")
     trainer.fit(probe, data)
     scores = trainer.test(probe, data, verbose=False)[0]
-    assert (scores["probe/top1"], sum(seen)) == (1.0, 90)
+    assert (scores["probe/top1"], sum(seen)) == (1.0, TEST_PATTERNS + 90)
     images = torch.rand(4, 3, 8, 8)
     logits = probe.train()(images)
     assert same_weights(encoder.state_dict(), before)
