@@ -33,11 +33,11 @@ from crl_lightning.data.indexing.embeddings import read_embeddings
 from crl_lightning.data.modules.labeled import scoring_loader
 from crl_lightning.data.sampling.samplers import place_in_class
 from crl_lightning.errors import Diverged
-from crl_lightning.evaluation.evaluator import JUDGED, Evaluation, monitored_rows
+from crl_lightning.evaluation.evaluator import VERDICT_SCORES, Evaluation, monitored_rows
 from crl_lightning.evaluation.features import Features, collect, encode
 from crl_lightning.evaluation.folds import Fold, fold_hits
 from crl_lightning.evaluation.verdict import COLLAPSED, DIVERGED, LEARNING
-from crl_lightning.evaluation.verdict_rules import Judge
+from crl_lightning.evaluation.verdict_rules import VerdictRules
 from crl_lightning.networks import build_encoder
 from crl_lightning.theory.health import feature_shape
 
@@ -88,7 +88,7 @@ def true_accuracy(features, labels_a_class):
     """What the verdict estimates, fitted on as many labels as the probe and tested on the rest."""
     fits = (draw(features.labels, round(0.8 * labels_a_class), [0, n]) for n in range(TRUTH_DRAWS))
     hits = (fold_hits(features, [Fold(fit, ~fit)], CPU) for fit in fits)
-    return float(np.mean([each[name].mean() for each in hits for name in JUDGED]))
+    return float(np.mean([each[name].mean() for each in hits for name in VERDICT_SCORES]))
 
 
 def damaged(encoder, strength, seed):
@@ -120,7 +120,7 @@ def tally(pairs):
     """The table's cells for these checks, from the start and the end of pretrained runs."""
     verdicts = []
     for start, end in pairs:
-        judge = Judge(warm=True)
+        judge = VerdictRules(warm=True)
         judge.remember(start)
         verdicts.append(judge.verdict(replace(end, step=1000), finished=True))
     states = Counter(verdict.state for verdict in verdicts)

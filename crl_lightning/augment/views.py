@@ -17,7 +17,7 @@ _NEUTRAL = (1.0, 1.0)
 _CPU_PIXELS = 2**19  # so many at a time stay in the processor's cache between operations
 
 
-def spare_keys(keys: Tensor) -> Tensor:
+def method_keys(keys: Tensor) -> Tensor:
     """Return, for each view's key [N], a key whose draws are independent of the view's."""
     return derive_keys(keys, 3)[:, 2]
 

@@ -6,11 +6,11 @@ import pytorch_lightning as pl
 from torch import Tensor
 
 from crl_lightning.callbacks.common import log_metrics, pretraining_data
-from crl_lightning.callbacks.evaluating import EvaluationCallback, Listener, check_interval
+from crl_lightning.callbacks.evaluating import EvaluationCallback, Listener, evaluation_interval
 from crl_lightning.errors import UserError
 from crl_lightning.evaluation.extraction import Device
 from crl_lightning.evaluation.linear import LinearHead
-from crl_lightning.evaluation.supervised import Classifying, Exam, Restricted
+from crl_lightning.evaluation.supervised import ClassifierEvaluator, Classifying, HasRegularizer
 from crl_lightning.protocols import implements
 
 
@@ -36,7 +36,7 @@ class ClassifierMonitor(EvaluationCallback):
         self.compare = compare
         self.frozen_head: LinearHead | None = None
         self._frozen_hits: Tensor | None = None
-        self._exam: Exam | None = None
+        self._evaluator: ClassifierEvaluator | None = None
 
     def state_dict(self) -> dict[str, Any]:
         head = self.frozen_head and self.frozen_head._asdict()
@@ -50,26 +50,28 @@ class ClassifierMonitor(EvaluationCallback):
     def prepare(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         data = pretraining_data(trainer, self)
         device = Device.of(trainer, data.workers)
-        self._exam = exam = Exam(data.corpus, data.form, device, self._frozen_hits)
-        self.interval = self.every_n_steps or check_interval(
-            data.corpus.labeled.inputs.volume(exam.rows, data.form), 0, data.volume_per_step
+        self._evaluator = evaluator = ClassifierEvaluator(
+            data.corpus, data.form, device, self._frozen_hits
+        )
+        self.interval = self.every_n_steps or evaluation_interval(
+            data.corpus.labeled.inputs.volume(evaluator.rows, data.form), 0, data.volume_per_step
         )
         if self.compare and trainer.global_step == 0:
-            self.frozen_head = exam.probe_start(_classifier(pl_module).encoder)
-            self._frozen_hits = exam.frozen
-        if implements(pl_module, Restricted) and trainer.global_step == 0:
+            self.frozen_head = evaluator.probe_start(_classifier(pl_module).encoder)
+            self._frozen_hits = evaluator.frozen
+        if implements(pl_module, HasRegularizer) and trainer.global_step == 0:
             log_metrics(trainer, pl_module.standing().scores)
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         super().on_train_end(trainer, pl_module)
-        self._exam = None
+        self._evaluator = None
 
     def evaluate(self, trainer: pl.Trainer, pl_module: pl.LightningModule, finished: bool) -> None:
         step = trainer.global_step
-        if self._exam is None or (self.verdict and self.verdict.step == step):
+        if self._evaluator is None or (self.verdict and self.verdict.step == step):
             return
-        scores, verdict = self._exam.sit(_classifier(pl_module), step, finished)
-        standing = pl_module.standing() if implements(pl_module, Restricted) else None
+        scores, verdict = self._evaluator.evaluate(_classifier(pl_module), step, finished)
+        standing = pl_module.standing() if implements(pl_module, HasRegularizer) else None
         self.publish(trainer, scores, standing.amend(verdict) if standing and finished else verdict)
         if standing is not None:
             self.latest |= standing.scores

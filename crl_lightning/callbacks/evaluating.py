@@ -20,7 +20,7 @@ _FORWARD_SHARE = 0.5
 _GPU_SPEEDUP = 16  # an estimate, in pixels a second, for the usual encoder of each device
 
 
-def check_interval(encoded: int, scored: int, per_step: int, gpus: int = 0) -> int:
+def evaluation_interval(encoded: int, scored: int, per_step: int, gpus: int = 0) -> int:
     """Return a number of steps that is at least twenty times the work of one evaluation.
 
     `encoded` and `per_step` count pixels or tokens. Encoding one is counted as half of training on
@@ -87,20 +87,22 @@ class EvaluationCallback(pl.Callback):
         trainer: pl.Trainer,
         scores: Mapping[str, float],
         verdict: Verdict,
-        check: Evaluation | None = None,
+        evaluation: Evaluation | None = None,
     ) -> None:
         """Log `scores` under `monitor/`, and give every process the verdict of rank 0."""
         # Near a threshold, processes could round differently, yet all must stop or all go on.
         verdict = trainer.strategy.broadcast(verdict)
         self.latest = {f"monitor/{k}": v for k, v in {**scores, **verdict.scores}.items()}
         log_metrics(trainer, self.latest)
-        self._announce(trainer, verdict, check)
+        self._announce(trainer, verdict, evaluation)
 
-    def _announce(self, trainer: pl.Trainer, verdict: Verdict, check: Evaluation | None) -> None:
+    def _announce(
+        self, trainer: pl.Trainer, verdict: Verdict, evaluation: Evaluation | None
+    ) -> None:
         if trainer.is_global_zero:
             log_verdict(trainer.loggers, verdict, self.verdict)
             if self.listener is not None:
-                self.listener(verdict, check)
+                self.listener(verdict, evaluation)
         self.verdict = verdict
         if not verdict.bad:
             self.healthy_step = verdict.step

@@ -5,7 +5,7 @@ from typing import Any
 
 import pytorch_lightning as pl
 
-from crl_lightning.callbacks.evaluating import EvaluationCallback, Listener, check_interval
+from crl_lightning.callbacks.evaluating import EvaluationCallback, Listener, evaluation_interval
 from crl_lightning.data.modules.pretraining import attached_data, global_batch_size
 from crl_lightning.errors import UserError, require
 from crl_lightning.evaluation.evaluator import (
@@ -18,7 +18,7 @@ from crl_lightning.evaluation.evaluator import (
 from crl_lightning.evaluation.extraction import Device
 from crl_lightning.evaluation.loaders import LoaderEvaluator
 from crl_lightning.evaluation.representation import Representation
-from crl_lightning.evaluation.verdict_rules import Judge
+from crl_lightning.evaluation.verdict_rules import VerdictRules
 from crl_lightning.optim import REFERENCE_BATCH_SIZE
 from crl_lightning.protocols import implements
 
@@ -52,8 +52,8 @@ class Monitor(EvaluationCallback):
             "Give Monitor both a train_loader and a val_loader, or neither.",
         )
         self.train_loader, self.val_loader = train_loader, val_loader
-        self.judge = Judge(warm)
-        self.check: Evaluation | None = None
+        self.judge = VerdictRules(warm)
+        self.evaluation: Evaluation | None = None
         self._evaluator: Evaluator | LoaderEvaluator | None = None
         self._usual_interval: int | None = None  # saved, since a plateau is counted in evaluations
 
@@ -72,7 +72,7 @@ class Monitor(EvaluationCallback):
     def prepare(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         data, encoder = attached_data(trainer), _method(pl_module).encoder
         if trainer.global_step == 0:
-            self.judge, self.verdict = Judge(self.judge.warm), None
+            self.judge, self.verdict = VerdictRules(self.judge.warm), None
         device = Device.of(trainer, data.workers if data else None)
         if self.train_loader is not None and self.val_loader is not None:
             self._evaluator = LoaderEvaluator(self.train_loader, self.val_loader, device)
@@ -90,9 +90,9 @@ class Monitor(EvaluationCallback):
             )
         if trainer.global_step == 0 or self._usual_interval is None:
             gpus = trainer.world_size * (pl_module.device.type != "cpu")
-            self._usual_interval = check_interval(*work, gpus)
+            self._usual_interval = evaluation_interval(*work, gpus)
         self.interval = self.every_n_steps or self._usual_interval
-        self.check = None
+        self.evaluation = None
         if trainer.global_step == 0:
             self.evaluate(trainer, pl_module, finished=False)
 
@@ -102,13 +102,17 @@ class Monitor(EvaluationCallback):
 
     def evaluate(self, trainer: pl.Trainer, pl_module: pl.LightningModule, finished: bool) -> None:
         step, method = trainer.global_step, _method(pl_module)
-        if self._evaluator is None or (self.check is not None and self.check.step == step):
+        if self._evaluator is None or (
+            self.evaluation is not None and self.evaluation.step == step
+        ):
             return
         contrast = method.contrast(_batch_size(trainer), trainer.world_size)
         setting = method_setting(method, contrast)
-        self.check = check = self._evaluator.evaluate(step, method.encoder, method, setting)
-        verdict = self.judge.verdict(check, method.warmup_steps, finished)
-        self.publish(trainer, check.scores, verdict, check)
+        self.evaluation = evaluation = self._evaluator.evaluate(
+            step, method.encoder, method, setting
+        )
+        verdict = self.judge.verdict(evaluation, method.warmup_steps, finished)
+        self.publish(trainer, evaluation.scores, verdict, evaluation)
 
 
 def _batch_size(trainer: pl.Trainer) -> int:

@@ -35,7 +35,7 @@ from crl_lightning.evaluation.representation import Representation, embed_all, e
 from crl_lightning.evaluation.saved import SavedScoring
 from crl_lightning.evaluation.suite import TEST_ROLES, ProbeOptions, TestSet, score_features
 from crl_lightning.evaluation.verdict import Verdict
-from crl_lightning.evaluation.verdict_rules import Judge, verdict_alone
+from crl_lightning.evaluation.verdict_rules import VerdictRules, verdict_alone
 from crl_lightning.files import plain
 from crl_lightning.methods import FineTune
 from crl_lightning.networks import Encoder
@@ -104,8 +104,8 @@ class FinalEvaluator:
                 key = gather_objects("" if global_rank() else self._key())[0]
                 self._saved = SavedScoring(findings.folder, key)
                 head, test = self._score(scores, findings)
-            judge = monitor.judge if monitor else Judge(stage.warm)
-            evaluation = self._evaluate(judge, findings, monitor.check if monitor else None)
+            judge = monitor.judge if monitor else VerdictRules(stage.warm)
+            evaluation = self._evaluate(judge, findings, monitor.evaluation if monitor else None)
             if test is not None and objective is not None:
                 bounds = partial(self._bounds, objective, test, evaluation)
                 scores |= self._saved.result("bounds", bounds)
@@ -191,7 +191,9 @@ class FinalEvaluator:
         copy_from_rank_zero(module.buffers())
         return objective.method
 
-    def _evaluate(self, judge: Judge, findings: Findings, made: Evaluation | None) -> Evaluation:
+    def _evaluate(
+        self, judge: VerdictRules, findings: Findings, made: Evaluation | None
+    ) -> Evaluation:
         step, objective = self.stage.step, self.objective
         if made is not None and made.step == step and judge.untrained:
             return made

@@ -120,7 +120,9 @@ class Training[C: RunConfig, M: Trainable]:
         frozen = ", BatchNorm frozen" * bool(norms and not norms[0].training)
         length = f"{self.steps:,} steps of {data.batch_size}"
         epochs = round(self.steps / data.steps_per_epoch, 1)
-        optimizer = f"{config.optimizer.name} at {config.optimizer.peak_rate(data.batch_size):.3g}"
+        optimizer = (
+            f"{config.optimizer.name} at {config.optimizer.peak_learning_rate(data.batch_size):.3g}"
+        )
         ignored = ignored_settings(self.module, config.trainer)
         reasons = "; ".join(f"{setting}, which {reason}" for setting, reason in ignored.items())
         return {
@@ -209,7 +211,7 @@ class Training[C: RunConfig, M: Trainable]:
             compiled=self.compiled or not self._can_compile,  # or it would be advised
             chunked=self._chunked,
             decodes=self.data.view_loader.decodes,
-            checks="--monitor.every_n_steps" if pretraining else "--check_every_n_steps",
+            interval_flag="--monitor.every_n_steps" if pretraining else "--check_every_n_steps",
         )
         times = {f"time/{part}_s": seconds for part, seconds in spent.items()}
         return times | {"time/advice": speed_advice(spent, setup)}

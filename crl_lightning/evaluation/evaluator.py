@@ -34,7 +34,7 @@ from crl_lightning.theory.health import Shape, dimension_spread, feature_shape, 
 FIT_IMAGES, SCORED_IMAGES, CLASSES, HEALTH_IMAGES = 2000, 1000, 100, 1024
 _WEIGHTS_PER_TENSOR = 64
 _FEWEST_TUPLES, _MOST_TUPLES, _NEGATIVE_SCORES = 500, 5000, 2**21
-JUDGED = ("probe/top1", "knn/top1", "fewshot/5")
+VERDICT_SCORES = ("probe/top1", "knn/top1", "fewshot/5")
 
 
 @dataclass
@@ -110,7 +110,7 @@ class Evaluation:
         """Add each classifier's accuracy, and keep the validation set's features."""
         hits, self.folds = fold_hits(features, folds, device), len(folds)
         self.scores |= {name: float(each.mean()) for name, each in hits.items()}
-        self.accuracy = torch.stack([hits[name] for name in JUDGED]).mean(dim=0)
+        self.accuracy = torch.stack([hits[name] for name in VERDICT_SCORES]).mean(dim=0)
         self.features, self.validation = features, features.select(folds[0].scored)
 
     def add_bounds(self, method: Representation | None, setting: Setting | None) -> None:

@@ -41,7 +41,7 @@ class Classifying(Protocol):
         """Return the layer from the encoder's features to the logits."""
 
 
-class Standing(NamedTuple):
+class RegularizerStatus(NamedTuple):
     """The regularising loss on `held_out` images, its `weight`, and any `threshold` for it."""
 
     held_out: float
@@ -68,10 +68,10 @@ class Standing(NamedTuple):
         return verdict._replace(state=UNMET, evidence=evidence, next_step=advice, bad=True)
 
 
-class Restricted(Protocol):
+class HasRegularizer(Protocol):
     """A classifier whose encoder must also do well on unlabelled images."""
 
-    def standing(self) -> Standing:
+    def standing(self) -> RegularizerStatus:
         """Return the regularising loss on held-out images. Every rank must call this."""
 
 
@@ -83,7 +83,7 @@ def _validation_sample(corpus: Corpus) -> np.ndarray:
     )
 
 
-class Exam:
+class ClassifierEvaluator:
     """Evaluates a classifier on a fixed sample of the validation set. Every rank must call it.
 
     `frozen` says, for each labelled row, whether a linear probe of the starting weights is right.
@@ -106,7 +106,7 @@ class Exam:
         self.frozen[features.rows] = hits_of(head, features)
         return head
 
-    def sit(
+    def evaluate(
         self, module: Classifying, step: int, finished: bool
     ) -> tuple[dict[str, float], Verdict]:
         """Return the module's validation accuracies, and the verdict on them."""

@@ -46,7 +46,7 @@ class Remembered(NamedTuple):
     health: dict[str, float]
 
 
-class Judge:
+class VerdictRules:
     """Gives each evaluation a verdict, by comparing it with a thinned history of earlier ones.
 
     A `warm` run started from pretrained weights. `cross_validated` says how its evaluations must be

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from crl_lightning.augment import ViewsConfig
-from crl_lightning.augment.views import spare_keys
+from crl_lightning.augment.views import method_keys
 from crl_lightning.data import Corpus, PretrainDataModule, UnlabeledDataModule, ViewBatch
 from crl_lightning.data.indexing.inputs import Inputs
 from crl_lightning.data.modules.pretraining import attached_data
@@ -142,7 +142,7 @@ class Method(Trainable):
         """
         if self._batch is None or self._batch.keys is None:
             return torch.randint(2**62, [views.shape[:2].numel()], device=views.device)
-        return spare_keys(to_device(self._batch.keys.flatten(), views.device))
+        return method_keys(to_device(self._batch.keys.flatten(), views.device))
 
     def loss_of(self, batch: ViewBatch) -> Tensor:
         """Return `batch_loss`, during which `keys_of` gives this batch's keys."""

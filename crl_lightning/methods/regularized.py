@@ -11,7 +11,7 @@ from crl_lightning.data import RegularizedDataModule
 from crl_lightning.data.modules.regularized import JointViews
 from crl_lightning.distributed import mean_over_ranks
 from crl_lightning.errors import Diverged, require
-from crl_lightning.evaluation.supervised import Standing
+from crl_lightning.evaluation.supervised import RegularizerStatus
 from crl_lightning.methods.base import Method
 from crl_lightning.methods.fine_tune import FineTune
 from crl_lightning.networks.batchnorm import batch_norms
@@ -158,9 +158,9 @@ class Regularized(FineTune):
             losses = [self.method.loss_of(views) for views in self._data.held_out_views()]
         return mean_over_ranks(torch.stack(losses).mean())
 
-    def standing(self) -> Standing:
+    def standing(self) -> RegularizerStatus:
         """Return the method's loss on held-out images. Every process must call this."""
         loss = float(self._held_out_loss())
         if not math.isfinite(loss):
             raise Diverged("the loss on the unlabelled images is")
-        return Standing(loss, float(self.weight), self.regularization.threshold)
+        return RegularizerStatus(loss, float(self.weight), self.regularization.threshold)

@@ -135,7 +135,8 @@ class Trainable(pl.LightningModule):
         """Return scales that give new weights at least a new network's default learning rate."""
         config = self.optimizer_config
         usual, own = (
-            each.peak_rate(REFERENCE_BATCH_SIZE) for each in (replace(config, lr=None), config)
+            each.peak_learning_rate(REFERENCE_BATCH_SIZE)
+            for each in (replace(config, lr=None), config)
         )
         return dict.fromkeys(self.encoder.new_weights(), usual / own if 0 < own < usual else 1.0)
 

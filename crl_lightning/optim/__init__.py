@@ -73,7 +73,7 @@ class OptimizerConfig:
         defaults: dict[str, Any] = own | {"name": "adamw", "lr": own["lr"] / slower}
         return replace(self, **{k: v for k, v in defaults.items() if getattr(self, k) is None})
 
-    def peak_rate(self, batch_size: int) -> float:
+    def peak_learning_rate(self, batch_size: int) -> float:
         """Return the learning rate at the end of the warm-up, for this global batch size."""
         config = self.completed()
         exponent = {"linear": 1.0, "sqrt": 0.5, "none": 0.0}[cast(str, config.lr_scaling)]
@@ -109,7 +109,11 @@ def build_optimizer(
     for layer in module.modules():
         exempt.update(getattr(layer, "undecayed", ()))
     decay = float(cast(float, config.completed().weight_decay))
-    lr, momentum, scales = config.peak_rate(batch_size), float(config.momentum), scales or {}
+    lr, momentum, scales = (
+        config.peak_learning_rate(batch_size),
+        float(config.momentum),
+        scales or {},
+    )
     groups: list[dict[str, Any]] = []
     for scale in (1.0, *sorted(set(scales.values()) - {1.0}, reverse=True)):
         own = [parameter for parameter in trainable if scales.get(parameter, 1.0) == scale]

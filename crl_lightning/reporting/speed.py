@@ -9,13 +9,13 @@ _WORTH_COMPILING = 240  # seconds; compiling takes about a minute, and saves a q
 
 
 class Setup(NamedTuple):
-    """What the advice depends on. `checks` is the flag for the interval between evaluations."""
+    """What the advice depends on. `interval_flag` sets the steps between evaluations."""
 
     on_gpu: bool
     compiled: bool
     chunked: bool
     decodes: bool  # whether images are decoded again in each epoch
-    checks: str
+    interval_flag: str
 
 
 def time_line(summary: Mapping[str, Any]) -> str | None:
@@ -35,7 +35,7 @@ def speed_advice(spent: Mapping[str, float], setup: Setup) -> str:
         advice = "--trainer.cache, or more" if setup.decodes else "more"
         advice += " --trainer.workers if there are idle cores"
     elif part == "monitoring":
-        advice = f"a larger {setup.checks}"
+        advice = f"a larger {setup.interval_flag}"
     elif part == "saving":
         advice = "a larger --checkpoint.every_seconds, or an --out on a faster disk"
     elif part == "model" and setup.chunked:

@@ -11,7 +11,7 @@ from crl_lightning.callbacks import (
     Progress,
     TrainingLog,
 )
-from crl_lightning.callbacks.evaluating import check_interval
+from crl_lightning.callbacks.evaluating import evaluation_interval
 from crl_lightning.data import UnlabeledDataModule, load_corpus
 from crl_lightning.data.modules.labeled import scoring_loader
 from crl_lightning.data.splitting.record import Role
@@ -70,7 +70,7 @@ def test_the_monitor_logs_scores_and_bounds_from_step_zero_to_the_last(photos):
     ("images", "size", "views"), [(72, 8, 72), (3000, 32, 64), (3000, 224, 8192)]
 )
 def test_training_between_checks_is_twenty_times_a_checks_images(images, size, views):
-    assert check_interval(images * size**2, images, views * size**2) * views >= 20 * images
+    assert evaluation_interval(images * size**2, images, views * size**2) * views >= 20 * images
 
 
 def test_short_epochs_do_not_bring_more_checks(photos):

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import crl_lightning as crl
-from crl_lightning.callbacks.evaluating import check_interval
+from crl_lightning.callbacks.evaluating import evaluation_interval
 from crl_lightning.config.hardware import Hardware
 from crl_lightning.config.schema import TrainerConfig
 from crl_lightning.data.sampling.batch_size import check_batch_size, default_batch_size
@@ -104,7 +104,7 @@ def test_four_labels_on_three_processes_are_sent_to_fewer_devices(photos, tmp_pa
 def test_checks_come_as_rarely_in_time_on_faster_hardware():
     images, pixels = 3000, 32**2
     cpu, one, eight = (  # each GPU has the batch of the CPU
-        check_interval(images * pixels, images, max(1, gpus) * 512 * pixels, gpus)
+        evaluation_interval(images * pixels, images, max(1, gpus) * 512 * pixels, gpus)
         for gpus in (0, 1, 8)
     )
     assert one > 10 * cpu

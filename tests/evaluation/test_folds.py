@@ -12,10 +12,10 @@ from crl_lightning.data import load_corpus
 from crl_lightning.data.indexing.embeddings import read_embeddings
 from crl_lightning.data.sampling.samplers import place_in_class
 from crl_lightning.data.splitting.record import Role
-from crl_lightning.evaluation.evaluator import JUDGED, Evaluation, monitored_rows
+from crl_lightning.evaluation.evaluator import VERDICT_SCORES, Evaluation, monitored_rows
 from crl_lightning.evaluation.features import Features
 from crl_lightning.evaluation.folds import ENOUGH_SCORED, Fold, fold_hits, monitoring_folds
-from crl_lightning.evaluation.verdict_rules import Judge
+from crl_lightning.evaluation.verdict_rules import VerdictRules
 
 CPU = torch.device("cpu")
 
@@ -106,7 +106,7 @@ def test_twenty_labels_a_class_show_a_change_of_fifteen_points(corpus_of):
         features = Features(values, torch.from_numpy(labels), torch.arange(len(labels)))
         fits = (torch.from_numpy(drawn(16, seed)) for seed in range(5))
         hits = [fold_hits(features, [Fold(fit, ~fit)], CPU) for fit in fits]
-        return np.mean([each[name].mean() for each in hits for name in JUDGED])
+        return np.mean([each[name].mean() for each in hits for name in VERDICT_SCORES])
 
     high, low, as_low = map(truth, (better, worse, as_bad))
     assert (high - low, as_low - low) == pytest.approx((0.15, 0), abs=0.01)
@@ -116,7 +116,7 @@ def test_twenty_labels_a_class_show_a_change_of_fifteen_points(corpus_of):
         good, bad, other = (checked(corpus, each[chosen]) for each in (better, worse, as_bad))
         courses = (gains, bad, good), (losses, good, bad), (unchanged, bad, other)
         for states, start, end in courses:
-            judge = Judge(warm=True)
+            judge = VerdictRules(warm=True)
             judge.remember(start)
             states[judge.verdict(replace(end, step=100), finished=True).state] += 1
     assert gains["learning"] >= 18 and losses["diverged"] >= 18

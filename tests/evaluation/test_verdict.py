@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from crl_lightning.evaluation.advice import advise
 from crl_lightning.evaluation.evaluator import Evaluation
 from crl_lightning.evaluation.verdict import NO_LABELS, NOISE, paired_gain
-from crl_lightning.evaluation.verdict_rules import Judge
+from crl_lightning.evaluation.verdict_rules import VerdictRules
 
 HEALTHY = {"rankme": 80, "spread": 0.5, "retrieval": 0.5, "alignment": 0.3}
 
@@ -26,7 +26,7 @@ def check(step, accuracy=None, images=2000, moved=1.0, **health):
 
 
 def last_verdict(checks, warmup=0, finished=False, warm=False):
-    judge = Judge(warm)
+    judge = VerdictRules(warm)
     return [judge.verdict(each, warmup, finished) for each in checks][-1]
 
 
@@ -172,7 +172,7 @@ def test_noise_alone_is_seldom_called_a_gain(groups, size):
 
 
 def test_a_long_run_keeps_few_checks_and_a_restored_judge_agrees():
-    judge, restored = Judge(), Judge()
+    judge, restored = VerdictRules(), VerdictRules()
     for step in range(0, 100_000, 100):
         judge.remember(check(step, min(0.5, 0.1 + step / 10_000), images=1000))
     restored.load_state_dict(judge.state_dict())

@@ -126,8 +126,8 @@ def test_the_callbacks_work_and_the_monitor_leaves_training_as_it_was(
     assert [row["step"] for row in rows if "monitor/knn/top1" in row] == [0, 2, 4]
     assert rows[-1]["monitor/probe/top1"] > 0.9 and monitor.verdict.step == 4
     scored, labels = next(iter(DataLoader(validation, 45)))
-    torch.testing.assert_close(monitor.check.validation.values, method.eval()(scored))
-    assert torch.equal(monitor.check.validation.labels, labels)
+    torch.testing.assert_close(monitor.evaluation.validation.values, method.eval()(scored))
+    assert torch.equal(monitor.evaluation.validation.labels, labels)
 
 
 @pytest.mark.parametrize(
