@@ -103,15 +103,15 @@ def test_a_bad_rate_is_called_out(parent, tmp_path, settings, verdict):
 
 def stop_in(monkeypatch, call):
     """SIGTERM comes during that step, counted over all the trainings that follow."""
-    original, calls = Classifier.compute_loss, []
+    original, calls = Classifier.batch_loss, []
 
-    def compute_loss(self, batch):
+    def batch_loss(self, batch):
         calls.append(None)
         if len(calls) == call:
             os.kill(os.getpid(), signal.SIGTERM)
         return original(self, batch)
 
-    monkeypatch.setattr(Classifier, "compute_loss", compute_loss)
+    monkeypatch.setattr(Classifier, "batch_loss", batch_loss)
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ import torch
 import crl_lightning as crl
 from crl_lightning.data import load_corpus
 from crl_lightning.data.indexing import data_index
-from crl_lightning.data.near import pictures
+from crl_lightning.data.near import search
 from crl_lightning.data.splitting.record import Role
 from crl_lightning.errors import UserError
 from tests.data.test_near_copies import write_scenes
@@ -33,7 +33,7 @@ def as_format_5(monkeypatch, *folders):
     """Runs that are made meanwhile read their data, and are stored, as in version 0.5.0."""
     listing = data_index.list_source
     with monkeypatch.context() as patch:
-        patch.setattr(pictures, "signatures", lambda _, rows: np.zeros((len(rows), 48), np.int8))
+        patch.setattr(search, "_signatures", lambda _, rows: np.zeros((len(rows), 48), np.int8))
         patch.setattr(
             data_index, "list_source", lambda name, coding, _: listing(name, coding, True)
         )

@@ -15,7 +15,7 @@ from PIL import Image
 
 import crl_lightning as crl
 from crl_lightning.data.indexing import scan
-from crl_lightning.data.near import pictures
+from crl_lightning.data.near import search
 from tests.support import QUICK, ROOT, checkpoint_of, read_metrics, same_weights, write_classes
 
 CPU = {"trainer": {"accelerator": "cpu", "precision": "32-true"}}
@@ -64,7 +64,7 @@ def test_a_run_that_knew_copies_by_their_bytes_resumes_with_its_own_split(tmp_pa
     settings = {**QUICK, "data": data, "encoder": "tests.support.TinyNet", "max_steps": 1}
     with monkeypatch.context() as patch:
         patch.setattr(scan, "DECODED_FILES", 0)
-        patch.setattr(pictures, "signatures", lambda _, rows: np.zeros((len(rows), 48), np.int8))
+        patch.setattr(search, "_signatures", lambda _, rows: np.zeros((len(rows), 48), np.int8))
         first = crl.pretrain(out=tmp_path / "a", **settings)
     roles, before = first.state.split.roles, first.summary
     (first.path / "summary.json").unlink()
