@@ -21,9 +21,9 @@ from common import ENVIRONMENT, print_table, run
 COUNTS = (1000, 10_000, 100_000, 1_000_000)
 SCAN = """
 import sys, time
-from crl_lightning.data.indexing.data_index import open_catalog
+from crl_lightning.data.indexing.data_index import open_index
 started = time.perf_counter()
-open_catalog(sys.argv[1])
+open_index(sys.argv[1])
 print(time.perf_counter() - started)
 """
 

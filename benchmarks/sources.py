@@ -19,11 +19,11 @@ OPEN = """
 import sys, time
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import ToTensor
-from crl_lightning.data.indexing.data_index import open_catalog
+from crl_lightning.data.indexing.data_index import open_index
 started = time.perf_counter()
 source = ImageFolder(sys.argv[1], ToTensor()) if sys.argv[2] == "Dataset" else sys.argv[1]
-catalog = open_catalog(source)
-print(time.perf_counter() - started, catalog.images.pixels.sum())
+data_index = open_index(source)
+print(time.perf_counter() - started, data_index.images.pixels.sum())
 """
 
 

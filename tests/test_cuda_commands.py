@@ -12,7 +12,7 @@ import torch
 
 import crl_lightning as crl
 from crl_lightning.callbacks import gradient_cache
-from crl_lightning.config.hardware import Hardware
+from crl_lightning.engine.trainer import make_trainer
 from tests.gpus import host_waits, needs_gpus
 from tests.support import briskly, on_ranks
 
@@ -53,17 +53,17 @@ class Waits(pl.Callback):
 
 
 def run_everything(photos, articles, folder, precision, devices):
-    found, plain_trainer = {}, Hardware.trainer
+    found = {}
     shared = {"devices": devices, "trainer.precision": precision, "trainer.progress": False}
     logged = shared | {"wandb.mode": "disabled"}
 
     def train(name, command, *run, **settings):
-        def trainer(self, *args, callbacks=(), **options):
-            return plain_trainer(self, *args, callbacks=[*callbacks, waits], **options)
+        def trainer(hardware, callbacks, *args, **options):
+            return make_trainer(hardware, [*callbacks, waits], *args, **options)
 
         waits, share = Waits(), 0 if "on the host" in name else gradient_cache._VIEWS_SHARE
         with (
-            mock.patch.object(Hardware, "trainer", trainer),
+            mock.patch("crl_lightning.engine.training.make_trainer", trainer),
             mock.patch.object(gradient_cache, "_VIEWS_SHARE", share),
         ):
             run = command(*run, out=folder / name, max_steps=6, **settings, **logged)

@@ -157,10 +157,10 @@ def test_the_pixel_limit_holds_when_pillows_is_lifted(monkeypatch):
 
 CAPPED = """
 import resource, sys
-from crl_lightning.data.indexing.data_index import open_catalog
+from crl_lightning.data.indexing.data_index import open_index
 mapped = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (mapped + 2**28,) * 2)
-print(len(open_catalog(sys.argv[1])))
+print(len(open_index(sys.argv[1])))
 """
 
 

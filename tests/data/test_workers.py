@@ -4,7 +4,7 @@ import sys
 import pytest
 
 SCRIPT = """
-import multiprocessing, os, sys
+import gc, multiprocessing, os, sys
 import numpy as np, torch
 from crl_lightning.data import UnlabeledDataModule
 from crl_lightning.data.processes.parallel import parallel_map
@@ -23,9 +23,14 @@ def first_batch(count):
     data = UnlabeledDataModule(Pictures(), image_size=8, batch_size=4, workers=count, preload=False)
     return next(iter(data.train_dataloader())).inputs
 
+gc.disable()  # so that the first loader is still garbage when the next workers are forked
 print(torch.equal(first_batch(1), first_batch(0)))
 sys.mark = True  # only a fork has it
-found = dict(parallel_map(lambda _: (os.getpid(), hasattr(sys, "mark")), range(64), "", 2))
+def work(chunk):
+    if chunk < 2:
+        gc.collect()
+    return os.getpid(), hasattr(sys, "mark")
+found = dict(parallel_map(work, range(64), "", 2))
 print(len(found), *set(found.values()))
 print(multiprocessing.get_start_method(allow_none=True))
 """

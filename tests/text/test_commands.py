@@ -137,7 +137,7 @@ def test_a_run_reruns_on_two_processes_and_hands_its_encoding_to_its_own_data(ar
     assert crl.pretrain(out=one.path).summary == one.summary
     for name, data, encoding in (("c", None, "cp1252"), ("d", articles, None)):
         later = crl.pretrain(init_from=one, data=data, epochs=0, out=tmp_path / name, **QUICK)
-        assert (later.encoding, later.encoder().form) == (encoding, one.encoder().form)
+        assert (later.state.config.encoding, later.encoder().form) == (encoding, one.encoder().form)
 
 
 def test_fine_tuning_fits_its_tokenizer_on_no_monitoring_document(tmp_path):

@@ -1,11 +1,12 @@
 """How the loaders' worker processes start. The caller's own default is never changed."""
 
+import gc
 import multiprocessing
 import pickle
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from multiprocessing.context import SpawnContext, SpawnProcess
+from multiprocessing.context import ForkContext, ForkProcess, SpawnContext, SpawnProcess
 from types import ModuleType
 from typing import Any
 
@@ -51,6 +52,34 @@ class _ScriptlessContext(SpawnContext):
     Process = _ScriptlessProcess
 
 
+class _ForkedProcess(ForkProcess):
+    """A forked process that leaves its parent's garbage alone.
+
+    An earlier loader's iterator may be among that, and would try to end its workers from here.
+    """
+
+    def start(self) -> None:
+        self._collects = gc.isenabled()
+        gc.disable()
+        try:
+            super().start()
+        finally:
+            self._restore_collection()
+
+    def run(self) -> None:
+        gc.freeze()
+        self._restore_collection()
+        super().run()
+
+    def _restore_collection(self) -> None:
+        if self._collects:
+            gc.enable()
+
+
+class _ForkContext(ForkContext):
+    Process = _ForkedProcess
+
+
 def start_method() -> str:
     """Return "fork", which is fast but safe only on Linux, unless the caller chose "spawn"."""
     declined = multiprocessing.get_start_method(allow_none=True) == "spawn"
@@ -64,7 +93,7 @@ def worthwhile_workers(tasks: int) -> int:
 
 def worker_options(workers: int) -> dict[str, Any]:
     """Return the keywords that give a DataLoader so many workers."""
-    context = "fork" if start_method() == "fork" else _ScriptlessContext()
+    context = _ForkContext() if start_method() == "fork" else _ScriptlessContext()
     return {
         "num_workers": workers,
         "multiprocessing_context": context if workers else None,
