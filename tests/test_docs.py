@@ -110,6 +110,7 @@ def test_the_yaml_example_is_valid():
 def test_the_yaml_example_of_callbacks_and_loggers_is_valid(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (example,) = blocks("docs/python.md", "yaml")
-    callbacks, loggers = build_plugins(parse_settings(PretrainConfig, yaml.safe_load(example)))
+    config = parse_settings(PretrainConfig, yaml.safe_load(example))
+    callbacks, loggers = build_plugins(config, finished=False)
     names = [type(plugin).__name__ for plugin in (*callbacks, *loggers)]
     assert names == ["LearningRateMonitor", "TensorBoardLogger"]
