@@ -46,3 +46,10 @@ def seed_torch(seed: int, device: torch.device = _CPU) -> None:
         torch.cuda.default_generators[device.index].manual_seed(seed)
     else:
         torch.get_device_module(device).manual_seed(seed)
+
+
+def seed_host(for_torch: int, for_numpy: int, for_python: int) -> None:
+    """Seed the three global generators of the CPU."""
+    seed_torch(for_torch)
+    np.random.seed(for_numpy)
+    random.seed(for_python)

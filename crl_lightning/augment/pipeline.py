@@ -13,7 +13,7 @@ import yaml
 from PIL import Image
 
 from crl_lightning.errors import UserError, require
-from crl_lightning.randomness import keeping_random_state, seed_torch
+from crl_lightning.randomness import keeping_random_state, seed_host
 
 # The encoder normalises its own input, and batches travel as uint8.
 _DROPPED = ("Normalize", "ToFloat", "ToTensorV2")
@@ -113,9 +113,7 @@ class TorchvisionTransform:
         seeds = np.random.SeedSequence(key % 2**64).generate_state(3).tolist()
         view: Any = Image.fromarray(image)
         with keeping_random_state():
-            seed_torch(seeds[0])
-            np.random.seed(seeds[1])
-            random.seed(seeds[2])
+            seed_host(*seeds)
             try:
                 for step in self._steps:
                     view = step(view)

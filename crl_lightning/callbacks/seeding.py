@@ -1,6 +1,5 @@
 """The model's own randomness, such as dropout, as a function of the position in the run."""
 
-import random
 from contextlib import ExitStack
 from typing import Any
 
@@ -8,7 +7,7 @@ import numpy as np
 import pytorch_lightning as pl
 
 from crl_lightning import _compat
-from crl_lightning.randomness import keeping_random_state, seed_torch
+from crl_lightning.randomness import keeping_random_state, seed_host, seed_torch
 
 
 class SeedEachStep(pl.Callback):
@@ -28,9 +27,7 @@ class SeedEachStep(pl.Callback):
     ) -> None:
         position = [self.seed, trainer.global_rank, _compat.batches_begun(trainer) - 1]
         seeds = np.random.SeedSequence(position).generate_state(4).tolist()
-        seed_torch(seeds[0])
-        np.random.seed(seeds[1])
-        random.seed(seeds[2])
+        seed_host(*seeds[:3])
         if pl_module.device.type != "cpu":
             seed_torch(seeds[3], pl_module.device)
 

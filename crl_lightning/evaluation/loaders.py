@@ -1,6 +1,5 @@
 """Evaluating an encoder during training on the user's own labelled loaders."""
 
-import random
 from collections.abc import Iterable
 from typing import Any, cast
 
@@ -26,7 +25,7 @@ from crl_lightning.evaluation.features import Features
 from crl_lightning.evaluation.folds import Fold
 from crl_lightning.evaluation.representation import Representation
 from crl_lightning.networks import Encoder, evaluating
-from crl_lightning.randomness import keeping_random_state, seed_torch
+from crl_lightning.randomness import keeping_random_state, seed_host
 
 
 class LoaderEvaluator:
@@ -63,9 +62,7 @@ class LoaderEvaluator:
         labels: list[Tensor] = []
         with keeping_random_state(), evaluating(encoder), self.device.precision():
             # A random transform then gives the same images each time.
-            seed_torch(0)
-            np.random.seed(0)
-            random.seed(0)
+            seed_host(0, 0, 0)
             for batch in map(ViewBatch.of, loader):
                 require(
                     batch.labels is not None and batch.labels.shape == (len(batch),),

@@ -25,7 +25,7 @@ from crl_lightning.data.sources.texts import (
     list_text_rows,
 )
 from crl_lightning.errors import UserError, require
-from crl_lightning.imports import OBJECT, class_path
+from crl_lightning.imports import OBJECT, object_name
 
 Source = Parts | str | os.PathLike[str] | Dataset[Any] | Mapping[str, Dataset[Any]]
 _TEXTS_AN_IMAGE = 10
@@ -42,7 +42,7 @@ def name_of(source: Source) -> str:
     if isinstance(source, Parts):
         return name_of(source.base)
     if not isinstance(source, str | os.PathLike):
-        return OBJECT + class_path(type(source))
+        return object_name(source)
     name = os.fspath(source)
     require(name, f"The path of the data is empty. Give {_KINDS}.")
     if name.startswith(named.TORCHVISION):
