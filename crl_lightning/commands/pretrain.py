@@ -24,7 +24,7 @@ from crl_lightning.global_state import keeping_global_state
 from crl_lightning.imports import OBJECT
 from crl_lightning.methods import Method, build_method, method_class
 from crl_lightning.networks import Encoder, build_encoder
-from crl_lightning.networks.backbones import is_class_path, is_pretrained
+from crl_lightning.networks.backbones import is_class_path
 from crl_lightning.networks.spec import EncoderSpec
 from crl_lightning.networks.weights import weights_digest
 from crl_lightning.randomness import seed_torch
@@ -118,7 +118,7 @@ def _first_encoder(
         encoder = Encoder(copy.deepcopy(module), cast(int, size)).train()
     else:
         encoder = build_encoder(name, size, config.stem, config.encoder_args, corpus.training_texts)
-        if not is_pretrained(name) and not is_class_path(name):
+        if not config.starts_published and not is_class_path(name):
             method_class(config.method["name"]).initialize(encoder)
     return encoder, EncoderSpec.of(encoder, name, config.stem, config.encoder_args)
 

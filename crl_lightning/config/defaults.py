@@ -12,7 +12,7 @@ from crl_lightning.data import Corpus
 from crl_lightning.data.sampling.batch_size import default_batch_size
 from crl_lightning.methods import method_class
 from crl_lightning.networks import default_stem
-from crl_lightning.networks.backbones import is_class_path, is_pretrained
+from crl_lightning.networks.backbones import is_class_path
 from crl_lightning.networks.batchnorm import batch_norms
 from crl_lightning.networks.encoder import Encoder
 from crl_lightning.optim import OptimizerConfig
@@ -77,7 +77,7 @@ def with_defaults(config: PretrainConfig, corpus: Corpus, hardware: Hardware) ->
     if epochs is None and config.max_steps is None:
         epochs = usual.get("epochs", affordable_epochs(_EPOCHS, len(corpus.pretrain_rows), device))
     config.views.check_for(size)
-    frozen = is_pretrained(encoder) if config.freeze_batchnorm is None else config.freeze_batchnorm
+    frozen = config.starts_published if config.freeze_batchnorm is None else config.freeze_batchnorm
     return replace(
         config,
         encoder=encoder,
@@ -95,7 +95,7 @@ def default_optimizer(config: PretrainConfig, encoder: Encoder) -> OptimizerConf
     """Return the optimiser's config with a learning rate that suits the encoder."""
     # The usual one undoes pretrained weights, and collapses a ViT, which has no BatchNorm.
     name = cast(str, config.encoder)
-    if is_pretrained(name):
+    if config.starts_published:
         return config.optimizer.completed(slower=40 / encoder.pace)
     usual = is_class_path(name) or batch_norms(encoder)
     return config.optimizer.completed(slower=(1 if usual else 4) / encoder.pace)

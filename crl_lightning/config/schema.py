@@ -12,6 +12,7 @@ from crl_lightning.evaluation.certificates import CertificateConfig
 from crl_lightning.losses import LossName
 from crl_lightning.methods import RegularizationConfig
 from crl_lightning.networks import Stem
+from crl_lightning.networks.backbones import is_pretrained
 from crl_lightning.optim import OptimizerConfig, OptimizerName
 from crl_lightning.reporting import WandbConfig
 from crl_lightning.theory.bounds import MAX_NEGATIVES
@@ -198,6 +199,11 @@ class PretrainConfig:
         _at_least(self, batch_size=2, epochs=0, max_steps=0, devices=1)
         _check_pixel_range(self.pixel_range)
         _check_size_and_seeds(self)
+
+    @property
+    def starts_published(self) -> bool:
+        """Whether the encoder has weights that were trained outside this package."""
+        return is_pretrained(str(self.encoder))
 
 
 @_config

@@ -7,7 +7,7 @@ from crl_lightning.config.schema import FinetuneConfig, PretrainConfig, RunConfi
 from crl_lightning.data import Corpus
 from crl_lightning.data.splitting.record import SplitRecord
 from crl_lightning.evaluation.linear import LinearHead
-from crl_lightning.networks.backbones import is_class_path, is_pretrained
+from crl_lightning.networks.backbones import is_class_path
 from crl_lightning.networks.spec import EncoderSpec, Weights
 
 USERS_METHOD = "the method that you supplied"
@@ -42,7 +42,7 @@ class Pretraining:
 
     def completed(self) -> Pretraining:
         """Return the record with what its config implies of its start and its history."""
-        config, pretrained = self.config, is_pretrained(str(self.config.encoder))
+        config, pretrained = self.config, self.config.starts_published
         parts = {
             "the pretrained start": pretrained,
             "the encoder that you supplied": is_class_path(str(config.encoder)),
