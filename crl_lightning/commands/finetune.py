@@ -131,6 +131,7 @@ def _from_scratch(
         layer_decay=1.0,
         freeze_batchnorm=False,
         unlabeled=None,
+        teacher=None,
         method={},
         unlabeled_views=ViewsConfig(),
         regularization=RegularizationConfig(),

@@ -23,6 +23,7 @@ from crl_lightning.evaluation.verdict import Verdict
 from crl_lightning.global_state import keeping_global_state
 from crl_lightning.imports import OBJECT
 from crl_lightning.methods import Method, build_method, method_class
+from crl_lightning.methods.student import Student
 from crl_lightning.networks import Encoder, build_encoder
 from crl_lightning.networks.backbones import is_class_path
 from crl_lightning.networks.spec import EncoderSpec
@@ -35,6 +36,7 @@ from crl_lightning.runs.recovery import is_finished
 from crl_lightning.runs.run import Run
 from crl_lightning.runs.source import Encoders
 from crl_lightning.runs.state import RunState, Stage
+from crl_lightning.runs.teacher import give_teacher
 from crl_lightning.runs.writer import RunWriter, conclude
 
 
@@ -69,6 +71,12 @@ def pretrain(config: PretrainConfig | str | os.PathLike[str] | None = None, **se
             encoder.freeze_batchnorm()
         optimizer = default_optimizer(resolved, encoder)
         method = build_method(resolved.method, encoder, optimizer)
+        teacher = None
+        if start.teacher is not None:
+            teacher, options = give_teacher(
+                method, resolved.method, start.teacher, corpus, hardware.accelerator
+            )
+            resolved = replace(resolved, method=options)
         if start.earlier is None:
             start.given.refuse_ignored_flags(ignored_settings(method, resolved.trainer))
         inherited = _inherit_head(method, start.parent) if start.parent else {}
@@ -88,7 +96,10 @@ def pretrain(config: PretrainConfig | str | os.PathLike[str] | None = None, **se
         out = choose_folder(resolved.out, resolved.method["name"].rpartition(".")[2])
         final = replace(resolved, out=out, optimizer=optimizer, batch_size=data.batch_size)
         is_object = spec.name.startswith(OBJECT) and not final.init_from
-        state = RunState.new(final, spec, corpus, weights_digest(encoder) if is_object else "")
+        others = (weights_digest(encoder) if is_object else "") + (
+            teacher.origin if teacher else ""
+        )
+        state = RunState.new(final, spec, corpus, others)
         state = replace(state, ancestry=start.ancestry, default_optimizer=by_recipe)
         with RunWriter.open_run(state, corpus, start.earlier) as writer:
             if not writer.finished:
@@ -162,5 +173,6 @@ def _train_and_score(training: Training[PretrainConfig, Method]) -> None:
             config,
             history.unknown_history,
             Objective(method, setting, data.views, data.positives()),
+            teacher=method.teacher if isinstance(method, Student) else None,
         )(findings, monitor)
         writer.finish(loggers, step, scores, verdict, logged, monitor.verdict)

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ from crl_lightning.runs.recovery import is_finished, run_to_resume
 from crl_lightning.runs.run import Run
 from crl_lightning.runs.source import PASS_THE_MODULE
 from crl_lightning.runs.state import Ancestry
+from crl_lightning.runs.teacher import TeacherSource, teacher_of
 
 _NO_DATA = "There are no images to pretrain on. Give --data."
 
@@ -79,12 +81,21 @@ class PretrainStart:
             return [given.source_with_splits(config)]
         return [data, given.source_with_splits(config, "labeled")]
 
-    @property
+    @cached_property
+    def teacher(self) -> TeacherSource | None:
+        """The teacher that the method learns from, if it takes one."""
+        return teacher_of(self.config.method)
+
+    @cached_property
     def ancestry(self) -> Ancestry | None:
-        """What the run keeps of the one that it started from."""
-        if self.parent is not None:
-            return self.parent.source().ancestry
-        return self.earlier.state.ancestry if self.earlier else None
+        """What the run keeps of the one that it started from, and of its teacher."""
+        if self.earlier is not None:
+            return self.earlier.state.ancestry
+        own = self.parent.source().ancestry if self.parent else None
+        if self.teacher is None:
+            return own
+        rules = reading_rules(self.config, own.split if own else None)
+        return self.teacher.bequeath(own, partial(open_indexes, self.sources, rules))
 
     @property
     def rules(self) -> Rules:
@@ -94,16 +105,20 @@ class PretrainStart:
 
     @property
     def finished_without_data(self) -> bool:
-        """Whether the run has finished, and its data is no longer there to be compared."""
+        """Whether the run has finished, and its data or teacher is no longer there to be compared."""
         if self.earlier is None or not is_finished(self.earlier) or self.given.module is not None:
             return False
         own, named = self.earlier.state.history().config, {"data", "labeled"}
         paths = {getattr(self.config, n) for n in named - self.given.datasets.keys()} - {None}
-        return not all(map(os.path.exists, paths)) and paths <= {own.data, own.labeled}
+        teacher = self.config.method.get("teacher") or ""
+        paths |= {teacher} if os.path.isabs(teacher) else set()
+        stored = {own.data, own.labeled, own.method.get("teacher")}
+        return not all(map(os.path.exists, paths)) and paths <= stored
 
     def load_corpus(self, data_indexes: list[DataIndex] | None = None) -> Corpus:
         """Read and split the data. `data_indexes` are the `sources`, if those have been read."""
         config, sources = self.config, data_indexes or self.sources
+        before = [self.parent, self.teacher.run if self.teacher and not self.earlier else None]
         resumed = self.earlier.state.split if self.earlier else None
         if resumed and np.array_equal(resumed.pictures, resumed.hashes):
             # It compared no pixels, as in checkpoint format 1, and must go on so.
@@ -115,7 +130,7 @@ class PretrainStart:
             split_seed=config.split_seed,
             inherited=self.ancestry.split if self.ancestry else None,
             resumed=resumed,
-            earlier_data=self.parent.unsearched_data() if self.parent else (),
+            earlier_data=[each for run in before if run for each in run.unsearched_data()],
             rules=self.rules,
         )
         refuse_idle_range(config, corpus.data, corpus.labeled)

@@ -26,6 +26,7 @@ from crl_lightning.runs.recovery import run_to_resume
 from crl_lightning.runs.run import Run
 from crl_lightning.runs.source import PASS_THE_MODULE, ModelSource
 from crl_lightning.runs.state import RunState
+from crl_lightning.runs.teacher import teachers_in
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,12 @@ class SupervisedStart[C: (ProbeConfig, FinetuneConfig)]:
         require(config.data is not None, "There are no labelled images. Give --data.")
 
         ancestry = earlier.state.ancestry if earlier else source.ancestry if source else None
+        teachers = teachers_in(config) if earlier is None else []
+        for teacher in teachers:
+            ancestry = teacher.bequeath(
+                ancestry,
+                lambda: [open_index(given.source_with_splits(config), rules=reading_rules(config))],
+            )
         inherited, trained_before = ancestry.split if ancestry else None, earlier or parent
         rules = reading_rules(config, inherited, earlier)
         data_index = open_index(given.source_with_splits(config), rules=rules)
@@ -92,6 +99,8 @@ class SupervisedStart[C: (ProbeConfig, FinetuneConfig)]:
             config = replace(config, image_size=source.spec.image_size, stem=source.spec.stem)
         if source and getattr(config, "reinitialize", False):
             source = reinitialized(source, config)
+        if source and ancestry and teachers:
+            source = source.inheriting(ancestry)
         origin = source or ancestry
         assert origin is not None
         source = earlier.source(given.module) if earlier else source

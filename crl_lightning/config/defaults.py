@@ -30,8 +30,7 @@ def default_recipe(
 
     None suits if the user `asked` for a learning rate or a weight decay, as that is for AdamW.
     """
-    own = asked.optimizer.name, asked.optimizer.lr, asked.optimizer.weight_decay
-    if own != (None, None, None) or usual.method["name"] != "simclr" or usual.image_size is None:
+    if _is_chosen(asked.optimizer) or usual.method["name"] != "simclr" or usual.image_size is None:
         return {}
     batch = usual.batch_size or default_batch_size(
         images, hardware.ranks, accelerator=hardware.accelerator
@@ -58,6 +57,11 @@ def default_recipe(
     return {}
 
 
+def _is_chosen(optimizer: OptimizerConfig) -> bool:
+    """Return whether the user chose the optimiser, if only by a setting that is AdamW's."""
+    return (optimizer.name, optimizer.lr, optimizer.weight_decay) != (None, None, None)
+
+
 def _parts_of(recipe: str, *sections: str) -> Settings:
     return {name: value for name, value in read_settings(recipe).items() if name in sections}
 
@@ -78,8 +82,12 @@ def with_defaults(config: PretrainConfig, corpus: Corpus, hardware: Hardware) ->
         epochs = usual.get("epochs", affordable_epochs(_EPOCHS, len(corpus.pretrain_rows), device))
     config.views.check_for(size)
     frozen = config.starts_published if config.freeze_batchnorm is None else config.freeze_batchnorm
+    optimizer = config.optimizer
+    if not config.starts_published and not _is_chosen(optimizer):
+        optimizer = replace(optimizer, **method.default_optimizer)
     return replace(
         config,
+        optimizer=optimizer,
         encoder=encoder,
         encoder_args=args,
         stem=config.stem or default_stem(encoder, size),

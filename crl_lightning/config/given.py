@@ -58,6 +58,10 @@ class Given[C]:
                 settings[name] = source_name(value)
             elif name in ("weights", "embeddings") and value and isinstance(value, str):
                 settings[name] = os.path.abspath(os.path.expanduser(value))
+        for section in (settings, settings.get("method")):
+            if isinstance(section, dict) and isinstance(teacher := section.get("teacher"), str):
+                path = os.path.abspath(os.path.expanduser(teacher))
+                section["teacher"] = path if teacher and os.path.exists(path) else teacher
         module = settings.pop("encoder") if isinstance(settings.get("encoder"), nn.Module) else None
         if module is not None and schema is PretrainConfig:
             settings["encoder"] = object_name(module)

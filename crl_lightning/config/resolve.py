@@ -21,15 +21,17 @@ from crl_lightning.config.defaults import affordable_epochs, default_recipe, wit
 from crl_lightning.config.given import Given
 from crl_lightning.config.hardware import Hardware
 from crl_lightning.config.parsing import parse_settings, parse_views
-from crl_lightning.config.schema import PretrainConfig, RunConfig, SupervisedConfig
+from crl_lightning.config.schema import FinetuneConfig, PretrainConfig, RunConfig, SupervisedConfig
 from crl_lightning.config.settings import Settings, merge
 from crl_lightning.data import Corpus
+from crl_lightning.data.indexing.inputs import Inputs
 from crl_lightning.data.modules.supervised import COLORS_KEPT, with_labels
 from crl_lightning.data.sampling.batch_size import default_batch_size
 from crl_lightning.imports import object_name
 from crl_lightning.networks import Encoder
 
 _FEWEST_STEPS = 200
+_TAUGHT_EPOCHS, _TAUGHT_ON_CPU, _TAUGHT_BATCH_ON_CPU = 20, 50_000, 64
 
 
 class Stored(NamedTuple):
@@ -83,6 +85,18 @@ def resolve_supervised[C: SupervisedConfig](
         affordable = affordable_epochs(epochs, images, hardware.accelerator)
         config = replace(config, epochs=max(affordable, enough))
     return replace(config, batch_size=batch_size, trainer=hardware.recorded_in(config.trainer))
+
+
+def resolve_teaching(config: FinetuneConfig, unlabeled: int, hardware: Hardware) -> FinetuneConfig:
+    """Return the config with the batch and the length that suit so many `unlabeled` inputs."""
+    on_cpu, rule = hardware.accelerator == "cpu", config.regularization
+    largest = _TAUGHT_BATCH_ON_CPU if on_cpu else Inputs.largest_batch
+    size = default_batch_size(unlabeled // 2, hardware.ranks, largest, hardware.accelerator)
+    config = replace(config, regularization=replace(rule, batch_size=rule.batch_size or size))
+    if config.epochs is not None or config.max_steps is not None:
+        return config
+    examples = min(_TAUGHT_EPOCHS * unlabeled, _TAUGHT_ON_CPU if on_cpu else math.inf)
+    return replace(config, max_steps=max(_FEWEST_STEPS, int(examples // (rule.batch_size or size))))
 
 
 def resolve_views[C](

@@ -364,7 +364,8 @@ class FinetuneConfig(SupervisedConfig):
         reinitialize: Whether to train from random weights only.
         unlabeled: Images on which a method's loss is minimised too.
         method: The method for the unlabelled images, and its options; by default
-            the run's, or simclr.
+            the run's, or simclr. With a teacher, there is none by default.
+        teacher: A probe or a fine-tuning, whose predictions on the unlabelled images are learnt.
     """
 
     command: ClassVar[str] = "finetune"
@@ -378,6 +379,7 @@ class FinetuneConfig(SupervisedConfig):
     method: dict[str, Any] = field(default_factory=dict)
     unlabeled_views: ViewsConfig = field(default_factory=ViewsConfig)
     regularization: RegularizationConfig = field(default_factory=RegularizationConfig)
+    teacher: str | None = field(default=None, kw_only=True)
     callbacks: list[Any] = field(default_factory=list, kw_only=True)
     loggers: list[Any] = field(default_factory=list, kw_only=True)
 
@@ -389,7 +391,7 @@ class FinetuneConfig(SupervisedConfig):
         """Refuse the settings that would have no effect."""
         usual = FinetuneConfig()
         require(not (self.scratch and self.reinitialize), "Give --scratch or --reinitialize.")
-        for name in ("method", "unlabeled_views", "regularization"):
+        for name in ("method", "unlabeled_views", "regularization", "teacher"):
             require(
                 self.unlabeled or getattr(self, name) == getattr(usual, name),
                 f"--{name} goes with --unlabeled, the images that it applies to.",

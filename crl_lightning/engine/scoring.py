@@ -33,11 +33,19 @@ from crl_lightning.evaluation.linear import LinearHead
 from crl_lightning.evaluation.probing import Fitted
 from crl_lightning.evaluation.representation import Representation, embed_all, embed_features
 from crl_lightning.evaluation.saved import SavedScoring
-from crl_lightning.evaluation.suite import TEST_ROLES, ProbeOptions, TestSet, score_features
+from crl_lightning.evaluation.suite import (
+    FITTING_ROLES,
+    TEST_ROLES,
+    ProbeOptions,
+    TestSet,
+    score_features,
+)
+from crl_lightning.evaluation.teachers import Teacher
 from crl_lightning.evaluation.verdict import Verdict
 from crl_lightning.evaluation.verdict_rules import VerdictRules, verdict_alone
 from crl_lightning.files import plain
 from crl_lightning.methods import FineTune
+from crl_lightning.methods.soft_labels import SoftLabels
 from crl_lightning.networks import Encoder
 from crl_lightning.networks.weights import weights_digest
 from crl_lightning.reporting.findings import Findings
@@ -92,6 +100,7 @@ class FinalEvaluator:
     head: LinearHead | None = None
     batch_size: int | None = None
     described: str = ""  # the encoder's name and arguments, if no checkpoint holds them yet
+    teacher: Teacher | None = None  # which is scored too
 
     def __call__(self, findings: Findings, monitor: Monitor | None = None) -> FinalScores:
         """Return the final scores, reusing the evaluations that `monitor` made in training."""
@@ -135,7 +144,7 @@ class FinalEvaluator:
         # Encoders can differ in their size or their arguments alone.
         parts += [trained.form, self.described, [t.tolist() for t in self.head or ()]]
         parts += [self.hardware.precision, self.config.certificate, self.unknown_history]
-        parts += _probe_options(self.config)
+        parts += [*_probe_options(self.config), *([self.teacher.key] if self.teacher else [])]
         if objective is not None:
             parts += [weights_digest(cast(nn.Module, objective.method)), objective.setting]
             parts += [objective.setting.rho is None or objective.setting.rho.tolist()]
@@ -152,7 +161,7 @@ class FinalEvaluator:
             untrained = self._probe("untrained", self.encoders.untrained, certified=False)[2]
         else:
             untrained = trained if self.stage.has_baseline else {}
-        scores |= _untrained(untrained)
+        scores |= _untrained(untrained) | self._teacher_scores()
         if self.head is not None:
             for name in [name for name in scores if "probe/" in name]:
                 scores[name.replace("probe/", "solved/")] = scores.pop(name)
@@ -174,6 +183,23 @@ class FinalEvaluator:
         result = score_features(corpus, extract, device.device, options, certify, saved, name)
         saved.drop_features(f"{name}-train")
         return result
+
+    def _teacher_scores(self) -> dict[str, Any]:
+        """Return the scores of the teacher's features, if it has them for every labelled input."""
+        corpus, teacher, device = self.corpus, self.teacher, self.device
+        if not teacher or len(
+            teacher.lacks(corpus.labeled, corpus.rows(*FITTING_ROLES, Role.TEST))
+        ):
+            return {}
+
+        def extract(roles: Sequence[Role]) -> Features:
+            return teacher.features(corpus.labeled, corpus.rows(*roles), device)
+
+        options = _probe_options(self.config)
+        scores = score_features(
+            corpus, extract, device.device, options, None, self._saved, "teacher"
+        )
+        return {f"teacher/{name}": value for name, value in scores[2].items()}
 
     def _certificates(self, test_set: TestSet, probe: Fitted) -> dict[str, Any]:
         head = self.head or probe.head
@@ -269,6 +295,10 @@ def score_finetuned(
     head = module.linear_head()
     scores = after.classifier("finetune", head) | before.classifier("frozen", frozen_head)
     findings.note_answers(after, head)
+    if isinstance(soft := getattr(module, "method", None), SoftLabels):
+        taught = soft.teacher.features(corpus.labeled, corpus.rows(Role.TEST), device)
+        theirs = cast(LinearHead, soft.teacher.head).to(device.device)
+        scores |= TestSet(corpus, taught).classifier("teacher", theirs)
     read = data.unlabeled.corpus if isinstance(data, RegularizedDataModule) else corpus
     counts = {"data/labels": data.labels_used} | _input_counts(read, corpus.labeled, module.encoder)
     unknown = state.history().unknown_history

@@ -16,6 +16,7 @@ from crl_lightning.data.modules.labeled import LabeledBatch, rows_of_this_rank, 
 from crl_lightning.data.processes.progress import shown_once
 from crl_lightning.distributed import gather_objects, world_size
 from crl_lightning.errors import Diverged
+from crl_lightning.evaluation.feature_cache import FeatureCache
 from crl_lightning.evaluation.features import Features, encode
 from crl_lightning.evaluation.saved import SavedScoring
 from crl_lightning.networks import Encoder, InputSpec
@@ -84,7 +85,7 @@ class Device(NamedTuple):
         data_index: DataIndex,
         rows: np.ndarray,
         batch_size: int | None = None,
-        saved: SavedScoring | None = None,
+        saved: SavedScoring | FeatureCache | None = None,
         name: str = "",
     ) -> Features:
         """Return the features of `rows`, shared among the ranks. Every rank must call this.
@@ -109,8 +110,8 @@ class Device(NamedTuple):
             with self.precision():
                 extraction.add(encode(encoder, batch))
             now = time.monotonic()
-            long_and_over = number == len(loader) and now > started + SECONDS_PER_SAVE
-            if saved and (now > due or long_and_over):
+            over, long = number == len(loader), now > started + SECONDS_PER_SAVE
+            if saved and (now > due or (over and (long or saved.keeps_quick_passes))):
                 saved.add_features(name, extraction.since(kept))
                 kept, due = extraction.filled, time.monotonic() + SECONDS_PER_SAVE
         return extraction.finish()

@@ -34,6 +34,8 @@ class SavedScoring:
     read only means that its part is computed again.
     """
 
+    keeps_quick_passes = False
+
     def __init__(self, run: Path, key: str) -> None:
         self.folder = run / SCORING / key[:_KEY_DIGITS]
         if rank() == 0:
@@ -42,17 +44,17 @@ class SavedScoring:
     def result[T](self, name: str, compute: Callable[[], T]) -> T:
         """Return what was kept under `name`, or else compute and keep it. It must be plain data."""
         path = self.folder / f"{name}.pt"
-        result = gather_objects(None if rank() else _read(path))[0]
+        result = gather_objects(None if rank() else read_tensors(path))[0]
         if result is None:
             result = compute()
             if rank() == 0:
-                _write(path, result)
+                write_tensors(path, result)
         return result
 
     def features(self, name: str) -> list[Features]:
         """Return this rank's share of the blocks that were added under `name`, by any ranks."""
         paths = gather_objects(sorted(self.folder.glob(f"{name}-*.pt")))[0]
-        read = map(_read, paths[rank() :: world_size()])
+        read = map(read_tensors, paths[rank() :: world_size()])
         blocks = [Features(*block) for block in read if block is not None]
         kept, seen = list[Features](), set[int]()
         # A block that could not be read at an earlier start may have been saved twice.
@@ -65,12 +67,10 @@ class SavedScoring:
 
     def add_features(self, name: str, block: Features) -> None:
         """Keep a block of this rank's features, if the disk has ample room. No other rank waits."""
-        run = self.folder.parents[1]  # another node may not see this folder
-        free = shutil.disk_usage(run).free if run.is_dir() else 0
-        if 0 < block.values.nbytes < _SHARE_OF_DISK * free / world_size():
+        if has_room(self.folder.parents[1], block.values.nbytes):
             # A copy, since torch would store all the memory that a slice is part of.
             parts = [part.clone() for part in (block.values, block.labels, block.rows)]
-            _write(self.folder / f"{name}-{secrets.token_hex(4)}.pt", parts)
+            write_tensors(self.folder / f"{name}-{secrets.token_hex(4)}.pt", parts)
 
     def drop_features(self, name: str) -> None:
         """Delete the blocks under `name`, once every result that needs them is kept."""
@@ -78,13 +78,21 @@ class SavedScoring:
             path.unlink(missing_ok=True)
 
 
-def _read(path: Path) -> Any:
+def has_room(folder: Path, size: int) -> bool:
+    """Return whether every rank could write so many bytes, and leave most of the disk free."""
+    free = shutil.disk_usage(folder).free if folder.is_dir() else 0  # a node may not see it
+    return 0 < size < _SHARE_OF_DISK * free / world_size()
+
+
+def read_tensors(path: Path) -> Any:
+    """Return what `write_tensors` saved, or None if the file cannot be read."""
     with suppress(OSError, RuntimeError):
         return torch.load(path, "cpu", weights_only=True, mmap=True)
     return None
 
 
-def _write(path: Path, value: object) -> None:
+def write_tensors(path: Path, value: object) -> None:
+    """Save plain data and tensors atomically, or not at all."""
     with suppress(OSError, RuntimeError):  # torch reports a full disk as a RuntimeError
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(path) as file:

@@ -8,6 +8,7 @@ from crl_lightning.imports import import_class
 from crl_lightning.methods.autoencoder import Autoencoder
 from crl_lightning.methods.base import Method
 from crl_lightning.methods.byol import BYOL
+from crl_lightning.methods.distill import Distill
 from crl_lightning.methods.fine_tune import FineTune
 from crl_lightning.methods.latent_class import LatentClass
 from crl_lightning.methods.linear_probe import LinearProbe
@@ -24,6 +25,7 @@ __all__ = [
     "BYOL",
     "METHODS",
     "Autoencoder",
+    "Distill",
     "FineTune",
     "LatentClass",
     "LinearProbe",
@@ -41,6 +43,7 @@ __all__ = [
 METHODS: dict[str, type[Method]] = {
     "simclr": SimCLR,
     "byol": BYOL,
+    "distill": Distill,
     "latent_class": LatentClass,
     "autoencoder": Autoencoder,
     "masked": Masked,

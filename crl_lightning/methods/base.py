@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -16,6 +17,7 @@ from crl_lightning.data.sampling.view_batch import loader_batch_size
 from crl_lightning.data.text.documents import Documents
 from crl_lightning.devices import to_device
 from crl_lightning.errors import require
+from crl_lightning.evaluation.extraction import Device
 from crl_lightning.evaluation.representation import Contrast
 from crl_lightning.losses import LossName
 from crl_lightning.methods.trainable import Trainable
@@ -42,6 +44,7 @@ class Method(Trainable):
     datamodule_class: ClassVar[type[PretrainDataModule]] = UnlabeledDataModule
     views_per_image: ClassVar[int | None] = None  # by default the DataModule's
     default_views: ClassVar[dict[str, Any]] = {}  # for the settings that the user leaves open
+    default_optimizer: ClassVar[dict[str, Any]] = {}  # unless the encoder is a published one
     takes_images: ClassVar[bool] = True
     takes_smaller_views: ClassVar[bool] = True  # whether views may be below the encoder's size
     text_defaults: ClassVar[TextDefaults | None] = None  # None if it takes no text
@@ -163,8 +166,8 @@ class Method(Trainable):
         chunks = zip(*(tensor.split(size) for tensor in inputs), strict=True)
         return torch.cat([checkpoint(losses, *chunk, use_reentrant=False) for chunk in chunks])
 
-    def adapt_to(self, data: PretrainDataModule) -> None:
-        """Call `adapt`, if the method has one."""
+    def prepare_loss(self, data: PretrainDataModule, rows: np.ndarray, device: Device) -> None:
+        """Get ready to compute the loss on these `rows` of the data. Every process calls this."""
         if type(self).adapt is not Method.adapt:
             self.adapt(data.sample_views())
 
@@ -198,5 +201,7 @@ class Method(Trainable):
         self._loader_checked = False
         if stage == "fit" and (data := attached_data(self.trainer)) is not None:
             self.note_training(data.corpus.record(pretrained=True))
-            self.adapt_to(data)
+            self.prepare_loss(
+                data, data.corpus.pretrain_rows, Device.of(self.trainer, data.workers)
+            )
         super().setup(stage)

@@ -11,6 +11,7 @@ from crl_lightning.data import RegularizedDataModule
 from crl_lightning.data.modules.regularized import JointViews
 from crl_lightning.distributed import mean_over_ranks
 from crl_lightning.errors import Diverged, require
+from crl_lightning.evaluation.extraction import Device
 from crl_lightning.evaluation.supervised import RegularizerStatus
 from crl_lightning.methods.base import Method
 from crl_lightning.methods.fine_tune import FineTune
@@ -89,7 +90,10 @@ class Regularized(FineTune):
                 isinstance(self.labeled_data, RegularizedDataModule),
                 "Fit this Regularized with a RegularizedDataModule.",
             )
-            self.method.adapt_to(self._data.unlabeled)
+            data = self._data
+            self.method.prepare_loss(
+                data.unlabeled, data.unlabeled_rows, Device.of(self.trainer, data.workers)
+            )
 
     @property
     def _data(self) -> RegularizedDataModule:

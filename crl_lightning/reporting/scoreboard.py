@@ -30,7 +30,7 @@ def scoreboard(values: Mapping[str, Any]) -> Scoreboard | None:
         columns = {"monitor/": "accuracy"}
     elif "untrained/knn/top1" not in values:
         columns = {"": "accuracy"}
-    first, *others = columns
+    first, *others = columns = columns | {"teacher/": "teacher"}
     names = [name for name in titles if first + name in values]
     if not names:
         return None
@@ -40,10 +40,11 @@ def scoreboard(values: Mapping[str, Any]) -> Scoreboard | None:
         "95% interval": [interval(values, first + name) for name in names],
     }
     for prefix in others:
-        table[columns[prefix]] = [_share(values.get(prefix + name)) for name in names]
-    if others == ["untrained/"]:
-        pairs = [(values[name], values.get(f"untrained/{name}")) for name in names]
-        table["change"] = ["" if old is None else f"{100 * (new - old):+.1f}" for new, old in pairs]
+        cells = [values.get(prefix + name) for name in names]
+        table[columns[prefix]] = list(map(_share, cells))
+        if prefix == "untrained/":
+            pairs = zip((values[name] for name in names), cells, strict=True)
+            table["change"] = ["" if b is None else f"{100 * (a - b):+.1f}" for a, b in pairs]
     table = {heading: cells for heading, cells in table.items() if any(cells)}
     rows = zip((titles[name] for name in names), *table.values(), strict=True)
     return Scoreboard(list(table), [list(row) for row in rows])

@@ -15,6 +15,7 @@ from crl_lightning.runs.migrations import is_pretraining, upgrade_settings
 
 _MAY_CHANGE = {"out", "devices", "trainer", "monitor", "certificate", "wandb", "checkpoint"}
 _MAY_CHANGE |= {"check_every_n_steps", *PLUGINS}
+_PLACES = (*SOURCES, "run", "weights", "teacher", "method.teacher")  # the fingerprint knows them
 
 
 def storable(config: Any) -> Any:
@@ -63,5 +64,5 @@ def _identity(settings: Mapping[str, Any]) -> dict[str, Any]:
         fixed = ["trainer.precision", "monitor.stop_on_plateau"]
         fixed += ["monitor.every_n_steps"] * bool(every.get("monitor.stop_on_plateau"))
         identity |= {name: every.get(name) for name in fixed}
-        identity |= dict.fromkeys([*SOURCES, "run", "weights"])  # the fingerprint follows a move
+        identity |= dict.fromkeys(_PLACES)
     return identity

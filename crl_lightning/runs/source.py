@@ -97,6 +97,12 @@ class ModelSource:
         """What a run that starts from this source keeps of it."""
         return Ancestry(self.split, self.pretraining.unknown_history, self.origin)
 
+    def inheriting(self, ancestry: Ancestry) -> ModelSource:
+        """Return this source with the split and any unknown history of `ancestry`."""
+        unknown = self.pretraining.unknown_history or ancestry.unknown_history
+        history = replace(self.pretraining, unknown_history=unknown)
+        return replace(self, split=ancestry.split, pretraining=history)
+
     @keeping_global_state()
     def untrained(self) -> Encoder:
         """Return the encoder with the weights that its run began with, ready to train."""

@@ -105,8 +105,11 @@ class RunState:
     @property
     def regularizer_head(self) -> Weights | None:
         """The weights outside the encoder of a fine-tuning's method, if it has a method."""
-        regularized = isinstance(self.config, FinetuneConfig) and self.config.unlabeled
-        return without_encoder(_under("method.", self.weights)) if regularized else None
+        config = self.config
+        if not isinstance(config, FinetuneConfig) or not (config.unlabeled and config.method):
+            return None
+        prefix = "method.method." if config.teacher else "method."  # within `SoftLabels`
+        return without_encoder(_under(prefix, self.weights))
 
     def history(self, finished: bool = False) -> Pretraining:
         """Return the training behind this run's encoder, with this run's own steps."""

@@ -102,6 +102,7 @@ class RegularizedDataModule(SupervisedDataModule):
         shared |= {"batch_size": size, "views": unlabeled_views}
         # Under one seed, the same images would come in the same order from both sides.
         shared["seed"] = options.get("seed", 0) + 2**32
+        self.unlabeled_rows = rows  # those that are trained on, and those that are held out
         self.unlabeled, self._held_out = (
             datamodule(replace(corpus, pretrain_rows=rows[part]), **shared)
             for part in (~held, held)

@@ -50,6 +50,38 @@ class SplitRecord:
         exact = numbers, numbers, numbers, numbers, flags, flags, flags, pairs, False, flags
         return cls(*exact, signatures, pairs, flags)
 
+    @classmethod
+    def of_roles(cls, hashes: np.ndarray, roles: np.ndarray) -> SplitRecord:
+        """Return the record of a split that only gives these images their roles."""
+        order = np.argsort(-roles, kind="stable")  # of two copies, the held-out one decides
+        hashes, firsts = np.unique(hashes[order], return_index=True)
+        no = np.zeros(len(hashes), bool)
+        return replace(
+            cls.empty(),
+            hashes=hashes,
+            pictures=hashes,
+            units=np.arange(len(hashes)),
+            roles=roles[order][firsts].astype(np.int8),
+            settled=~no,
+            signatures=np.zeros((len(hashes), SIGNATURE_BYTES), np.int8),
+            trained=no,
+            paired=no,
+            encoded=no,
+        )
+
+    def shared_with(self, other: SplitRecord) -> SplitRecord:
+        """Return the split of a model that inherits from two, such as its start and its teacher.
+
+        What either holds out stays held out, unless the other has trained on it.
+        """
+        merged = self.after(other)
+        roles = np.zeros((2, len(merged.hashes)), np.int8)
+        for own, record in zip(roles, (self, other), strict=True):
+            own[np.searchsorted(merged.hashes, record.hashes)] = record.roles
+        spoilt = merged.trained & (roles.max(axis=0) == Role.TEST)
+        chosen = np.where(spoilt, roles.min(axis=0), roles.max(axis=0))
+        return replace(merged, roles=chosen, levels=(self if len(self.hashes) else other).levels)
+
     @property
     def searched(self) -> bool:
         """Whether near copies were looked for, which they were not up to format 5."""
