@@ -89,7 +89,7 @@ def _parse(command: str, arguments: list[str]) -> dict[str, Any]:
     if schema is None:  # the function's own arguments are its flags
         parser = parsing.function_parser(getattr(crl_lightning, command), prog=f"crl {command}")
         with parsing.reporting_mistakes():
-            return parser.parse_args(arguments, defaults=False).as_dict()
+            return parser.parse_args(_switched_on(arguments, parser), defaults=False).as_dict()
     arguments = [
         word.replace("--method", "--method.name", 1)
         if word.partition("=")[0] == "--method"

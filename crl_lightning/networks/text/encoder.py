@@ -64,9 +64,10 @@ class TextEncoder(Encoder):
     def normalized(self, ids: Tensor) -> Tensor:
         """Add the tokenizer's special tokens to each window, and move it to the device."""
         ids, (before, after) = ids.long(), self.form.marks
-        ids = torch.cat([ids.new_tensor(before).expand(len(ids), -1), ids], dim=1)
+        count = ids.shape[0]  # `len` would fix an exported graph's batch size
+        ids = torch.cat([ids.new_tensor(before).expand(count, -1), ids], dim=1)
         ends = (ids != PAD).sum(dim=1, keepdim=True) + torch.arange(len(after), device=ids.device)
-        marks = ids.new_tensor(after).expand(len(ids), -1)
+        marks = ids.new_tensor(after).expand(count, -1)
         return to_device(
             F.pad(ids, (0, len(after)), value=PAD).scatter(1, ends, marks), self.device
         )
