@@ -83,7 +83,7 @@ def export(
         kind == "onnx" or not (quantize or preprocess or data is not None),
         "--quantize, --preprocess and --data are for ONNX. Give --out a name that ends in .onnx.",
     )
-    beside = _description_path(path, kind == "transformers")
+    beside = _description_path(path, kind)
     source, classifier = stored.source(encoder), stored.classifier if head else None
     trained, layer = source.encoders().trained, classifier.head if classifier else None
     refuse_divergence(source, trained, layer)
@@ -135,10 +135,10 @@ def _pixel_range(levels: Levels | None) -> dict[str, Any]:
     return {"first_step": step, "pixel_range": levels.spans[0], **floats}
 
 
-def _description_path(path: Path, is_folder: bool) -> Path:
-    """Return the path of the JSON, if neither file would replace anything but an earlier export."""
+def _description_path(path: Path, kind: Format | None) -> Path:
+    """Return the path of the JSON, if no file would replace anything but an earlier export."""
     require(
-        path.name and (is_folder or not path.is_dir()),
+        path.name and (kind == "transformers" or not path.is_dir()),
         f"{path} is a folder. Give --out a file name.",
     )
     beside = path.with_name(f"{path.name}.json")
@@ -146,6 +146,7 @@ def _description_path(path: Path, is_folder: bool) -> Path:
         ours = _MAKER in json.loads(beside.read_bytes())
     except OSError, ValueError, TypeError:
         ours = False
-    for taken in (each for each in (path, beside, Path(f"{path}{TOKENIZER}")) if each.exists()):
+    tokenizers = [Path(f"{path}{TOKENIZER}")] if kind == "onnx" else []
+    for taken in (each for each in (path, beside, *tokenizers) if each.exists()):
         require(ours, f"{taken} exists and is not an earlier export. Choose another --out.")
     return beside

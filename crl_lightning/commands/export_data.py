@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +11,9 @@ from torch import Tensor
 from crl_lightning.data import load_corpus
 from crl_lightning.data.indexing.data_index import DataIndex, Rules, open_index
 from crl_lightning.data.modules.labeled import scoring_loader
-from crl_lightning.data.sources import Source
-from crl_lightning.data.sources.listing import Declared
+from crl_lightning.data.processes.progress import shown
+from crl_lightning.data.sources import Source, name_of
+from crl_lightning.data.sources.listing import UNLABELED, Declared
 from crl_lightning.data.sources.named import TORCHVISION
 from crl_lightning.data.sources.parts import Parts
 from crl_lightning.data.splitting.record import Role, SplitRecord
@@ -38,7 +39,8 @@ class Examples:
 
     def batches(self, rows: np.ndarray, encoder: Encoder) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield the encoder's inputs for `rows`, as scoring makes them, with their labels."""
-        for batch in scoring_loader(self.data_index, rows, encoder.form, "cpu", _BATCH_SIZE, 0):
+        loader = scoring_loader(self.data_index, rows, encoder.form, "cpu", _BATCH_SIZE, 0)
+        for batch in shown(loader, len(loader), "Reading examples"):
             if len(batch.inputs):
                 yield encoder.prepared(batch.inputs), batch.labels
 
@@ -63,10 +65,9 @@ class DataPlace(NamedTuple):
         config, split = state.config, state.split
         labeled = getattr(config, "labeled", None)
         source = (labeled or config.data) if data is None else data
-        parts = [
-            part if data is None or os.path.exists(part or "") else None
-            for part in (config.val, config.test)
-        ]
+        parts = [config.val, config.test]
+        if data is not None:  # they may have moved with it
+            parts = [p if p and p != name_of(data) and os.path.exists(p) else None for p in parts]
         alone = config.command == "pretrain" and not labeled
         obstacles = {
             "the run has no test set": not (split.roles == Role.TEST).any(),
@@ -96,7 +97,8 @@ class DataPlace(NamedTuple):
         own_test, train = _rows(data_index, split, Role.TEST), _rows(data_index, split, Role.TRAIN)
         if not len(train) and not np.isin(data_index.hashes, split.hashes).all():
             # New data is split as for a probe, which keeps near copies of held-out examples out.
-            split = load_corpus(data_index, inherited=split).split
+            unlabeled = replace(data_index, labels=np.full(len(data_index), UNLABELED), classes=[])
+            split = load_corpus(unlabeled if len(own_test) else data_index, inherited=split).split
             train = _rows(data_index, split, Role.TRAIN)
         test = own_test if len(own_test) else _rows(data_index, split, Role.TEST)
         test = test[data_index.labels[test] >= 0]

@@ -15,6 +15,7 @@ from crl_lightning.networks import Encoder, TextSpec
 from crl_lightning.networks.onnx.graph import Graph, to_onnx
 from crl_lightning.networks.onnx.interfaces import TokenIds, interface_of
 from crl_lightning.networks.onnx.quantization import quantize
+from crl_lightning.reporting import terminal
 from crl_lightning.runs.run import Classifier
 from crl_lightning.runs.source import ModelSource
 
@@ -53,6 +54,7 @@ def as_onnx(
     facts, notes = made.facts | {"quantization": None}, list(made.notes)
     size = f"{len(graph.content) / 1e6:,.2f} MB"
     if samples:
+        terminal.say("Quantising, and checking the result on training examples.")
         graph, quantization = quantize(graph, *samples)
         facts |= {"quantization": quantization._asdict(), "largest_difference": None}
         notes = [f"On training examples, {quantization}.", f"int8       {quantization.recipe}"]

@@ -38,7 +38,7 @@ class Accuracy(NamedTuple):
     def __str__(self) -> str:
         metric = f"kNN among {self.neighbors:,} training examples" if self.neighbors else "top-1"
         part = f"{self.examples:,} of " * (self.examples < self.test_set)
-        whose = "test examples" + " of --data" * (not self.own_test_set)
+        whose = "test examples" + " of data that is new to the run" * (not self.own_test_set)
         return (
             f"{self.export:.2%} for this file and {self.run:.2%} for the run: "
             f"{metric}, on {part}{self.test_set:,} {whose}"

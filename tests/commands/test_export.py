@@ -14,6 +14,7 @@ from torch import nn
 
 import crl_lightning as crl
 from crl_lightning.cli import main
+from crl_lightning.commands import export_weights
 from crl_lightning.data.indexing.data_index import open_index
 from crl_lightning.data.splitting.record import Role
 from crl_lightning.imports import call_code
@@ -108,7 +109,7 @@ def test_an_export_that_differs_from_the_run_is_not_written(probed, tmp_path, mo
         lines = backbones.standalone_code(*arguments, **options)
         return [line.replace("ReLU", "GELU") for line in lines]
 
-    monkeypatch.setattr(crl.commands.export, "standalone_code", wrong)
+    monkeypatch.setattr(export_weights, "standalone_code", wrong)
     with pytest.raises(crl.UserError, match="fails its check: its outputs are up to"):
         crl.export(probed[0], out=tmp_path / "a.pt")
     assert not list(tmp_path.iterdir())

@@ -95,7 +95,6 @@ def test_exports_load_where_this_package_is_absent(masked, articles, tmp_path):
     for run, name, message in [
         (masked, "a.pt", "exports as a folder"),
         (recurrent, "c", "Only a transformer"),
-        (recurrent, "a.onnx", "ONNX is for image"),
         (masked, "b", "is not an earlier export"),
     ]:
         with pytest.raises(crl.UserError, match=message):

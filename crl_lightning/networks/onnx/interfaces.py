@@ -115,7 +115,8 @@ class TokenIds(Interface):
         (ids, mask), (before, after), room = inputs, self.marks, self.room
         count, length = ids.shape
         totals = mask.sum(dim=1)[:, None, None] - len(before) - len(after)
-        text = torch.sym_max(length - len(before) - len(after), 1)
+        # No tokens at all would abort onnxruntime, and the exporter drops a limit of 1 or 2.
+        text = torch.sym_max(length - len(before) - len(after), 3)
         places = torch.arange(0, text, room)[:, None] + torch.arange(torch.sym_min(text, room))
         firsts = (mask.cumsum(dim=1) == 0).sum(dim=1, keepdim=True) + len(before)
         sources = (firsts + places.flatten()).clamp(max=length)
