@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from rich import filesize
 from torch import Tensor
 
 from crl_lightning.commands.export_check import Export, first_faithful
@@ -52,13 +53,13 @@ def as_onnx(
     facts = {"outputs": interface.outputs, "preprocessing": interface.preprocessing()}
     made = first_faithful([Export({}, facts, graph)], trained, head, interface.samples())
     facts, notes = made.facts | {"quantization": None}, list(made.notes)
-    size = f"{len(graph.content) / 1e6:,.2f} MB"
+    size = filesize.decimal(len(graph.content))
     if samples:
         terminal.say("Quantising, and checking the result on training examples.")
         graph, quantization = quantize(graph, *samples)
         facts |= {"quantization": quantization._asdict(), "largest_difference": None}
         notes = [f"On training examples, {quantization}.", f"int8       {quantization.recipe}"]
-        size = f"{len(graph.content) / 1e6:,.2f} MB, from {size} in float32"
+        size = f"{filesize.decimal(len(graph.content))}, from {size} in float32"
 
     files, unit = {"": graph.content}, "one image"
     if isinstance(interface, TokenIds):
