@@ -1,5 +1,6 @@
 """The only module that uses libraries' private names, which any release may change."""
 
+import copy
 from argparse import ArgumentParser
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -165,6 +166,14 @@ def unscales_in_its_step(optimizer: Any) -> bool:
 def buffer_dict(module: nn.Module) -> dict[str, Tensor | None]:
     """Return the dictionary that holds the module's own buffers. It is faster than `setattr`."""
     return module._buffers
+
+
+def with_forward_hook(module: nn.Module, hook: Callable[..., Any]) -> nn.Module:
+    """Return a module that shares the weights and layers of `module`, and alone runs `hook`."""
+    twin = copy.copy(module)
+    twin._forward_hooks = module._forward_hooks.copy()
+    twin.register_forward_hook(hook)
+    return twin
 
 
 def default_store() -> dist.Store:

@@ -39,7 +39,8 @@ def import_extra(module: str) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         raise UserError(
-            f'Text needs {module}. In the project\'s folder, run: pip install ".[text]"'
+            f"Text and hf: models need {module}. In the project's folder, run: "
+            'pip install ".[text]"'
         ) from error
 
 

@@ -201,3 +201,10 @@ def test_wandb_has_the_metadata_settings_and_can_forget_a_run():
     session.assert_service.return_value = service
     _compat.release_wandb_run_id(SimpleNamespace(setup=lambda: session), "run")
     service.inform_finish.assert_called_once_with("run")
+
+
+def test_a_forward_hook_runs_on_the_twin_alone():
+    layer = torch.nn.Linear(2, 2)
+    twin = _compat.with_forward_hook(layer, lambda _, __, output: -output)
+    assert twin.weight is layer.weight
+    assert torch.equal(twin(torch.ones(2)), -layer(torch.ones(2)))

@@ -11,7 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from crl_lightning.commands.reading import named_run, reading_rules, refuse_idle_range, scored_like
+from crl_lightning.commands.reading import (
+    encoder_as_run,
+    named_run,
+    reading_rules,
+    refuse_idle_range,
+    scored_like,
+)
 from crl_lightning.config.given import Given
 from crl_lightning.config.hardware import Hardware
 from crl_lightning.config.resolve import requested_config
@@ -43,22 +49,24 @@ def diagnose(
     run: str | os.PathLike[str] | None = None,
     *,
     config: DiagnoseConfig | str | os.PathLike[str] | None = None,
-    encoder: nn.Module | None = None,
+    encoder: nn.Module | str | None = None,
     **settings: Any,
 ) -> Run:
-    """Write the bounds, certificates, health and verdict of a run, or of a file of embeddings.
+    """Write the bounds, certificates, health and verdict of a run, an encoder or embeddings.
 
     Args:
         run: A run's folder or checkpoint, or the `Run` that `pretrain` returned.
         config: A YAML file or a `DiagnoseConfig`.
-        encoder: The module, if the run's cannot be rebuilt from its class path.
+        encoder: In place of a run, a name or a module. With a run, the module, if the run's
+            cannot be rebuilt from its class path.
         settings: Fields of `DiagnoseConfig` that override `config`.
     """
     given = Given.read(DiagnoseConfig, config, settings, run=run, encoder=encoder)
     asked = requested_config(given)
     require(
-        bool(asked.run) != bool(asked.embeddings) and not str(asked.run).endswith(".npz"),
-        "Give either a run's folder, or --embeddings and an .npz file.",
+        bool(asked.run or asked.encoder) != bool(asked.embeddings)
+        and not str(asked.run).endswith(".npz"),
+        "Give either a run's folder, or --embeddings and an .npz file, or --encoder.",
     )
     asked = replace(asked, out=choose_folder(asked.out, "diagnose"))
     if asked.embeddings:
@@ -71,6 +79,7 @@ def _diagnose_file(config: DiagnoseConfig) -> Run:
     require(
         config.data is None, "--data goes with a run. The labels of embeddings are in their file."
     )
+    config.refuse_encoder("does not go with --embeddings")
     file = read_embeddings(Path(str(config.embeddings)), config.normalize)
     if classes := file.data_index.classes:
         check_classes(file.data_index, "Correct its labels, or leave them out.")
@@ -92,13 +101,16 @@ def _diagnose_run(given: Given[DiagnoseConfig], asked: DiagnoseConfig, hardware:
         "--normalize and --norm_limit go with --embeddings. A run's own method decides both.",
     )
     run = named_run(asked)
-    config, source = scored_like(asked, run), run.source(given.module)
-    encoders = source.encoders()
-    method, before = source.restore_method(encoders.trained)
+    config = scored_like(asked, run) if run else asked
+    encoders = run.source(given.module).encoders() if run else None  # before a long scan
     require(config.data is not None, "There is no data. Give --data.")
-    rules = reading_rules(config, source.split)
+    rules = reading_rules(config, run.state.split if run else None)
     data_index = open_index(given.source_with_splits(config), rules=rules)
     refuse_idle_range(config, data_index)
+    run = run or encoder_as_run(config, given.module, data_index.inputs, hardware.accelerator)
+    source = run.source(given.module)
+    encoders = encoders or source.encoders()
+    method, before = source.restore_method(encoders.trained)
     corpus = load_corpus(
         data_index,
         data_index if data_index.classes and asked.data else None,
@@ -125,7 +137,8 @@ def _diagnose_run(given: Given[DiagnoseConfig], asked: DiagnoseConfig, hardware:
         batch_size=config.batch_size,
     )
     with ResultWriter.open(config, corpus) as writer:
-        announce({"run": config.run, **describe_data(corpus), "hardware": hardware})
+        what = {"run": config.run} if config.run else {"encoder": config.encoder}
+        announce({**what, **describe_data(corpus), "hardware": hardware})
         launch(partial(_score, evaluator, writer), hardware)
         return conclude(writer.folder)
 

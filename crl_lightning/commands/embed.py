@@ -21,7 +21,7 @@ from crl_lightning.commands.inference import (
     read_inputs,
     skipped_note,
 )
-from crl_lightning.commands.reading import named_run
+from crl_lightning.commands.reading import encoder_as_run, named_run
 from crl_lightning.config.given import Given
 from crl_lightning.config.resolve import requested_config
 from crl_lightning.config.schema import EmbedConfig
@@ -47,7 +47,7 @@ def embed(
     run: str | os.PathLike[str] | None = None,
     *,
     config: EmbedConfig | str | os.PathLike[str] | None = None,
-    encoder: nn.Module | None = None,
+    encoder: nn.Module | str | None = None,
     **settings: Any,
 ) -> Path:
     """Write the encoder's features of every readable input, in input order, to an `.npz` file.
@@ -55,7 +55,8 @@ def embed(
     Args:
         run: A run's folder or checkpoint, or the `Run` that `pretrain` returned.
         config: A YAML file or an `EmbedConfig`.
-        encoder: The module, if the run's cannot be rebuilt from its class path.
+        encoder: In place of a run, a name or a module. With a run, the module, if the run's
+            cannot be rebuilt from its class path.
         settings: Fields of `EmbedConfig` that override `config`; `data` and `out` are required.
     """
     given = Given.read(EmbedConfig, config, settings, run=run, encoder=encoder)
@@ -63,8 +64,12 @@ def embed(
     source = named_run(chosen)
     with in_full_precision(chosen) as hardware:
         out = output_file(chosen.out, ".npz", _is_earlier_output, "the output of crl embed")
-        trained = source.encoder(encoder)
+        trained = source.encoder(given.module) if source else None  # before a long scan
         data_index = read_inputs(given, chosen, source)
+        source = source or encoder_as_run(
+            chosen, given.module, data_index.inputs, hardware.accelerator
+        )
+        trained = source.encoder() if trained is None else trained
         writer = partial(_writing, out, data_index, trained.width, _splits(data_index, source))
         launch(partial(encode_all, trained, data_index, chosen, hardware, writer), hardware)
     return out

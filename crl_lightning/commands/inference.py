@@ -68,9 +68,9 @@ def skipped_note(data_index: DataIndex, written: int) -> str:
     return f"; skipped {skipped:,} unusable {data_index.inputs.ledger.noun[:-1]}(s)" * bool(skipped)
 
 
-def read_inputs[C: FromRunConfig](given: Given[C], config: C, run: Run) -> DataIndex:
-    """Read the data that `run` is to be applied to, and print how it was read."""
-    rules = reading_rules(config, run.state.split)._replace(sign=False)
+def read_inputs[C: FromRunConfig](given: Given[C], config: C, run: Run | None) -> DataIndex:
+    """Read the data that `run` or `--encoder` is to be applied to, and print how it was read."""
+    rules = reading_rules(config, run.state.split if run else None)._replace(sign=False)
     data_index = open_index(given.source(config), rules=rules)
     refuse_idle_range(config, data_index)
     announce(describe_sources(data_index))

@@ -54,7 +54,11 @@ def predict(
     """
     given = Given.read(PredictConfig, config, settings, run=run, encoder=encoder)
     chosen = requested_config(given)
-    source = named_run(chosen)
+    if not chosen.run or (source := named_run(chosen)) is None:
+        raise UserError(
+            "Predictions need a classifier, which an encoder alone lacks. Fit one with crl probe "
+            "or crl finetune, and give its --out folder."
+        )
     with in_full_precision(chosen) as hardware:
         out = output_file(chosen.out, ".csv", _holds_predictions, "predictions")
         if (classifier := source.classifier) is None:

@@ -24,7 +24,7 @@ from crl_lightning.global_state import keeping_global_state
 from crl_lightning.imports import OBJECT
 from crl_lightning.methods import Method, build_method, method_class
 from crl_lightning.methods.student import Student
-from crl_lightning.networks import Encoder, build_encoder
+from crl_lightning.networks import Encoder
 from crl_lightning.networks.backbones import is_class_path
 from crl_lightning.networks.spec import EncoderSpec
 from crl_lightning.networks.weights import weights_digest
@@ -32,6 +32,7 @@ from crl_lightning.randomness import seed_torch
 from crl_lightning.reporting.terminal import announce
 from crl_lightning.reporting.tracking import log_examples
 from crl_lightning.runs.folder import choose_folder, locked
+from crl_lightning.runs.named import named_encoder
 from crl_lightning.runs.recovery import is_finished
 from crl_lightning.runs.run import Run
 from crl_lightning.runs.source import Encoders
@@ -95,11 +96,9 @@ def pretrain(config: PretrainConfig | str | os.PathLike[str] | None = None, **se
         # Take the folder, train and score on every rank, and report.
         out = choose_folder(resolved.out, resolved.method["name"].rpartition(".")[2])
         final = replace(resolved, out=out, optimizer=optimizer, batch_size=data.batch_size)
-        is_object = spec.name.startswith(OBJECT) and not final.init_from
-        others = (weights_digest(encoder) if is_object else "") + (
-            teacher.origin if teacher else ""
-        )
-        state = RunState.new(final, spec, corpus, others)
+        unnamed = (spec.name.startswith(OBJECT) or final.weights) and not final.init_from
+        origins = [weights_digest(encoder) if unnamed else "", teacher.origin if teacher else ""]
+        state = RunState.new(final, spec, corpus, "".join(origins))
         state = replace(state, ancestry=start.ancestry, default_optimizer=by_recipe)
         with RunWriter.open_run(state, corpus, start.earlier) as writer:
             if not writer.finished:
@@ -120,17 +119,14 @@ def _first_encoder(
 ) -> tuple[Encoder, EncoderSpec]:
     """Return the encoder before this run's first step, and how to build it again."""
     name, size, module = cast(str, config.encoder), config.image_size, start.given.module
-    # A module that is given again must show that it has the weights which the run began with.
-    if start.earlier and (module is None or config.init_from):
+    if start.earlier and not start.rebuilds_encoder:
         return start.earlier.source(module).untrained(), start.earlier.state.encoder
     if start.parent is not None:
         return start.parent.source(module).continued(size, config.stem, config.encoder_args)
-    if module is not None:
-        encoder = Encoder(copy.deepcopy(module), cast(int, size)).train()
-    else:
-        encoder = build_encoder(name, size, config.stem, config.encoder_args, corpus.training_texts)
-        if not config.starts_published and not is_class_path(name):
-            method_class(config.method["name"]).initialize(encoder)
+    resumed = start.earlier.state.encoder if start.earlier else None
+    encoder = named_encoder(config, module, size, corpus.training_texts, resumed)
+    if not config.starts_published and not is_class_path(name):
+        method_class(config.method["name"]).initialize(encoder)
     return encoder, EncoderSpec.of(encoder, name, config.stem, config.encoder_args)
 
 

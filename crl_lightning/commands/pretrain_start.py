@@ -19,9 +19,9 @@ from crl_lightning.data.splitting.corpus import is_same_source
 from crl_lightning.errors import require
 from crl_lightning.imports import OBJECT
 from crl_lightning.methods import method_class
-from crl_lightning.networks.backbones import library_model
 from crl_lightning.runs.folder import with_unsaved_settings
 from crl_lightning.runs.identity import refuse_other_settings, storable
+from crl_lightning.runs.named import check_named
 from crl_lightning.runs.recovery import is_finished, run_to_resume
 from crl_lightning.runs.run import Run
 from crl_lightning.runs.source import PASS_THE_MODULE
@@ -66,11 +66,16 @@ class PretrainStart:
             given = _for_a_new_run(with_unsaved_settings(given) if unnamed else given, config)
         asked = requested_config(given, stored)
         require(asked.data, _NO_DATA)
+        if asked.init_from and stored is not None:
+            require(
+                asked.weights == stored.config.weights and not (asked.mean or asked.weights_prefix),
+                "--init_from brings its own weights. Leave out --weights, --mean and --std.",
+            )
         # Neither a contradiction nor a misspelt name should wait for a long scan.
         if earlier is not None:
             refuse_other_settings(earlier.path, earlier.state.config, storable(asked))
-        elif asked.encoder:
-            library_model(asked.encoder)
+        elif asked.encoder and parent is None:
+            check_named(asked)
         return cls(given, stored, asked, earlier, parent)
 
     @property
@@ -96,6 +101,15 @@ class PretrainStart:
             return own
         rules = reading_rules(self.config, own.split if own else None)
         return self.teacher.bequeath(own, partial(open_indexes, self.sources, rules))
+
+    @property
+    def rebuilds_encoder(self) -> bool:
+        """Whether a resume was given its first weights again, which must then be the same ones."""
+        if self.config.init_from:
+            return False
+        if self.config.weights is None:
+            return self.given.module is not None
+        return os.path.isfile(self.given.value("weights") or "")
 
     @property
     def rules(self) -> Rules:

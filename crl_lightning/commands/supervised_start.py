@@ -5,7 +5,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from crl_lightning.commands.reading import named_run, reading_rules, refuse_idle_range, scored_like
+from crl_lightning.commands.reading import (
+    named_run,
+    reading_rules,
+    refuse_idle_range,
+    require_one_source,
+    scored_like,
+)
 from crl_lightning.config.given import Given
 from crl_lightning.config.hardware import Hardware
 from crl_lightning.config.resolve import Stored, requested_config
@@ -17,7 +23,6 @@ from crl_lightning.errors import require
 from crl_lightning.files import plain
 from crl_lightning.imports import OBJECT
 from crl_lightning.networks import Encoder
-from crl_lightning.networks.backbones import library_model
 from crl_lightning.networks.spec import EncoderSpec
 from crl_lightning.runs.folder import choose_folder, with_unsaved_settings
 from crl_lightning.runs.identity import takes_steps
@@ -53,10 +58,7 @@ class SupervisedStart[C: (ProbeConfig, FinetuneConfig)]:
     def open(self, hardware: Hardware) -> Inputs[C]:
         """Find the encoder, and read and split the data."""
         given, config, earlier = self.given, self.config, self.earlier
-        require(
-            bool(config.run) != bool(config.encoder) and not (config.run and config.weights),
-            "Give either the --out folder of an earlier run, or --encoder and any --weights.",
-        )
+        require_one_source(config)
         require(
             given.module is not None or not str(config.encoder).startswith(OBJECT) or earlier,
             f"This run's encoder was a Python object. {PASS_THE_MODULE}",
@@ -66,12 +68,10 @@ class SupervisedStart[C: (ProbeConfig, FinetuneConfig)]:
         as_object = bool(config.encoder) and given.module is not None
         named_again = Run(path).checkpoint_path.exists() if path else as_object
         opens, parent, source = earlier is None or named_again, None, None
-        if opens and config.run:
-            config = scored_like(config, parent := named_run(config))
+        if opens and (parent := named_run(config)):
+            config = scored_like(config, parent)
             source = parent.source(given.module)
             source.encoders()  # its mistakes should not wait for a long scan
-        elif opens:
-            library_model(str(config.encoder))
         require(config.data is not None, "There are no labelled images. Give --data.")
 
         ancestry = earlier.state.ancestry if earlier else source.ancestry if source else None

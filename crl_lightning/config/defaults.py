@@ -51,7 +51,12 @@ def default_recipe(
     name = "cifar10_resnet18" if usual.stem == "small" else "imagenet_resnet50"
     epochs, fewest = _LONG[name]
     untrained_resnet = default_stem(cast(str, usual.encoder), usual.image_size) is not None
-    if untrained_resnet and images >= fewest and examples >= epochs * images:
+    if (
+        untrained_resnet
+        and not usual.starts_published
+        and images >= fewest
+        and examples >= epochs * images
+    ):
         natural = standard_views and usual.views.preset == "natural"
         return _parts_of(name, "method", "optimizer", *["views"] * natural)
     return {}
@@ -90,7 +95,7 @@ def with_defaults(config: PretrainConfig, corpus: Corpus, hardware: Hardware) ->
         optimizer=optimizer,
         encoder=encoder,
         encoder_args=args,
-        stem=config.stem or default_stem(encoder, size),
+        stem=config.stem or default_stem(encoder, size, config.weights is not None),
         freeze_batchnorm=frozen,
         image_size=size,
         epochs=epochs,

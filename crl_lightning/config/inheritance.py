@@ -12,7 +12,7 @@ from crl_lightning.methods import METHODS, Method
 _OF_THE_MACHINE = ("accelerator", "num_nodes", "workers", "cache", "progress")  # in `trainer`
 _NULL_IS_A_VALUE = ("method", "encoder_args")  # elsewhere it leaves a setting open
 _LENGTH = ("epochs", "max_steps")
-_ALWAYS_SET = ("data", "encoder", "stem", "image_size", "freeze_batchnorm")
+_ALWAYS_SET = ("data", "encoder", "weights", "stem", "image_size", "freeze_batchnorm")
 _INHERITED = (*_ALWAYS_SET, "labeled", "encoder_args", "batch_size", "split_seed")
 
 

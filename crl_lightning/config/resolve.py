@@ -21,7 +21,7 @@ from crl_lightning.config.defaults import affordable_epochs, default_recipe, wit
 from crl_lightning.config.given import Given
 from crl_lightning.config.hardware import Hardware
 from crl_lightning.config.parsing import parse_settings, parse_views
-from crl_lightning.config.schema import FinetuneConfig, PretrainConfig, RunConfig, SupervisedConfig
+from crl_lightning.config.schema import FinetuneConfig, FromRunConfig, PretrainConfig, RunConfig, SupervisedConfig
 from crl_lightning.config.settings import Settings, merge
 from crl_lightning.data import Corpus
 from crl_lightning.data.indexing.inputs import Inputs
@@ -53,7 +53,7 @@ def requested_config[C](given: Given[C], stored: Stored | None = None) -> C:
     elif stored:
         parent = cast(PretrainConfig, stored.config)
         settings = inheritance.started_from(parent, settings, stored.default_optimizer)
-    if issubclass(given.schema, SupervisedConfig) and given.module is not None:
+    if issubclass(given.schema, FromRunConfig) and given.module is not None:
         settings = settings | (
             {} if settings.get("run") else {"encoder": object_name(given.module)}
         )

@@ -21,6 +21,16 @@ from crl_lightning.theory.pools import Mode
 Precision = Literal["32-true", "bf16-mixed", "16-mixed"]
 MAX_IMAGE_SIZE, _MOST_FOLDS = 2048, 20
 SOURCES = ("data", "labeled", "unlabeled", "val", "test")
+ENCODER_SETTINGS = (
+    "encoder",
+    "weights",
+    "weights_prefix",
+    "encoder_args",
+    "stem",
+    "image_size",
+    "mean",
+    "std",
+)
 VIEW_SECTIONS = ("views", "unlabeled_views")
 PLUGINS = ("callbacks", "loggers")
 
@@ -46,9 +56,18 @@ def _check_pixel_range(span: tuple[float, float] | None) -> None:
     )
 
 
-def _check_size_and_seeds(config: PretrainConfig | SupervisedConfig) -> None:
-    _at_least(config, image_size=4, seed=0, split_seed=0)
+def _check_seeds(config: PretrainConfig | SupervisedConfig) -> None:
+    _at_least(config, seed=0, split_seed=0)
     require(max(config.seed, config.split_seed) < 2**32, "A seed must be below 2**32.")
+
+
+def _check_encoder(config: PretrainConfig | FromRunConfig) -> None:
+    require((config.mean is None) == (config.std is None), "Give both --mean and --std.")
+    require(config.mean is None or config.encoder, "--mean and --std go with --encoder.")
+    require(
+        config.weights_prefix is None or config.weights, "--weights_prefix goes with --weights."
+    )
+    _at_least(config, image_size=4)
     require(
         (config.image_size or 0) <= MAX_IMAGE_SIZE,
         f"image_size is {config.image_size}; use {MAX_IMAGE_SIZE} or less.",
@@ -139,9 +158,9 @@ class PretrainConfig:
         labeled: Labelled images to score on; by default the labels of the data, if it has any.
         out: The run's folder; by default a new one under runs/. A run that is there is resumed.
         method: The method's name and its options.
-        encoder: small_cnn, whitened_cnn, linear, a torchvision model, timm:NAME, or a class path.
-            A tag adds weights, as in timm:resnet18.a1_in1k. By default one of the first two on a
-            CPU and resnet18 on a GPU, or a ViT if the method needs one. For text: bag, gru,
+        encoder: small_cnn, whitened_cnn, linear, a torchvision model, timm:NAME, hf:NAME or a class
+            path. A tag adds weights, as in timm:resnet18.a1_in1k. By default one of the first two
+            on a CPU and resnet18 on a GPU, or a ViT if the method needs one. For text: bag, gru,
             transformer or hf:NAME.
         encoder_args: Arguments for the encoder's constructor.
         stem: A ResNet's first layers; by default small up to 64 pixels.
@@ -155,13 +174,20 @@ class PretrainConfig:
         seed: Decides the initial weights, the order and the views.
         split_seed: Decides the held-out images, where the data does not.
         freeze_batchnorm: Whether the encoder's BatchNorm keeps its statistics; by default, if the
-            encoder is a pretrained one of timm or torchvision.
+            encoder has published weights or --weights.
         init_from: A run or a checkpoint whose weights, split and settings this run starts from.
         encoding: The encoding of text files and tables; by default UTF-8.
         pixel_range: The values that mean black and white in images of more than 8 bits, as in
             --pixel_range 0 4095; by default a usual range that the data fits.
         val: Labelled data for the validation set, in place of a part of the training set.
         test: Labelled data for the test set, which gives the final scores.
+        weights: A state dict or a training script's checkpoint for --encoder, as a .safetensors,
+            .pt, .pth or .ckpt file.
+        weights_prefix: Which network of that file to load, as in student; by default the only
+            one, or the one that its authors evaluate.
+        mean: What --encoder subtracts from each channel, as in [0.485,0.456,0.406]; by default
+            what a file beside the weights declares, or else what is usual for them.
+        std: What --encoder divides each channel by, after subtracting --mean.
     """
 
     command: ClassVar[str] = "pretrain"
@@ -192,18 +218,24 @@ class PretrainConfig:
     pixel_range: tuple[float, float] | None = field(default=None, kw_only=True)
     val: str | None = field(default=None, kw_only=True)
     test: str | None = field(default=None, kw_only=True)
+    weights: str | None = field(default=None, kw_only=True)
+    weights_prefix: str | None = field(default=None, kw_only=True)
+    mean: list[float] | None = field(default=None, kw_only=True)
+    std: list[float] | None = field(default=None, kw_only=True)
     callbacks: list[Any] = field(default_factory=list, kw_only=True)
     loggers: list[Any] = field(default_factory=list, kw_only=True)
 
     def __post_init__(self) -> None:
         _at_least(self, batch_size=2, epochs=0, max_steps=0, devices=1)
         _check_pixel_range(self.pixel_range)
-        _check_size_and_seeds(self)
+        _check_seeds(self)
+        _check_encoder(self)
+        require(self.weights is None or self.encoder, "Name the --encoder that --weights are for.")
 
     @property
     def starts_published(self) -> bool:
         """Whether the encoder has weights that were trained outside this package."""
-        return is_pretrained(str(self.encoder))
+        return is_pretrained(str(self.encoder)) or self.weights is not None
 
 
 @_config
@@ -220,6 +252,18 @@ class FromRunConfig:
         encoding: The encoding of text files and tables; by default UTF-8.
         pixel_range: The values that mean black and white in images of more than 8 bits, as in
             --pixel_range 0 4095; by default the run's.
+        encoder: In place of a run: a torchvision model, timm:NAME, hf:NAME, small_cnn or a class
+            path. A tag adds weights, as in timm:resnet18.a1_in1k.
+        encoder_args: Arguments for the encoder's constructor.
+        stem: A ResNet's first layers; by default small if it is untrained, up to 64 pixels.
+        image_size: The side of the images; by default the run's, or as in pretraining.
+        weights: A state dict or a training script's checkpoint for --encoder, as a .safetensors,
+            .pt, .pth or .ckpt file.
+        weights_prefix: Which network of that file to load, as in student; by default the only
+            one, or the one that its authors evaluate.
+        mean: What --encoder subtracts from each channel, as in [0.485,0.456,0.406]; by default
+            what a file beside the weights declares, or else what is usual for them.
+        std: What --encoder divides each channel by, after subtracting --mean.
     """
 
     run: str | None = None
@@ -230,10 +274,24 @@ class FromRunConfig:
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
     encoding: str | None = field(default=None, kw_only=True)
     pixel_range: tuple[float, float] | None = field(default=None, kw_only=True)
+    encoder: str | None = field(default=None, kw_only=True)
+    weights: str | None = field(default=None, kw_only=True)
+    encoder_args: dict[str, Any] = field(default_factory=dict, kw_only=True)
+    stem: Stem | None = field(default=None, kw_only=True)
+    image_size: int | None = field(default=None, kw_only=True)
+    weights_prefix: str | None = field(default=None, kw_only=True)
+    mean: list[float] | None = field(default=None, kw_only=True)
+    std: list[float] | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         _at_least(self, batch_size=1, devices=1)
         _check_pixel_range(self.pixel_range)
+        _check_encoder(self)
+
+    def refuse_encoder(self, reason: str) -> None:
+        """Refuse the settings that describe an encoder, where something else brings one."""
+        for name in ENCODER_SETTINGS:
+            require(not getattr(self, name), f"--{name} {reason}.")
 
 
 @_config
@@ -244,24 +302,16 @@ class SupervisedConfig(FromRunConfig):
         data: Labelled images; by default those that the run was scored on.
         batch_size: In training, images a step over all devices; by default 256 for each GPU, or
             less for small data. For a solved probe, images a forward pass on each device.
-        encoder: In place of a run: a torchvision model, timm:NAME, small_cnn or a class path. A tag
-            adds weights, as in timm:resnet18.a1_in1k.
-        weights: A state dict for --encoder, as a .safetensors, .pt or .pth file.
-        encoder_args: Arguments for the encoder's constructor.
-        stem: A ResNet's first layers; by default small if it is untrained, up to 64 pixels.
-        image_size: The side of the images; by default the run's, or as in pretraining.
         epochs: Passes over the labels; by default 30 to fine-tune and 90 for a probe by SGD.
         max_steps: Stop after this many steps, if that comes first.
         check_every_n_steps: Steps between evaluations on the validation set while training.
         seed: Decides the labels that are drawn, the order, the views and any random weights.
         split_seed: Decides the held-out images, where neither the data nor the run does.
-        mean: What --encoder subtracts from each channel, as in [0.485,0.456,0.406]; by default
-            what a file beside the weights declares, or else the architecture's.
-        std: What --encoder divides each channel by, after subtracting --mean.
         val: Labelled data for the validation set, in place of a part of the training set.
         test: Labelled data for the test set, which gives the final scores.
     """
 
+    # These five are declared again, since here they may also be given by position.
     encoder: str | None = None
     weights: str | None = None
     encoder_args: dict[str, Any] = field(default_factory=dict)
@@ -277,17 +327,13 @@ class SupervisedConfig(FromRunConfig):
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     certificate: CertificateConfig = field(default_factory=CertificateConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
-    mean: list[float] | None = field(default=None, kw_only=True)
-    std: list[float] | None = field(default=None, kw_only=True)
     val: str | None = field(default=None, kw_only=True)
     test: str | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require((self.mean is None) == (self.std is None), "Give both --mean and --std.")
-        require(self.mean is None or self.encoder, "--mean and --std go with --encoder.")
         _at_least(self, epochs=1, max_steps=1, check_every_n_steps=1)
-        _check_size_and_seeds(self)
+        _check_seeds(self)
 
 
 @dataclass
@@ -400,7 +446,7 @@ class FinetuneConfig(SupervisedConfig):
 
 @_config
 class EmbedConfig(FromRunConfig):
-    """Write a run's features of every readable image to an .npz file."""
+    """Write the features, by a run or an encoder, of every readable image to an .npz file."""
 
 
 @_config
@@ -420,7 +466,7 @@ class PredictConfig(FromRunConfig):
 
 @_config
 class DiagnoseConfig(FromRunConfig):
-    """Measure the bounds, certificates and health of a run, or of anybody's embeddings.
+    """Measure the bounds, certificates and health of a run, an encoder or anybody's embeddings.
 
     Args:
         embeddings: In place of a run, an .npz file with the arrays embeddings and labels.

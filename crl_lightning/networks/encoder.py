@@ -9,11 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from crl_lightning._compat import with_forward_hook
 from crl_lightning.devices import to_device
 from crl_lightning.errors import UserError, brief, require
 from crl_lightning.networks.batchnorm import batch_norms
 from crl_lightning.networks.chunks import activation_bytes, in_chunks
 from crl_lightning.networks.input_spec import IMAGENET_MEAN, IMAGENET_STD, ImageSpec, InputSpec
+
+_CHANGE_SIZE = "Change --image_size or the encoder."
 
 
 def to_float(images: Tensor) -> Tensor:
@@ -52,6 +55,10 @@ def keeping_statistics(module: nn.Module) -> Iterator[None]:
         torch.foreach.copy_(statistics, before)
 
 
+def _average_map(module: nn.Module, inputs: object, maps: Tensor) -> Tensor:
+    return maps.mean((2, 3))
+
+
 class Encoder(nn.Module):
     """A backbone that maps a batch of inputs to features [N, `width`].
 
@@ -66,6 +73,7 @@ class Encoder(nn.Module):
     undecayed: tuple[Tensor, ...] = ()  # weights that are exempt from decay, besides 1-D ones
     chunk_size: int | None = None  # the most inputs whose activations are held at once
     has_unused_weights = False  # whether some may get no gradient, which DDP must be told
+    averages_map = False  # whether a hook averages the map that the backbone ends in
     pace = 1.0  # multiplies the default learning rate
     built_from: tuple[str, Any, Mapping[str, Any]]  # the name, stem and args of `build_encoder`
     _frozen = False
@@ -165,7 +173,8 @@ class ImageEncoder(Encoder):
     """Maps images [N, 3, S, S] in [0, 1] to features [N, `width`].
 
     Args:
-        backbone: Maps normalised images to one vector each.
+        backbone: Maps normalised images to one vector each, or to a map [N, C, H, W], which is
+            averaged over its positions.
         image_size: The side S.
         channels_last: Faster for convolutions, but breaks backbones that call `.view`.
         mean: Subtracted from each channel.
@@ -192,7 +201,13 @@ class ImageEncoder(Encoder):
         shape = ImageSpec.channels, 1, 1
         self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).view(shape))
         self.register_buffer("std", torch.tensor(std, dtype=torch.float32).view(shape))
-        self.width = self.test_output().shape[1]
+        output = self._output_at(self.image_size, _CHANGE_SIZE)
+        # A square image gives a square map, which tells it from one with its channels last.
+        if isinstance(output, Tensor) and output.ndim == 4 and output.shape[2] == output.shape[3]:
+            # Unlike a wrapper, a hook keeps the backbone's class and the names of its weights.
+            self.backbone, self.averages_map = with_forward_hook(backbone, _average_map), True
+            output = output.mean((2, 3))
+        self.width = _checked(output).shape[1]
 
     @property
     def form(self) -> ImageSpec:
@@ -246,27 +261,31 @@ class ImageEncoder(Encoder):
 
     def check_view_size(self, size: int | None) -> None:
         if size is not None:
-            width = self._test_at(size, "Leave views.size out.").shape[1]
+            width = _checked(self._output_at(size, "Leave views.size out.")).shape[1]
             require(
                 width == self.width,
                 "The encoder's width depends on the size. Leave views.size out.",
             )
 
     def test_output(self) -> Tensor:
-        return self._test_at(self.image_size, "Change --image_size or the encoder.")
+        return _checked(self._output_at(self.image_size, _CHANGE_SIZE))
 
-    def _test_at(self, size: int, advice: str) -> Tensor:
+    def _output_at(self, size: int, advice: str) -> object:
         shape = (2, *ImageSpec(size).shape)
         patterns = (torch.arange(torch.Size(shape).numel()) * 37 % 101).view(shape) / 100
         try:
             with evaluating(self):
-                features = self(patterns.to(self.mean))
+                return self(patterns.to(self.mean))
         except (RuntimeError, AssertionError, ValueError) as error:
             raise UserError(
                 f"The encoder fails on images {list(shape)}: {brief(error)}. {advice}"
             ) from error
-        require(
-            isinstance(features, Tensor) and features.ndim == 2,
-            "The encoder must return one tensor, [N, features]. Pool or flatten its output.",
+
+
+def _checked(output: object) -> Tensor:
+    if not isinstance(output, Tensor) or output.ndim != 2:
+        raise UserError(
+            "The encoder must return one tensor, [N, features] or [N, channels, side, side]. "
+            "Pool or flatten its output."
         )
-        return features
+    return output

@@ -11,6 +11,7 @@ import torch
 
 from crl_lightning.errors import UserError, brief, require
 from crl_lightning.networks.encoder import Encoder
+from crl_lightning.networks.input_spec import IMAGENET_MEAN, IMAGENET_STD
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,13 @@ class Normalization:
                 f"to 1, each as a list of 1 or {channels} numbers.",
             )
             encoder.get_buffer(name).copy_(torch.tensor(values).view(-1, 1, 1))
+
+
+SELF_SUPERVISED = Normalization(
+    IMAGENET_MEAN,
+    IMAGENET_STD,
+    "ImageNet's, as is usual for such checkpoints; if this one differs, give --mean and --std",
+)
 
 
 def normalization_beside(weights: Path, architecture: str | None) -> Normalization | None:

@@ -28,6 +28,15 @@ def pick(tokens: Tensor, places: Tensor) -> Tensor:
     return tokens.take_along_dim(places[..., None], dim=1)
 
 
+def check_patches(architecture: str, patch: int, image_size: int) -> None:
+    """Refuse an image size whose edges a network with such patches would drop."""
+    require(
+        image_size % patch == 0,
+        f"{architecture} cuts images into patches of {patch}, which do not fill "
+        f"{image_size} pixels. Use --image_size {max(1, round(image_size / patch)) * patch}.",
+    )
+
+
 def patch_size(encoder: Encoder) -> int:
     """Return a plain ViT's patch size. Other networks would leak masked pixels, and are refused."""
     from timm.layers import PatchEmbed

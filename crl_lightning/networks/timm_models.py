@@ -13,6 +13,7 @@ from crl_lightning.errors import UserError, brief, require
 from crl_lightning.imports import call_code
 from crl_lightning.networks.attention import tune_attention
 from crl_lightning.networks.encoder import Encoder
+from crl_lightning.networks.patches import check_patches
 
 PREFIX = "timm:"
 
@@ -98,11 +99,7 @@ class TimmModel:
         projection = getattr(getattr(model, "patch_embed", None), "proj", None)
         tiles = isinstance(projection, nn.Conv2d) and projection.kernel_size == projection.stride
         patch = cast(nn.Conv2d, projection).stride[0] if tiles else 1
-        require(
-            image_size % patch == 0,  # timm would drop the edges
-            f"{self.architecture} cuts images into patches of {patch}, which do not fill "
-            f"{image_size} pixels. Use --image_size {max(1, round(image_size / patch)) * patch}.",
-        )
+        check_patches(self.architecture, patch, image_size)
         tune_attention(model)
         config = timm.data.resolve_model_data_config(model)
         encoder = Encoder(model, image_size, True, config["mean"], config["std"])

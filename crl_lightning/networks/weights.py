@@ -1,52 +1,68 @@
 """Loading a user's file of weights, with a check for missing and unexpected tensors."""
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import safetensors.torch
-import torch
 from torch import Tensor, nn
 
 from crl_lightning.errors import UserError, abridge, require
+from crl_lightning.networks import weight_layouts as layouts
+from crl_lightning.networks.weight_files import read_weights
 
-_CLASSIFIERS = ("fc", "classifier", "head", "heads", "AuxLogits", "aux1", "aux2")
 _ADVICE = "Check --encoder, --stem, --image_size and --encoder_args."
 
 
-def load_weights(backbone: nn.Module, path: Path) -> list[str]:
-    """Load the part of the file that has all of `backbone`'s names, under any prefix.
+class Loaded(NamedTuple):
+    """What `load_weights` did.
 
-    Return the names of the unused tensors, such as those of a classifier.
+    Attributes:
+        left_out: The names of the unused tensors, such as those of a classifier.
+        facts: What it chose and changed, to print at the start of a command.
+        self_supervised: Whether the file is from one of the known self-supervised projects.
     """
-    state, own = dict(_tensors(_read(path))), backbone.state_dict()
+
+    left_out: list[str]
+    facts: dict[str, str]
+    self_supervised: bool
+
+
+def load_weights(backbone: nn.Module, path: Path, prefix: str | None = None) -> Loaded:
+    """Load the part of the file that has all of `backbone`'s names, under `prefix` or any other."""
+    file, own = read_weights(path), backbone.state_dict()
+    state = layouts.in_timm_names(file.tensors, backbone)
     needed = [name for name in own if not name.endswith("num_batches_tracked")]
     require(needed, f"The encoder has no weights to load from {path}. {_ADVICE}")
-    prefixes = {key.removesuffix(name) for key in state for name in needed if key.endswith(name)}
-    lacking = {p: [name for name in needed if p + name not in state] for p in sorted(prefixes)}
-    missing = min(lacking.values(), key=len, default=needed)
+    prefixes, children = _networks(state, needed, backbone, path)
+    chosen, role = _choose(prefixes, prefix, state, path)
+    keys = {
+        _renamed(key.removeprefix(chosen), children): key for key in state if key.startswith(chosen)
+    }
+    found = {name: state[key] for name, key in keys.items()}
+    _check_heads(backbone, file.architecture, chosen)
+    facts = {"weights": role} if role else {}
+
     misfit = f"{path} does not fit the encoder"
-    require(not missing, f"{misfit}: it lacks {abridge(missing)}. {_ADVICE}")
-    whole = [prefix for prefix, names in lacking.items() if not names]
-    require(len(whole) == 1, f"{path} holds several such networks: {abridge(whole)}. Keep one.")
-    found = {key.removeprefix(whole[0]): state[key] for key in state if key.startswith(whole[0])}
-    later = {key.split(".")[0] for key in found if key not in own}
-    heads = {*_CLASSIFIERS}
-    if isinstance(backbone, nn.Sequential) and len(later) == 1:  # one layer after the last
-        heads |= {name for name in later if name.isdecimal() and int(name) >= len(backbone)}
-    extra = [name for name in found if name not in own and name.split(".")[0] not in heads]
+    parts = layouts.training_parts(backbone, {_top(name) for name in found if name not in own})
+    extra = [name for name in found if name not in own and _top(name) not in parts]
     require(not extra, f"{misfit}, which has no {abridge(extra)}. {_ADVICE}")
     for name in needed:
-        require(
-            found[name].shape == own[name].shape,
-            f"{misfit}: {name} is {list(found[name].shape)}, not {list(own[name].shape)}. "
-            f"{_ADVICE}",
-        )
-        require(found[name].float().isfinite().all(), f"{path}: {name} holds NaN or infinity.")
+        theirs, shape = found[name], own[name].shape
+        require(theirs.float().isfinite().all(), f"{path}: {name} holds NaN or infinity.")
+        if theirs.shape != shape:
+            resampled = layouts.resampled_positions(backbone, name, theirs, own[name])
+            if resampled is None:
+                raise UserError(
+                    f"{misfit}: {name} is {list(theirs.shape)}, not {list(shape)}. {_ADVICE}"
+                )
+            found[name] = resampled
+            facts["positions"] = f"resampled from {theirs.shape[1]:,} tokens to {shape[1]:,}"
     backbone.load_state_dict({name: found.get(name, value) for name, value in own.items()})
-    used = {whole[0] + name for name in own}
-    return [key for key in state if key not in used]
+    used = {keys.get(name) for name in own}
+    if left_out := [key for key in state if key not in used]:
+        facts["left out"] = f"{describe_names(left_out)}, which the encoder does not use"
+    return Loaded(left_out, facts, layouts.is_self_supervised(state))
 
 
 def weights_digest(module: nn.Module) -> str:
@@ -63,22 +79,65 @@ def describe_names(names: Sequence[str]) -> str:
     return f"{len(names):,} tensor(s), of {abridge(modules)}"
 
 
-def _read(path: Path) -> Any:
-    require(path.is_file(), f"{path} is not a file. Give --weights a .safetensors or .pt file.")
-    try:
-        if path.suffix.lower() == ".safetensors":
-            return safetensors.torch.load_file(path)
-        return torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # a damaged archive or pickle can fail in any way
+def _top(name: str) -> str:
+    return name.partition(".")[0]
+
+
+def _renamed(name: str, children: Mapping[str, str]) -> str:
+    top, dot, rest = name.partition(".")
+    return children.get(top, top) + dot + rest
+
+
+def _networks(
+    state: Mapping[str, Tensor], needed: list[str], backbone: nn.Module, path: Path
+) -> tuple[list[str], dict[str, str]]:
+    """Return the prefixes that hold every name, and our names for any numbered children."""
+    missing = needed
+    for children in ({}, layouts.numbered_children(backbone)):
+        theirs = {_renamed(name, children): name for name in needed}
+        prefixes = {
+            key.removesuffix(name) for key in state for name in theirs if key.endswith(name)
+        }
+        lacking = {p: [theirs[n] for n in theirs if p + n not in state] for p in sorted(prefixes)}
+        if whole := [prefix for prefix, names in lacking.items() if not names]:
+            return whole, {number: name for name, number in children.items()}
+        missing = min([missing, *lacking.values()], key=len)
+    raise UserError(f"{path} does not fit the encoder: it lacks {abridge(missing)}. {_ADVICE}")
+
+
+def _choose(
+    prefixes: list[str], asked: str | None, state: Mapping[str, Tensor], path: Path
+) -> tuple[str, str]:
+    """Return the prefix to load and a line that says so. `asked` may be any whole parts of one."""
+    names = {prefix: prefix.removesuffix(".") for prefix in prefixes}
+    if asked is not None:
+        asked = asked.strip(".")
+        exact = [prefix for prefix in prefixes if names[prefix] == asked]
+        prefixes = exact or [prefix for prefix in prefixes if f".{asked}." in f".{prefix}"]
+        require(
+            prefixes,
+            f"{path} has no such network under {asked}. "
+            f"Give --weights_prefix {' or '.join(name or '.' for name in names.values())}",
+        )
+    if len(prefixes) == 1:
+        return prefixes[0], prefixes[0] and f"those under {names[prefixes[0]]}"
+    if (evaluated := layouts.evaluated_network(prefixes, state)) is None:
+        listed = abridge([names[prefix] or "." for prefix in prefixes], 6)
         raise UserError(
-            f"{path} is damaged, or holds Python objects, which could run code when read. "
-            "Use an intact copy of a plain state dict."
-        ) from error
+            f"{path} holds several such networks: {listed}. Choose one with --weights_prefix."
+        )
+    chosen, role = evaluated
+    (other,) = (names[prefix] or "." for prefix in prefixes if prefix != chosen)
+    return chosen, f"{role}, under {names[chosen]}; --weights_prefix {other} takes the other"
 
 
-def _tensors(content: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
-    if isinstance(content, Tensor):
-        yield name[1:], content
-    elif isinstance(content, Mapping):
-        for key, value in content.items():
-            yield from _tensors(value, f"{name}.{key}")
+def _check_heads(backbone: Any, architecture: object, prefix: str) -> None:
+    """Refuse six heads for MoCo v3's small ViT. No tensor's shape tells that it has twelve."""
+    is_moco = architecture == "vit_small" and prefix.endswith(
+        ("base_encoder.", "momentum_encoder.")
+    )
+    require(
+        not (is_moco and hasattr(backbone, "no_embed_class"))
+        or backbone.blocks[0].attn.num_heads == 12,
+        "MoCo v3's vit_small has 12 attention heads. Add --encoder_args.num_heads 12.",
+    )

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from crl_lightning.config.schema import FinetuneConfig
+from crl_lightning.config.schema import FinetuneConfig, ProbeConfig
 from crl_lightning.data.indexing.data_index import DataIndex, Rules, open_index
 from crl_lightning.errors import UserError, require
 from crl_lightning.networks import Encoder
@@ -106,6 +106,20 @@ class Run:
                     open_index(name, rules=Rules(state.config.encoding, True, None))
                 )
         return data_indexes
+
+
+class UnsavedRun(Run):
+    """An encoder that no run has trained, for the commands that read a run. It has no folder."""
+
+    def __init__(self, source: ModelSource) -> None:
+        self._source = source
+        self.path = self.checkpoint_path = Path(source.name)
+        weights = {f"encoder.{name}": value for name, value in source.weights.items()}
+        described = ProbeConfig(), source.spec, source.split
+        self.state = RunState(*described, [], "", pretraining=source.pretraining, weights=weights)
+
+    def source(self, backbone: nn.Module | None = None) -> ModelSource:
+        return self._source
 
 
 def _file_version(path: Path) -> tuple[int, ...]:

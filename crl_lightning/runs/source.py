@@ -17,7 +17,6 @@ from crl_lightning.global_state import keeping_global_state
 from crl_lightning.imports import OBJECT
 from crl_lightning.methods import Method, build_method, usual_method
 from crl_lightning.networks import Encoder, Stem, build_encoder
-from crl_lightning.networks.backbones import is_pretrained
 from crl_lightning.networks.spec import EncoderSpec, Weights
 from crl_lightning.networks.text.models import NEW_HEAD
 from crl_lightning.networks.weights import weights_digest
@@ -75,7 +74,6 @@ class ModelSource:
         encoder: Encoder,
         config: PretrainConfig,
         pretrained: bool,
-        unknown_history: str | None = None,
         module: nn.Module | None = None,
     ) -> ModelSource:
         """Return the source of an encoder that no run has trained, which `config` describes."""
@@ -84,11 +82,11 @@ class ModelSource:
             config,
             image_size=size,
             views=config.views.for_size(size),
-            freeze_batchnorm=is_pretrained(name) or unknown_history is not None,
+            freeze_batchnorm=config.starts_published,
         )
         spec = EncoderSpec.of(encoder, name, config.stem, config.encoder_args)
         stage = Stage(0, 0, finished=True, warm=pretrained, has_baseline=False)
-        history = Pretraining(config, stage, None, unknown_history).completed()
+        history = Pretraining(config, stage, None).completed()
         unsplit = spec, spec.untrained, history, SplitRecord.empty()
         return cls(name, *unsplit, f"{weights_digest(encoder)}/0", config.method, {}, module)
 

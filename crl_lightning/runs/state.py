@@ -44,6 +44,7 @@ class Pretraining:
         """Return the record with what its config implies of its start and its history."""
         config, pretrained = self.config, self.config.starts_published
         parts = {
+            "the file of weights": config.weights is not None,
             "the pretrained start": pretrained,
             "the encoder that you supplied": is_class_path(str(config.encoder)),
             USERS_METHOD: "." in config.method["name"],

@@ -68,7 +68,7 @@ def test_a_standard_resnet_is_torchvisions():
         ("no_such_package.Net", None, "Cannot import"),
         ("pathlib.Path", None, "not a subclass"),
         ("tests.support.TinyNet", {"depth": 2}, "encoder_args"),
-        ("torch.nn.Identity", None, "Pool or flatten"),
+        ("torch.nn.Flatten", {"start_dim": 2}, "Pool or flatten"),
     ],
 )
 def test_bad_encoders_are_refused(name, args, message):

@@ -1,5 +1,3 @@
-import argparse
-
 import pytest
 import safetensors.torch
 import timm
@@ -53,7 +51,7 @@ def test_weights_load_as_people_save_them_and_the_rest_is_named(state, tmp_path)
     torch.save(nested, tmp_path / "b.pth.tar")
     for name, left in {"a.safetensors": ["fc.weight"], "b.pth.tar": ["state_dict.queue"]}.items():
         network = TinyNet()
-        assert load_weights(network, tmp_path / name) == left
+        assert load_weights(network, tmp_path / name).left_out == left
         assert same_weights({key: network.state_dict()[key] for key in old}, old)
 
 
@@ -67,9 +65,9 @@ def test_weights_that_do_not_fit_are_refused(state, tmp_path):
         (TinyNet(width=4).state_dict(), r"convolution.weight is \[4, 3, 4, 4\], not \[8"),
         (state | {"deeper.weight": torch.ones(1)}, "has no deeper.weight"),
         (state | {"norm.bias": torch.full((8,), torch.nan)}, "NaN"),
-        ({"student": state, "teacher": state}, "several such networks: student., teacher."),
-        ({"args": argparse.Namespace(), "model": state}, "Python objects"),
-        ([1, 2], "lacks"),
+        ({"left": state, "right": state}, "several such networks: left, right. Choose"),
+        (TinyNet(), "If it is a pickled model"),
+        ([1, 2], "no state dict"),
         (whole[: len(whole) // 2], "damaged"),
     ]:
         path.write_bytes(content) if isinstance(content, bytes) else torch.save(content, path)
@@ -81,4 +79,4 @@ def test_weights_that_do_not_fit_are_refused(state, tmp_path):
 def test_the_small_cnns_own_classifier_is_left_out(tmp_path):
     backbone = build_encoder("small_cnn", 16).backbone
     torch.save(nn.Sequential(*backbone, nn.Linear(512, 3)).state_dict(), tmp_path / "w.pt")
-    assert load_weights(backbone, tmp_path / "w.pt") == ["16.weight", "16.bias"]
+    assert load_weights(backbone, tmp_path / "w.pt").left_out == ["16.weight", "16.bias"]

@@ -7,13 +7,13 @@ from typing import Any
 from torch import nn
 
 from crl_lightning.errors import require
+from crl_lightning.networks.hugging_face import PREFIX
 from crl_lightning.networks.text import layers
 from crl_lightning.networks.text.encoder import TextEncoder
 from crl_lightning.networks.text.pooling import MEAN, Pooling
 from crl_lightning.networks.text.spec import SPECIAL, TextSpec, train_tokenizer
 from crl_lightning.networks.text.transformer import Transformer, fetch
 
-PREFIX = "hf:"
 Texts = Callable[[], Iterable[str]]
 _STORED = "hf"  # a checkpoint's name for a pretrained model, rebuilt from its configuration
 _OPTIONS: dict[str, dict[str, Any]] = {
@@ -30,7 +30,7 @@ NAMES = f"{', '.join(_OPTIONS)} or {PREFIX}NAME"
 
 
 def is_text_model(name: str) -> bool:
-    """Return whether `name` is the name of a text encoder."""
+    """Return whether `name` can name a text encoder. One of `hf:` may also encode images."""
     return name in _PACE or name.startswith(PREFIX)
 
 

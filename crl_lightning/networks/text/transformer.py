@@ -1,8 +1,7 @@
 """A masked language model of `transformers`, as an encoder."""
 
 import json
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,16 +9,21 @@ from torch import Tensor, nn
 
 from crl_lightning import _compat
 from crl_lightning.devices import to_device
-from crl_lightning.errors import UserError, brief, require
+from crl_lightning.errors import require
 from crl_lightning.imports import import_extra
 from crl_lightning.networks.attention import should_fuse
+from crl_lightning.networks.hugging_face import (
+    NO_REMOTE_CODE,
+    expanded,
+    fetching,
+    no_bars,
+    public_settings,
+    stored_config,
+)
 from crl_lightning.networks.text.pooling import POOLING_FILE, Pooling
 from crl_lightning.networks.text.spec import PAD, TextSpec
 from crl_lightning.networks.weights import describe_names
 
-_PRIVATE = ("auto_map", "attn_implementation", *_compat.PRIVATE_CONFIG_KEYS)
-# A configuration can name an attention kernel, which would be fetched from the hub and run.
-_NO_REMOTE_CODE: dict[str, Any] = {"trust_remote_code": False, "attn_implementation": None}
 _TAKE_SQUARE_MASKS = ("bert", "distilbert", "roberta", "xlm-roberta", "camembert", "electra")
 
 
@@ -42,16 +46,13 @@ class Transformer(nn.Module):
     def from_config(cls, config: Mapping[str, Any], special: Mapping[str, str]) -> Transformer:
         """Build a model with random weights. The architecture must be built into `transformers`."""
         library = import_extra("transformers")
-        settings = library.AutoConfig.for_model(
-            **{k: v for k, v in config.items() if k not in _PRIVATE}
-        )
-        return cls(library.AutoModelForMaskedLM.from_config(settings, **_NO_REMOTE_CODE), special)
+        settings = library.AutoConfig.for_model(**public_settings(config))
+        return cls(library.AutoModelForMaskedLM.from_config(settings, **NO_REMOTE_CODE), special)
 
     @property
     def config(self) -> dict[str, Any]:
         """The model's configuration as plain data, for `from_config`."""
-        config = json.loads(self.model.config.to_json_string())
-        return {name: value for name, value in config.items() if name not in _PRIVATE}
+        return stored_config(self.model.config)
 
     @property
     def has_trained_head(self) -> bool:
@@ -95,7 +96,7 @@ class Transformer(nn.Module):
             model_input_names=["input_ids", "attention_mask"],
             **self.special,
         )
-        with _no_bars():
+        with no_bars():
             (self.model if with_head else self.model.base_model).save_pretrained(folder)
         tokenizer.save_pretrained(folder)
         self.pooling.save(folder, self.model.config.hidden_size)
@@ -112,27 +113,19 @@ class Published(NamedTuple):
 def fetch(place: str) -> Published:
     """Load a model from the hub or from a folder."""
     library = import_extra("transformers")
-    place = str(Path(place).expanduser()) if place.startswith("~") else place
-    try:
+    with fetching(place := expanded(place)):
         config = library.AutoConfig.from_pretrained(place, trust_remote_code=False)
         require(
             type(config) in library.MODEL_FOR_MASKED_LM_MAPPING and not config.is_encoder_decoder,
             f"{place} is a {config.model_type} model. Name an encoder of BERT's kind.",
         )
         tokenizer = library.AutoTokenizer.from_pretrained(place, trust_remote_code=False)
-        with _no_bars():
+        with no_bars():
             model, loading = library.AutoModelForMaskedLM.from_pretrained(
-                place, dtype="float32", output_loading_info=True, **_NO_REMOTE_CODE
+                place, dtype="float32", output_loading_info=True, **NO_REMOTE_CODE
             )
         pooling = _declared_pooling(place)
         content = tokenizer.backend_tokenizer.to_str()
-    except UserError:
-        raise
-    except Exception as error:  # the hub's client and its HTTP library have their own kinds
-        if "trust_remote_code" in str(error):
-            raise UserError(f"{place} needs code of its own, which is never run.") from error
-        advice = "Check the name and the network, or give a downloaded copy as hf:FOLDER."
-        raise UserError(f"Cannot load {place}: {brief(error)}\n{advice}") from error
     special = {k: v for k, v in tokenizer.special_tokens_map.items() if isinstance(v, str)}
     longest = min(tokenizer.model_max_length, getattr(config, "max_position_embeddings", 512))
     backbone = Transformer(model, special)
@@ -155,15 +148,3 @@ def _new_head(place: str, model: Any, missing: Collection[str]) -> list[str]:
         f"The weights of {place} lack {describe_names(lacking)}. Give a whole copy of the model.",
     )
     return list(invented)
-
-
-@contextmanager
-def _no_bars() -> Iterator[None]:
-    logging = import_extra("transformers").logging
-    shown = logging.is_progress_bar_enabled()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        if shown:
-            logging.enable_progress_bar()
