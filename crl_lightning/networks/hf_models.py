@@ -135,11 +135,7 @@ class HuggingFaceModel:
         try:
             with hub.fetching(self._place), hub.no_bars():
                 model, loading = self._library.AutoModel.from_pretrained(
-                    self._place,
-                    config=config,
-                    dtype="float32",
-                    output_loading_info=True,
-                    **hub.NO_REMOTE_CODE,
+                    self._place, config=config, **hub.LOADING
                 )
         finally:
             logging.set_verbosity(level)

@@ -13,6 +13,8 @@ from crl_lightning.imports import import_extra
 PREFIX = "hf:"
 # A configuration can name an attention kernel, which would be fetched from the hub and run.
 NO_REMOTE_CODE: dict[str, Any] = {"trust_remote_code": False, "attn_implementation": None}
+# By default, `from_pretrained` would also fetch kernels for a GPU's layers from the hub.
+LOADING = NO_REMOTE_CODE | {"use_kernels": False, "dtype": "float32", "output_loading_info": True}
 _PRIVATE = ("auto_map", "attn_implementation", *_compat.PRIVATE_CONFIG_KEYS)
 
 

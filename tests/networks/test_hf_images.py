@@ -83,6 +83,11 @@ def test_published_models_give_the_librarys_outputs(name, maker):
         compare(name, model, size)
 
 
+def test_no_model_fetches_kernels_from_the_hub(tmp_path):
+    saved("dinov2", tmp_path)
+    assert not build_encoder(f"hf:{tmp_path}", 16).backbone.model.use_kernels
+
+
 def test_mistakes_are_explained(tmp_path):
     saved("vit", tmp_path)
     with pytest.raises(crl.UserError, match="Use --image_size 16"):

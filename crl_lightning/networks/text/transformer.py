@@ -13,6 +13,7 @@ from crl_lightning.errors import require
 from crl_lightning.imports import import_extra
 from crl_lightning.networks.attention import should_fuse
 from crl_lightning.networks.hugging_face import (
+    LOADING,
     NO_REMOTE_CODE,
     expanded,
     fetching,
@@ -121,9 +122,7 @@ def fetch(place: str) -> Published:
         )
         tokenizer = library.AutoTokenizer.from_pretrained(place, trust_remote_code=False)
         with no_bars():
-            model, loading = library.AutoModelForMaskedLM.from_pretrained(
-                place, dtype="float32", output_loading_info=True, **NO_REMOTE_CODE
-            )
+            model, loading = library.AutoModelForMaskedLM.from_pretrained(place, **LOADING)
         pooling = _declared_pooling(place)
         content = tokenizer.backend_tokenizer.to_str()
     special = {k: v for k, v in tokenizer.special_tokens_map.items() if isinstance(v, str)}
