@@ -15,7 +15,7 @@ import docstring_parser
 
 import crl_lightning as crl
 from crl_lightning.cli import COMMANDS
-from crl_lightning.config.schema import PLUGINS
+from crl_lightning.config.schema import ENCODER_SETTINGS, PLUGINS, FromRunConfig
 from crl_lightning.methods import METHODS
 from crl_lightning.reporting import glossary
 
@@ -112,7 +112,11 @@ def commands_and_sections() -> Iterator[str]:
             commands[title] = []
             about[title] += " It takes the flags of `crl pretrain`."
         elif schema is None:
-            commands[title] = list(flags_of(getattr(crl, command), skip="run runs encoder"))
+            function = getattr(crl, command)
+            commands[title] = list(flags_of(function, skip="run runs encoder settings"))
+            if "settings" in inspect.signature(function).parameters:
+                shared = flags_of(FromRunConfig, skip="run")
+                commands[title] += [f for f in shared if f.name.strip("`-") in ENCODER_SETTINGS]
         else:
             commands[title] = list(flags_of(schema, skip="run"))
             for name, section in vars(schema()).items():

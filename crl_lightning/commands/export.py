@@ -14,6 +14,7 @@ from crl_lightning.commands.export_check import first_faithful, refuse_divergenc
 from crl_lightning.commands.export_data import DataPlace
 from crl_lightning.commands.export_onnx import TOKENIZER, OnnxOptions, as_onnx
 from crl_lightning.commands.export_weights import as_transformers, as_weights
+from crl_lightning.commands.reading import run_or_encoder
 from crl_lightning.data.decoding.levels import Levels
 from crl_lightning.data.sampling.input_specs import scoring_transform
 from crl_lightning.errors import needing_room, require
@@ -45,7 +46,7 @@ def load(
 
 @keeping_global_state()
 def export(
-    run: str | os.PathLike[str],
+    run: str | os.PathLike[str] | None = None,
     *,
     out: str | os.PathLike[str],
     format: Format | None = None,
@@ -53,7 +54,8 @@ def export(
     quantize: Literal["int8"] | None = None,
     preprocess: bool = False,
     data: str | os.PathLike[str] | None = None,
-    encoder: nn.Module | None = None,
+    encoder: nn.Module | str | None = None,
+    **settings: Any,
 ) -> Path:
     """Write a run's network to a file that needs nothing of this package, and describe it in JSON.
 
@@ -67,9 +69,12 @@ def export(
         preprocess: Have an ONNX graph take uint8 images of any size, and crop, resize and
             normalise them itself.
         data: The data on which an ONNX graph is calibrated and scored. By default it is the run's.
-        encoder: The module, if the run's cannot be rebuilt from its class path.
+        encoder: In place of a run, a name or a module. With a run, the module, if the run's
+            cannot be rebuilt from its class path.
+        settings: With `encoder`, any of `weights`, `weights_prefix`, `encoder_args`, `stem`,
+            `image_size`, `mean` and `std`.
     """
-    stored, path = Run(run), Path(out).expanduser()
+    (stored, module), path = run_or_encoder(run, encoder, settings), Path(out).expanduser()
     kind = format or _SUFFIXES.get(path.suffix.lower())
     require(
         kind in _SUFFIXES.values(), "Give --format safetensors, state_dict, onnx or transformers."
@@ -84,7 +89,7 @@ def export(
         "--quantize, --preprocess and --data are for ONNX. Give --out a name that ends in .onnx.",
     )
     beside = _description_path(path, kind)
-    source, classifier = stored.source(encoder), stored.classifier if head else None
+    source, classifier = stored.source(module), stored.classifier if head else None
     trained, layer = source.encoders().trained, classifier.head if classifier else None
     refuse_divergence(source, trained, layer)
     if kind == "onnx":

@@ -12,6 +12,7 @@ from jsonargparse import ArgumentParser
 
 from crl_lightning.augment import ViewsConfig
 from crl_lightning.config.schema import (
+    ENCODER_SETTINGS,
     PLUGINS,
     VIEW_SECTIONS,
     FinetuneConfig,
@@ -56,9 +57,13 @@ def function_parser(function: Callable[..., Any], **options: Any) -> ArgumentPar
     description = (function.__doc__ or "").splitlines()[0]
     parser = ArgumentParser(exit_on_error=False, description=description, **options)
     parser.add_function_arguments(function, skip={"run", "runs", "encoder"}, as_group=False)
-    if "run" in inspect.signature(function).parameters:
-        parser.add_argument("run", help=_RUN_HELP)
-    if "runs" in inspect.signature(function).parameters:
+    parameters = inspect.signature(function).parameters
+    if "settings" in parameters:  # it takes an encoder in place of a run
+        others = {field.name for field in fields(FromRunConfig)} - {*ENCODER_SETTINGS}
+        parser.add_class_arguments(FromRunConfig, skip=others, as_group=False)
+    if "run" in parameters:
+        parser.add_argument("run", nargs="?" if "settings" in parameters else None, help=_RUN_HELP)
+    if "runs" in parameters:
         parser.add_argument("runs", nargs="+", help="The folders of runs or diagnoses.")
     return parser
 

@@ -1,5 +1,7 @@
 """`--encoder` and `--weights` in the commands that otherwise take a run."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -116,3 +118,22 @@ class TestOnGpus:
             for kind in ("cpu", "cuda")
         ]
         np.testing.assert_allclose(*(np.load(file)["embeddings"] for file in files), atol=1e-5)
+
+
+def test_the_command_exports_a_file_of_weights(named, pair, tmp_path, capsys):
+    flags = [f"--{name}={value}" for name, value in named.items()]
+    flags += ["--mean=[0.5]", "--std=[0.25]", "--encoder_args.activation=tanh"]
+    assert main(["export", *flags, f"--out={tmp_path}/e.pt"]) == 0
+    assert same_weights(torch.load(tmp_path / "e.pt"), pair["teacher"])
+    assert json.loads((tmp_path / "e.pt.json").read_text())["preprocessing"]["std"] == [0.25] * 3
+    assert "the teacher" in capsys.readouterr().out
+    with pytest.raises(crl.UserError, match="Give --image_size"):
+        crl.export(encoder="resnet18", out=tmp_path / "f.pt")
+
+
+@pytest.mark.parametrize("name", ["e.pt", pytest.param("e.onnx", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("encoder", [Unpooled(), f"{__name__}.Unpooled"])
+def test_exports_average_a_map_too(tmp_path, encoder, name):
+    crl.export(encoder=encoder, image_size=8, out=tmp_path / name)
+    facts = json.loads((tmp_path / f"{name}.json").read_text())
+    assert facts["features"] == 6 and facts["largest_difference"] < 1e-5
