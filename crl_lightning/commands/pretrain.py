@@ -10,11 +10,13 @@ import pytorch_lightning as pl
 
 from crl_lightning.callbacks import Monitor, StopOnPlateau
 from crl_lightning.commands.pretrain_start import PretrainStart
+from crl_lightning.config.adaptation import with_batch_and_length, with_layers
 from crl_lightning.config.defaults import default_optimizer
 from crl_lightning.config.plugins import build_plugins
 from crl_lightning.config.resolve import resolve_config
 from crl_lightning.config.schema import PretrainConfig
 from crl_lightning.data import Corpus
+from crl_lightning.engine.keeping import keep_best
 from crl_lightning.engine.launch import launch, running_on
 from crl_lightning.engine.scoring import FinalEvaluator, Objective
 from crl_lightning.engine.training import Training, ignored_settings
@@ -26,12 +28,14 @@ from crl_lightning.methods import Method, build_method, method_class
 from crl_lightning.methods.student import Student
 from crl_lightning.networks import Encoder
 from crl_lightning.networks.backbones import is_class_path
+from crl_lightning.networks.depth import describe_trained
 from crl_lightning.networks.spec import EncoderSpec
 from crl_lightning.networks.weights import weights_digest
 from crl_lightning.randomness import seed_torch
 from crl_lightning.reporting.terminal import announce
 from crl_lightning.reporting.tracking import log_examples
 from crl_lightning.runs.folder import choose_folder, locked
+from crl_lightning.runs.kept import ResumeFromEnd
 from crl_lightning.runs.named import named_encoder
 from crl_lightning.runs.recovery import is_finished
 from crl_lightning.runs.run import Run
@@ -70,7 +74,10 @@ def pretrain(config: PretrainConfig | str | os.PathLike[str] | None = None, **se
         encoder, spec = _first_encoder(start, resolved, corpus)
         if resolved.freeze_batchnorm:
             encoder.freeze_batchnorm()
-        optimizer = default_optimizer(resolved, encoder)
+        resolved = with_layers(resolved, encoder)
+        if isinstance(resolved.train_layers, int):
+            encoder.train_last(resolved.train_layers)
+        optimizer = default_optimizer(resolved, encoder, corpus)
         method = build_method(resolved.method, encoder, optimizer)
         teacher = None
         if start.teacher is not None:
@@ -92,10 +99,11 @@ def pretrain(config: PretrainConfig | str | os.PathLike[str] | None = None, **se
             ranks=hardware.ranks,
             accelerator=hardware.accelerator,
         )
+        resolved = with_batch_and_length(resolved, encoder, data, hardware)
 
         # Take the folder, train and score on every rank, and report.
         out = choose_folder(resolved.out, resolved.method["name"].rpartition(".")[2])
-        final = replace(resolved, out=out, optimizer=optimizer, batch_size=data.batch_size)
+        final = replace(resolved, out=out, optimizer=optimizer)
         unnamed = (spec.name.startswith(OBJECT) or final.weights) and not final.init_from
         origins = [weights_digest(encoder) if unnamed else "", teacher.origin if teacher else ""]
         state = RunState.new(final, spec, corpus, "".join(origins))
@@ -104,6 +112,8 @@ def pretrain(config: PretrainConfig | str | os.PathLike[str] | None = None, **se
             if not writer.finished:
                 training = Training(final, hardware, method, data, writer, plugins)
                 announce(training.facts(final.method["name"]) | inherited)
+                if final.train_layers != "all":
+                    announce({"layers": describe_trained(encoder.backbone)})
                 launch(partial(_train_and_score, training), hardware)
             return conclude(writer.folder, writer.finished)
 
@@ -151,10 +161,12 @@ def _train_and_score(training: Training[PretrainConfig, Method]) -> None:
         monitor = Monitor(config.monitor.every_n_steps, follow, history.stage.warm)
         monitoring: list[pl.Callback] = [monitor] * config.monitor.enabled
         monitoring += [StopOnPlateau(monitor)] * config.monitor.stop_on_plateau
-        step, logged = training.fit(loggers, monitor, monitoring)
+        step, logged = training.fit(loggers, monitor, [*monitoring, ResumeFromEnd()])
         if step < training.steps:
             cause = "on a plateau" if config.monitor.stop_on_plateau else "by a callback"
             announce({"stopped": f"{cause}, at step {step:,} of {training.steps:,}"})
+        choosing = config.keep == "best" and step > 0
+        choice = keep_best(training, step, monitor.verdict) if choosing else None
         if config.trainer.progress:
             announce({"scoring": "the trained and the untrained encoder"})
 
@@ -170,5 +182,6 @@ def _train_and_score(training: Training[PretrainConfig, Method]) -> None:
             history.unknown_history,
             Objective(method, setting, data.views, data.positives()),
             teacher=method.teacher if isinstance(method, Student) else None,
+            choice=choice,
         )(findings, monitor)
         writer.finish(loggers, step, scores, verdict, logged, monitor.verdict)

@@ -4,7 +4,9 @@ import math
 from dataclasses import replace
 from typing import cast
 
+from crl_lightning.augment.config import SMALL_IMAGE_SIZE
 from crl_lightning.augment.pipeline import UserPipeline
+from crl_lightning.config.adaptation import is_brief, published_slower
 from crl_lightning.config.hardware import Hardware
 from crl_lightning.config.schema import PretrainConfig
 from crl_lightning.config.settings import Settings, read_settings
@@ -30,6 +32,8 @@ def default_recipe(
 
     None suits if the user `asked` for a learning rate or a weight decay, as that is for AdamW.
     """
+    if usual.starts_published:
+        return {}
     if _is_chosen(asked.optimizer) or usual.method["name"] != "simclr" or usual.image_size is None:
         return {}
     batch = usual.batch_size or default_batch_size(
@@ -72,7 +76,7 @@ def _parts_of(recipe: str, *sections: str) -> Settings:
 
 
 def with_defaults(config: PretrainConfig, corpus: Corpus, hardware: Hardware) -> PretrainConfig:
-    """Return the config with its defaults filled in, except the batch size and the optimiser."""
+    """Return the config with its defaults filled in, except those that need the encoder."""
     device, inputs, pipeline = hardware.accelerator, corpus.data.inputs, config.views.albumentations
     method = method_class(config.method["name"])
     asked = config.image_size or (
@@ -83,12 +87,14 @@ def with_defaults(config: PretrainConfig, corpus: Corpus, hardware: Hardware) ->
     if config.encoder is None:
         asked, args = asked or usual.get("image_size"), usual.get("encoder_args", {}) | args
     size, epochs = inputs.usual_size(encoder, device, asked), config.epochs
-    if epochs is None and config.max_steps is None:
+    brief, published = is_brief(config), config.starts_published
+    if epochs is None and config.max_steps is None and not brief:
         epochs = usual.get("epochs", affordable_epochs(_EPOCHS, len(corpus.pretrain_rows), device))
     config.views.check_for(size)
-    frozen = config.starts_published if config.freeze_batchnorm is None else config.freeze_batchnorm
+    frozen = published if config.freeze_batchnorm is None else config.freeze_batchnorm
+    mild = size and min(size, SMALL_IMAGE_SIZE)  # small images' views suit an adaptation too
     optimizer = config.optimizer
-    if not config.starts_published and not _is_chosen(optimizer):
+    if not published and not _is_chosen(optimizer):
         optimizer = replace(optimizer, **method.default_optimizer)
     return replace(
         config,
@@ -99,17 +105,19 @@ def with_defaults(config: PretrainConfig, corpus: Corpus, hardware: Hardware) ->
         freeze_batchnorm=frozen,
         image_size=size,
         epochs=epochs,
-        views=config.views.filled(method.default_views).for_size(size),
+        views=config.views.filled(method.default_views).for_size(mild if brief else size),
+        train_layers=config.train_layers or (method.published.train_layers if published else "all"),
+        keep=config.keep or ("best" if published else "end"),
         trainer=hardware.recorded_in(config.trainer),
     )
 
 
-def default_optimizer(config: PretrainConfig, encoder: Encoder) -> OptimizerConfig:
+def default_optimizer(config: PretrainConfig, encoder: Encoder, corpus: Corpus) -> OptimizerConfig:
     """Return the optimiser's config with a learning rate that suits the encoder."""
     # The usual one undoes pretrained weights, and collapses a ViT, which has no BatchNorm.
     name = cast(str, config.encoder)
     if config.starts_published:
-        return config.optimizer.completed(slower=40 / encoder.pace)
+        return config.optimizer.completed(slower=published_slower(config, corpus) / encoder.pace)
     usual = is_class_path(name) or batch_norms(encoder)
     return config.optimizer.completed(slower=(1 if usual else 4) / encoder.pace)
 

@@ -53,6 +53,7 @@ def started_from(parent: PretrainConfig, given: Settings, default_optimizer: boo
     length = _LENGTH if all(given.get(name) is None for name in _LENGTH) else ()
     names += [*length]
     names += [name for name in ("method", "optimizer") if not _names_another(given, earlier, name)]
+    names += ["train_layers"] * ("method" in names)
     own = {name: earlier[name] for name in names}
     own["seed"] = (parent.seed + 1) % 2**32  # or it would see the same views again
     own["views"] = inherited_views(parent, given)

@@ -188,6 +188,10 @@ class PretrainConfig:
         mean: What --encoder subtracts from each channel, as in [0.485,0.456,0.406]; by default
             what a file beside the weights declares, or else what is usual for them.
         std: What --encoder divides each channel by, after subtracting --mean.
+        train_layers: How many of the encoder's last layers to train, or all; by default the last
+            sixth of a published model, and all of any other.
+        keep: The weights to keep: those at the end, or the best on validation data of the start,
+            the end and blends of them. By default best for a published model.
     """
 
     command: ClassVar[str] = "pretrain"
@@ -224,9 +228,13 @@ class PretrainConfig:
     std: list[float] | None = field(default=None, kw_only=True)
     callbacks: list[Any] = field(default_factory=list, kw_only=True)
     loggers: list[Any] = field(default_factory=list, kw_only=True)
+    train_layers: int | Literal["all"] | None = field(default=None, kw_only=True)
+    keep: Literal["best", "end"] | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         _at_least(self, batch_size=2, epochs=0, max_steps=0, devices=1)
+        if self.train_layers != "all":
+            _at_least(self, train_layers=1)
         _check_pixel_range(self.pixel_range)
         _check_seeds(self)
         _check_encoder(self)

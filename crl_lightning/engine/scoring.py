@@ -25,6 +25,7 @@ from crl_lightning.engine.trainer import rank_device
 from crl_lightning.engine.training import Training
 from crl_lightning.evaluation.bounds import Sample, Setting, bound_scores
 from crl_lightning.evaluation.certificates import withheld
+from crl_lightning.evaluation.choice import Choice
 from crl_lightning.evaluation.embeddings import OUTSIDE, Embeddings
 from crl_lightning.evaluation.evaluator import Evaluation, Evaluator
 from crl_lightning.evaluation.extraction import Device
@@ -101,6 +102,7 @@ class FinalEvaluator:
     batch_size: int | None = None
     described: str = ""  # the encoder's name and arguments, if no checkpoint holds them yet
     teacher: Teacher | None = None  # which is scored too
+    choice: Choice | None = None  # if the trained encoder's weights were chosen after training
 
     def __call__(self, findings: Findings, monitor: Monitor | None = None) -> FinalScores:
         """Return the final scores, reusing the evaluations that `monitor` made in training."""
@@ -114,7 +116,8 @@ class FinalEvaluator:
                 self._saved = SavedScoring(findings.folder, key)
                 head, test = self._score(scores, findings)
             judge = monitor.judge if monitor else VerdictRules(stage.warm)
-            evaluation = self._evaluate(judge, findings, monitor.evaluation if monitor else None)
+            made = monitor.evaluation if monitor and self._share == 1 else None
+            evaluation = self._evaluate(judge, findings, made)
             if test is not None and objective is not None:
                 bounds = partial(self._bounds, objective, test, evaluation)
                 scores |= self._saved.result("bounds", bounds)
@@ -124,6 +127,8 @@ class FinalEvaluator:
             scores |= _untrained(judge.untrained.health if judge.untrained else {})
         else:
             verdict = verdict_alone(evaluation)
+        if self.choice is not None:
+            scores, verdict = scores | self.choice.scores, self.choice.final_verdict(verdict)
         verdict = verdict.with_test_result(_test_changes(scores))
         scores |= _input_counts(corpus, corpus.data, self.encoders.trained)
         if stage.warm and stage.has_baseline:
@@ -136,6 +141,10 @@ class FinalEvaluator:
     def device(self) -> Device:
         """The device and precision in which this rank computes."""
         return rank_device(self.hardware, self.config.trainer.workers)
+
+    @property
+    def _share(self) -> float:
+        return self.choice.share if self.choice else 1.0
 
     def _key(self) -> str:
         """Return a hash of all that decides the scores."""
@@ -157,7 +166,7 @@ class FinalEvaluator:
         head = self.head or solved
         findings.note_answers(test_set, head)
         scores |= trained | test_set.facts
-        if self.stage.step:
+        if self.stage.step and self._share:
             untrained = self._probe("untrained", self.encoders.untrained, certified=False)[2]
         else:
             untrained = trained if self.stage.has_baseline else {}

@@ -117,7 +117,7 @@ class Training[C: RunConfig, M: Trainable]:
         spec, about = self.writer.state.encoder, data.describe()
         stem = f" with the {spec.stem} stem" if spec.stem else ""
         norms = batch_norms(self.module.encoder)
-        frozen = ", BatchNorm frozen" * bool(norms and not norms[0].training)
+        frozen = ", BatchNorm frozen" * bool(norms and not norms[-1].training)
         length = f"{self.steps:,} steps of {data.batch_size}"
         epochs = round(self.steps / data.steps_per_epoch, 1)
         optimizer = (

@@ -75,6 +75,12 @@ class Gain(NamedTuple):
         """The accuracy after, minus the accuracy before."""
         return self.after - self.before
 
+    @property
+    def scores(self) -> dict[str, float]:
+        """The gain's entries in a summary."""
+        values = {"accuracy": self.after, "gain": self.change, "noise": self.margin}
+        return {f"verdict/{name}": value for name, value in values.items()}
+
     def __str__(self) -> str:
         return f"{100 * self.change:+.1f} points, noise {100 * self.margin:.1f}"
 

@@ -138,17 +138,15 @@ class _Comparison:
         self.go_on = "train for longer" if finished else "let it run"
 
     def _since(self, entry: Remembered, tries: int = 1) -> Gain:
-        gain = paired_gain(entry.accuracy, self.latest.accuracy, self.latest.units, tries)
-        return gain._replace(margin=FOLD_NOISE * gain.margin) if self.latest.folds > 1 else gain
+        return gain_since(entry.accuracy, self.latest, tries)
 
     def _say(self, state: str, evidence: str, next_step: str, bad: bool = False) -> Verdict:
         return Verdict(self.step, state, evidence, next_step, bad)
 
     def scores(self) -> dict[str, float]:
-        scores = {"verdict/accuracy": float(self.latest.accuracy.mean())} if self.labeled else {}
         if self.gain is not None:
-            scores |= {"verdict/gain": self.gain.change, "verdict/noise": self.gain.margin}
-        return scores
+            return self.gain.scores
+        return {"verdict/accuracy": float(self.latest.accuracy.mean())} if self.labeled else {}
 
     def decide(self) -> Verdict:
         if not self.step:  # until BatchNorm has seen data, a deep network can look constant
@@ -292,6 +290,12 @@ class _Comparison:
         if gain.saturated:
             return "validate on a harder task to see further gains"
         return self.go_on + ", or validate on more labelled examples" * (gain.margin > WORTHWHILE)
+
+
+def gain_since(before: Tensor, latest: Evaluation, tries: int = 1) -> Gain:
+    """Compare `latest` with an earlier evaluation's `accuracy`, as one of so many `tries`."""
+    gain = paired_gain(before, latest.accuracy, latest.units, tries)
+    return gain._replace(margin=FOLD_NOISE * gain.margin) if latest.folds > 1 else gain
 
 
 def _explained(share: float) -> str:

@@ -1,7 +1,7 @@
 """The base class of pretraining methods."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -34,6 +34,21 @@ class TextDefaults(NamedTuple):
     epochs: int
 
 
+class PublishedDefaults(NamedTuple):
+    """A method's defaults for an encoder that starts from published weights.
+
+    Attributes:
+        train_layers: The default of that setting; None for a few of the last layers.
+        brief: Whether to train briefly, on small batches of mild views. Otherwise the length, the
+            batch size and the views are those of any other encoder.
+        slower: Divides the optimiser's usual learning rate; None for a gentle one.
+    """
+
+    train_layers: int | Literal["all"] | None = None
+    brief: bool = True
+    slower: float | None = None
+
+
 class Method(Trainable):
     """A pretraining method. A subclass defines `compute_loss`, or `batch_loss` if it needs more.
 
@@ -48,6 +63,7 @@ class Method(Trainable):
     takes_images: ClassVar[bool] = True
     takes_smaller_views: ClassVar[bool] = True  # whether views may be below the encoder's size
     text_defaults: ClassVar[TextDefaults | None] = None  # None if it takes no text
+    published: ClassVar[PublishedDefaults] = PublishedDefaults()
     loss: LossName = "logistic"
     norm_limit: float | None = None  # the longest that `project` can return, if that is known
     _batch: ViewBatch | None = None  # the batch whose loss is being computed

@@ -1,4 +1,4 @@
-"""A network's layers in order, for layer-wise learning rate decay."""
+"""A network's layers in order, for layer-wise learning rate decay and for freezing."""
 
 from collections.abc import Iterator
 
@@ -23,6 +23,15 @@ def layers_of(network: nn.Module) -> list[list[nn.Parameter]]:
             layers.append([])
         layers[-1] += new
     return [layer for layer in layers if layer]
+
+
+def describe_trained(network: nn.Module) -> str:
+    """Return, in words, how much of a partly frozen network is trained."""
+    layers = layers_of(network)
+    count = sum(any(weight.requires_grad for weight in layer) for layer in layers)
+    trained = sum(weight.numel() for weight in network.parameters() if weight.requires_grad)
+    share = trained / max(1, sum(weight.numel() for weight in network.parameters()))
+    return f"the last {count} of {len(layers)} are trained, with {share:.0%} of the weights"
 
 
 def _parts(module: nn.Module, is_stack: bool = False) -> Iterator[tuple[list[nn.Parameter], bool]]:

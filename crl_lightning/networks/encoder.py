@@ -14,6 +14,7 @@ from crl_lightning.devices import to_device
 from crl_lightning.errors import UserError, brief, require
 from crl_lightning.networks.batchnorm import batch_norms
 from crl_lightning.networks.chunks import activation_bytes, in_chunks
+from crl_lightning.networks.depth import layers_of
 from crl_lightning.networks.input_spec import IMAGENET_MEAN, IMAGENET_STD, ImageSpec, InputSpec
 
 _CHANGE_SIZE = "Change --image_size or the encoder."
@@ -77,6 +78,7 @@ class Encoder(nn.Module):
     pace = 1.0  # multiplies the default learning rate
     built_from: tuple[str, Any, Mapping[str, Any]]  # the name, stem and args of `build_encoder`
     _frozen = False
+    _frozen_modules: tuple[nn.Module, ...] = ()
 
     def __new__(cls, *args: Any, **options: Any) -> Self:
         kind: type[Encoder] = ImageEncoder if cls is Encoder else cls
@@ -162,8 +164,26 @@ class Encoder(nn.Module):
         self._frozen = True
         self.train(self.training)
 
+    def train_last(self, layers: int) -> None:
+        """Freeze all but the last `layers`, so that the backward pass ends at those.
+
+        Frozen layers run as in evaluation: with no dropout, and with BatchNorm's stored statistics.
+        """
+        frozen = {weight for layer in layers_of(self.backbone)[:-layers] for weight in layer}
+        frozen -= set(self.new_weights())
+        for weight in frozen:
+            weight.requires_grad_(False)
+        self._frozen_modules = tuple(
+            module
+            for module in self.backbone.modules()
+            if (own := set(module.parameters())) and own <= frozen
+        )
+        self.train(self.training)
+
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
+        for module in self._frozen_modules:
+            module.eval()
         for layer in batch_norms(self) if self._frozen else ():
             layer.training = False
         return self

@@ -30,6 +30,7 @@ _SECTIONS: tuple[str, ...] = ("method", "optimizer", "views", "trainer", "monito
 _SECTIONS += ("regularization", "unlabeled_views")
 _SAFE_TEXT = {"name", "encoder", "stem", "loss", "rho", "preset"}
 _SAFE_TEXT |= {"lr_scaling", "precision", "accelerator", "protocol", "decoder"}
+_SAFE_TEXT |= {"train_layers", "keep"}
 _PRIVATE: dict[str, Any] = {
     "console": "off",
     "disable_code": True,

@@ -18,6 +18,7 @@ from crl_lightning.imports import class_path
 from crl_lightning.methods import METHODS, MaskedText
 from crl_lightning.methods.trainable import DESCRIPTION, DESCRIPTION_VERSION
 from crl_lightning.networks.spec import EncoderSpec
+from crl_lightning.runs.kept import kept_share
 from crl_lightning.runs.migrations import FORMAT_VERSION, upgrade, upgrade_settings
 from crl_lightning.runs.state import Ancestry, Pretraining, RunState, Stage, without_encoder
 
@@ -64,6 +65,7 @@ def read_state(path: Path) -> RunState:
         warmup_steps=stored.get("warmup_steps", 0),
         weights=stored["state_dict"],
         classifier=classifier and LinearHead(**classifier),
+        kept_share=kept_share(stored),
     )
 
 

@@ -41,4 +41,5 @@ def upgrade_settings(settings: Mapping[str, Any]) -> Mapping[str, Any]:
     if not is_pretraining(settings) or not isinstance(settings.get("views"), Mapping):
         return settings
     sections = {name: added | (settings.get(name) or {}) for name, added in _ADDED.items()}
-    return {"freeze_batchnorm": False, **settings, **sections}
+    as_trained = {"freeze_batchnorm": False, "train_layers": "all", "keep": "end"}
+    return {**as_trained, **settings, **sections}

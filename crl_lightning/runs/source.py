@@ -62,6 +62,7 @@ class ModelSource:
     ) -> ModelSource:
         """Return the source that a stored run is."""
         history, origin = state.history(finished), f"{state.run_id}/{state.step}"
+        origin += f"/{state.kept_share:.2f}" * (state.kept_share != 1)
         method, head = history.config.method, history.head or {}
         if state.regularizer_head is not None:
             method, head = cast(FinetuneConfig, state.config).method, state.regularizer_head

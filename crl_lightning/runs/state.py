@@ -72,6 +72,7 @@ class RunState:
         pretraining: In a probe or a fine-tuning, the training that it started from.
         literal_layouts: Whether it reads folders and tables as checkpoint format 5 did.
         weights: The state dict of the whole LightningModule.
+        kept_share: How far the encoder's weights lie from the start towards those at `step`.
     """
 
     config: RunConfig
@@ -88,6 +89,7 @@ class RunState:
     warmup_steps: int = 0
     weights: Weights = field(default_factory=dict)
     classifier: LinearHead | None = None
+    kept_share: float = 1.0
 
     @classmethod
     def new(
@@ -118,6 +120,8 @@ class RunState:
         if isinstance(self.config, PretrainConfig):
             unknown = self.ancestry.unknown_history if self.ancestry else None
             head = without_encoder(self.weights)
+            if not self.kept_share:  # its encoder is the start, so there is nothing to compare
+                stage = Stage(0, 0, finished, has_baseline=False)
             return Pretraining(
                 self.config, stage, head, unknown, self.default_optimizer
             ).completed()
