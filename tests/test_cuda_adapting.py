@@ -24,7 +24,7 @@ def test_an_adaptation_in_chunks_keeps_a_blend_and_the_host_never_waits(photos, 
     run = crl.pretrain(
         data=photos,
         out=tmp_path / "run",
-        encoder=published_vit(tmp_path / "model", gain=0),
+        encoder=published_vit(tmp_path / "model", blind=True),
         image_size=8,
         batch_size=8,
         max_steps=6,

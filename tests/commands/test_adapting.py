@@ -34,7 +34,7 @@ def settings(photos, tmp_path_factory):
 @pytest.fixture(scope="module")
 def helped(settings, tmp_path_factory):
     """Any training helps this model as much as any other, so the first blend is kept."""
-    encoder = published_vit(tmp_path_factory.mktemp("blind"), gain=0)
+    encoder = published_vit(tmp_path_factory.mktemp("blind"), blind=True)
     return settings | {"method": "tests.stopping.Pairs", "encoder": encoder}
 
 
@@ -56,7 +56,7 @@ def test_the_best_blend_is_what_every_later_command_gets(blended, tmp_path):
         "adapted",
     )
     assert summary["kept/verified"] and "keeps a blend 33%" in summary["verdict/text"]
-    assert summary["probe/top1"] > 0.9 > 0.7 > summary["untrained/probe/top1"]
+    assert summary["knn/top1"] > 0.9 > 0.7 > summary["untrained/knn/top1"]
     assert "A blend of the starting weights" in (blended.path / "report.html").read_text()
 
     end = weights(Run(blended.path / "checkpoints" / "step-00000006.ckpt"))
