@@ -166,7 +166,7 @@ def _train_and_score(training: Training[PretrainConfig, Method]) -> None:
             cause = "on a plateau" if config.monitor.stop_on_plateau else "by a callback"
             announce({"stopped": f"{cause}, at step {step:,} of {training.steps:,}"})
         choosing = config.keep == "best" and step > 0
-        choice = keep_best(training, step, monitor.verdict) if choosing else None
+        choice = keep_best(training, step, monitor) if choosing else None
         if config.trainer.progress:
             announce({"scoring": "the trained and the untrained encoder"})
 

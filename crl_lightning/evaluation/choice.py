@@ -50,9 +50,9 @@ def choose(start: Evaluation, candidates: Mapping[float, Evaluation]) -> Choice:
         evidence = f"the run keeps {which}, with a validation accuracy of {against}"
         next_step = "use it, or try a longer training"
         return Choice(best, Verdict(step, ADAPTED, evidence, next_step, scores=gain.scores))
-    evidence = f"no gain was shown, since the best validation accuracy, of {which}, is {against}"
+    evidence = f"training showed no gain, with a validation accuracy of at best {against}"
     if gain.rose:
-        evidence += f", with a linear probe {-100 * probes[best]:.1f} points lower"
+        evidence += f" but a linear probe {-100 * probes[best]:.1f} points lower"
     end, unchanged = gains[max(gains)], gain._replace(after=gain.before)
     return Choice(
         0.0, Verdict(step, START_KEPT, evidence, _advice(end), end.fell, unchanged.scores)
@@ -70,7 +70,7 @@ def _advice(end: Gain) -> str:
     if end.fell:
         return "training did harm, so lower --optimizer.lr or --train_layers, or check the views"
     if end.saturated:
-        return "use it as it is, or validate on a harder task"
+        return "use the start, or validate on a harder task"
     if end.margin > WORTHWHILE:
-        return "use it as it is, or validate on more labelled examples"
-    return "use it as it is, or try a longer training"
+        return "use the start, or validate on more labelled examples"
+    return "use the start, or try a longer training"

@@ -78,8 +78,8 @@ def test_without_a_gain_the_start_is_kept_exactly(settings, tmp_path, capsys):
     )
     assert same_weights(weights(run), run.state.encoder.untrained)
     assert summary["probe/top1"] == summary["untrained/probe/top1"]
-    assert "Start kept: no gain was shown" in capsys.readouterr().out
-    assert "Start kept: no gain was shown" in (run.path / "report.html").read_text()
+    assert "Start kept: training showed no gain" in capsys.readouterr().out
+    assert "Start kept: training showed no gain" in (run.path / "report.html").read_text()
     assert "not moved" not in crl.diagnose(run, out=tmp_path / "b").summary["verdict/text"]
 
 

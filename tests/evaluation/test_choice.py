@@ -28,7 +28,7 @@ def right(count, probe=None):
     [
         ((750, 780, 800), 1, "keeps the last weights"),
         ((750, 780, 600), 2 / 3, "keeps a blend 67%"),
-        ((702, 701, 700), 0, "no gain was shown"),
+        ((702, 701, 700), 0, "training showed no gain"),
         ((690, 650, 600), 0, "training did harm"),
     ],
 )
