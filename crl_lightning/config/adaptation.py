@@ -14,12 +14,12 @@ from crl_lightning.networks import Encoder, evaluating
 from crl_lightning.networks.depth import layers_of
 
 _LAYERS_PER_TRAINED = 6
-_SLOWER, _SLOWEST = 4, 40
-_LARGEST_BATCH = 64
+_SLOWER, _SLOWEST = 2, 40
+_LARGEST_BATCH = {"cpu": 32, "cuda": 64, "mps": 64}
 _FEWEST_STEPS, _MOST_EPOCHS = 50, 20
 _MOST_STEPS = {"cpu": 400, "cuda": 2000, "mps": 400}
-# The operations of all forward passes. A CPU's are those of 200 steps of a ViT-S on 17 tokens.
-_OPERATIONS = {"cpu": 1.9e13, "cuda": 1e16, "mps": 2e14}
+# The operations of all forward passes. On a CPU, that is 200 steps of a ViT-S on 17 tokens.
+_OPERATIONS = {"cpu": 9.5e12, "cuda": 1e16, "mps": 2e14}
 
 
 def with_layers(config: PretrainConfig, encoder: Encoder) -> PretrainConfig:
@@ -47,7 +47,7 @@ def with_batch_and_length(
     """
     device = hardware.accelerator
     if config.batch_size is None and is_brief(config):
-        largest = min(_LARGEST_BATCH, data.view_loader.largest_batch)
+        largest = min(_LARGEST_BATCH[device], data.view_loader.largest_batch)
         data.batch_size = default_batch_size(
             len(data.sampler.rows), hardware.ranks, largest, device
         )

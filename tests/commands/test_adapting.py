@@ -22,7 +22,7 @@ FP32 = {**QUICK, "trainer.precision": "32-true"}
 
 
 class Whole(SimCLR):
-    published = PublishedDefaults(train_layers="all", brief=False, slower=2)
+    published = PublishedDefaults(train_layers="all", brief=False, slower=8)
 
 
 @pytest.fixture(scope="module")
@@ -173,7 +173,7 @@ def test_the_default_length_follows_the_cost_of_a_step(settings, tmp_path, monke
 def test_a_method_overrides_the_defaults(settings, tmp_path):
     own = {"method": f"{__name__}.Whole", "max_steps": None}
     config = resolved(out=tmp_path, **settings | own)
-    assert (config.train_layers, config.epochs, config.optimizer.lr) == ("all", 100, 2e-3)
+    assert (config.train_layers, config.epochs, config.optimizer.lr) == ("all", 100, 5e-4)
     assert config.keep == "best"
 
 

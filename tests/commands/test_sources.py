@@ -166,7 +166,7 @@ def test_a_pretrained_vit_keeps_its_normalisation_and_opens_without_its_source(
     shutil.rmtree(tmp_path / "model")
 
     config, images = checkpoint_of(run)["config"], torch.rand(2, 3, 160, 160)
-    assert (config["image_size"], config["optimizer"]["lr"]) == (160, 1e-4)
+    assert (config["image_size"], config["optimizer"]["lr"]) == (160, 2e-3)
     features = model.forward_features(TF.normalize(images, (0.2, 0.3, 0.4), (0.5, 0.6, 0.7)))
     expected = model.forward_head(features, pre_logits=True)
     torch.testing.assert_close(
@@ -186,6 +186,8 @@ def test_a_pretrained_resnet_trains_with_its_own_statistics(photos, tmp_path, pu
         "image_size": 32,
         "max_steps": 2,
         "freeze_batchnorm": frozen,
+        "train_layers": "all",
+        "keep": "end",
     }
     trained, start = crl.pretrain(data=photos, out=tmp_path, **settings).source().encoders()
     assert same_weights(dict(trained.named_buffers()), dict(start.named_buffers())) == (
