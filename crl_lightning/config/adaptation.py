@@ -30,12 +30,13 @@ def with_layers(config: PretrainConfig, encoder: Encoder) -> PretrainConfig:
     return replace(config, train_layers=max(1, count))
 
 
-def published_slower(config: PretrainConfig, corpus: Corpus) -> float:
+def published_slower(config: PretrainConfig, encoder: Encoder, corpus: Corpus) -> float:
     """Return what to divide the usual learning rate by. It is gentlest where nothing checks it."""
     if slower := method_class(config.method["name"]).published.slower:
         return slower
     checked = config.keep == "best" and len(monitored_rows(corpus))
-    return _SLOWER if checked and config.train_layers != "all" else _SLOWEST
+    whole = all(weight.requires_grad for weight in encoder.parameters())
+    return _SLOWER if checked and not whole else _SLOWEST
 
 
 def with_batch_and_length(

@@ -117,7 +117,9 @@ def default_optimizer(config: PretrainConfig, encoder: Encoder, corpus: Corpus) 
     # The usual one undoes pretrained weights, and collapses a ViT, which has no BatchNorm.
     name = cast(str, config.encoder)
     if config.starts_published:
-        return config.optimizer.completed(slower=published_slower(config, corpus) / encoder.pace)
+        return config.optimizer.completed(
+            slower=published_slower(config, encoder, corpus) / encoder.pace
+        )
     usual = is_class_path(name) or batch_norms(encoder)
     return config.optimizer.completed(slower=(1 if usual else 4) / encoder.pace)
 

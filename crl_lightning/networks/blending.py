@@ -19,7 +19,9 @@ class Blends:
         self.end = {
             name: value.detach().to("cpu", copy=True)
             for name, value in encoder.state_dict(keep_vars=True).items()
-            if value not in new and not torch.equal(value.cpu(), start[name])
+            if isinstance(value, Tensor)
+            and value not in new
+            and not torch.equal(value.cpu(), start[name])
         }
 
     def at(self, share: float) -> dict[str, Tensor]:

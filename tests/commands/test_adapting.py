@@ -68,6 +68,7 @@ def test_the_best_blend_is_what_every_later_command_gets(blended, tmp_path):
     assert same_weights(exported, blended.encoder().backbone.state_dict())
 
 
+@pytest.mark.slow
 def test_without_a_gain_the_start_is_kept_exactly(settings, tmp_path, capsys):
     run = crl.pretrain(out=tmp_path / "a", **settings)
     summary = run.summary
@@ -81,9 +82,14 @@ def test_without_a_gain_the_start_is_kept_exactly(settings, tmp_path, capsys):
     assert "Start kept: training showed no gain" in capsys.readouterr().out
     assert "Start kept: training showed no gain" in (run.path / "report.html").read_text()
     assert "not moved" not in crl.diagnose(run, out=tmp_path / "b").summary["verdict/text"]
+    probed = crl.probe(run, out=tmp_path / "c", label_curve=False, **FP32)
+    assert (
+        same_weights(weights(probed), weights(run)) and "untrained/probe/top1" not in probed.summary
+    )
 
 
-def test_the_test_set_has_no_say(helped, blended, photos, tmp_path):
+@pytest.mark.slow
+def test_the_test_set_has_no_say(helped, tmp_path):
     choices = []
     for names in ("ant", "bee", "cow"), ("cow", "ant", "bee"):  # the second has wrong labels
         test = write_classes(tmp_path / names[0], dict.fromkeys(names, 10), seed=1)
@@ -175,6 +181,10 @@ def test_a_method_overrides_the_defaults(settings, tmp_path):
     config = resolved(out=tmp_path, **settings | own)
     assert (config.train_layers, config.epochs, config.optimizer.lr) == ("all", 100, 5e-4)
     assert config.keep == "best"
+
+
+def test_a_count_that_covers_the_network_gets_its_gentle_learning_rate(settings, tmp_path):
+    assert resolved(out=tmp_path, train_layers=99, **settings).optimizer.lr == 1e-4
 
 
 @pytest.mark.parametrize("bad", [{"train_layers": 0}, {"train_layers": "most"}, {"keep": "start"}])

@@ -106,6 +106,8 @@ def test_a_head_that_the_weights_lack_trains_at_a_new_networks_rate(
         """Return the head's rate and a layer's, since AdamW's first step is as long as its rate."""
         optimizer = {"weight_decay": 0, "lr_scaling": "none"}
         settings = {"data": articles, "method": "masked", "max_steps": 1, "optimizer": optimizer}
+        if command is crl.pretrain:
+            settings |= {"train_layers": "all", "keep": "end"}
         run = command(out=tmp_path / name, **settings | start, **FP32)
         after, before = (encoder.state_dict() for encoder in run.source().encoders())
         steps = [float((after[key] - before[key]).abs().max()) for key in (DENSE, QUERY)]
@@ -157,3 +159,17 @@ def test_minilm_by_name_has_a_new_head_and_keeps_its_embeddings():
     model = encoder.backbone.model
     assert encoder.facts() == {"pooling": "mean"}
     assert set(encoder.new_weights()) == set(model.parameters()) - set(model.bert.parameters())
+
+
+def test_masking_trains_the_last_block_and_a_new_head_that_outlives_a_return_to_the_start(
+    headless, articles, tmp_path
+):
+    settings = {"encoder": f"hf:{headless}", "method": "masked", "max_steps": 3, **FP32}
+    run = crl.pretrain(data=articles, out=tmp_path / "run", **settings)
+    start, end = run.state.encoder.untrained, checkpoint_of(run)["kept"]["end"]
+    assert run.summary["kept"] == "start" and QUERY.replace("layer.0", "layer.1") in end
+    assert all(".layer.1." in name for name in end)
+    changed = {
+        name for name, value in run.state.encoder_weights.items() if (value != start[name]).any()
+    }
+    assert DENSE in changed and all(".cls." in name for name in changed)
