@@ -125,6 +125,7 @@ def adapt(data: Path, out: Path) -> None:
         (out / "some" / path.parent.name).mkdir(parents=True, exist_ok=True)
         shutil.copy(path, out / "some" / path.parent.name)
     flags = ["--encoder", PRETRAINED, "--epochs", 1, "--out", out / "run"]
+    flags += ["--train_layers", "all", "--keep", "end"]
     seconds = crl("--method", "masked", "--data", out / "some", *flags).seconds
     found, names = summary(out / "run"), ("health/perplexity", "health/filled", "fewshot/5")
     rows = [[name, *(f"{found[p + name]:.3f}" for p in ("untrained/", ""))] for name in names]

@@ -6,6 +6,7 @@ import warnings
 from contextlib import contextmanager
 
 import pytest
+import pytorch_lightning as pl
 import torch
 
 EMULATED = "fakegpu" in sys.modules
@@ -38,3 +39,16 @@ def host_waits():
             torch.cuda.set_sync_debug_mode("default")
     if EMULATED:  # it also counts the waits that torch does not report
         places += ["unknown"] * (sys.modules["fakegpu"].counts()["syncs"] - before - len(places))
+
+
+def waits_between(first, last):
+    """A callback, and a list to which it adds the `host_waits` between the ends of two steps."""
+    watching, waits = host_waits(), []
+
+    def watch(trainer, *_):
+        if trainer.global_step == first:
+            waits.append(watching.__enter__())
+        elif trainer.global_step == last:
+            watching.__exit__(None, None, None)
+
+    return pl.callbacks.LambdaCallback(on_train_batch_end=watch), waits

@@ -1,26 +1,18 @@
 """Adapting a published model on GPUs, real or emulated."""
 
 import pytest
-import pytorch_lightning as pl
 import torch
 
 import crl_lightning as crl
 from tests.adapting import published_vit
-from tests.gpus import host_waits, needs_gpus
+from tests.gpus import needs_gpus, waits_between
 from tests.support import checkpoint_of
 
 pytestmark = [*needs_gpus(1), pytest.mark.usefixtures("brisk")]
 
 
 def test_an_adaptation_in_chunks_keeps_a_blend_and_the_host_never_waits(photos, tmp_path):
-    watching, waits = host_waits(), []
-
-    def watch(trainer, *_):
-        if trainer.global_step == 3:
-            waits.append(watching.__enter__())
-        elif trainer.global_step == 4:
-            watching.__exit__(None, None, None)
-
+    watcher, waits = waits_between(3, 4)
     run = crl.pretrain(
         data=photos,
         out=tmp_path / "run",
@@ -29,7 +21,7 @@ def test_an_adaptation_in_chunks_keeps_a_blend_and_the_host_never_waits(photos, 
         batch_size=8,
         max_steps=6,
         devices=1,
-        callbacks=[pl.callbacks.LambdaCallback(on_train_batch_end=watch)],
+        callbacks=[watcher],
         trainer={"accelerator": "cuda", "chunk_size": 8, "progress": False},
         wandb={"mode": "disabled"},
     )

@@ -3,7 +3,6 @@
 import math
 
 import pytest
-import pytorch_lightning as pl
 import torch
 
 from crl_lightning import callbacks
@@ -11,7 +10,7 @@ from crl_lightning.callbacks import gradient_cache
 from crl_lightning.callbacks.compiling import Compile
 from crl_lightning.data import RegularizedDataModule, load_corpus
 from crl_lightning.methods import BYOL, Regularized
-from tests.gpus import host_waits, needs_gpus
+from tests.gpus import needs_gpus, waits_between
 from tests.support import Recorder, plain_trainer, tiny_encoder
 
 pytestmark = needs_gpus(1)
@@ -35,15 +34,8 @@ def test_the_teacher_follows_and_the_host_never_waits(photos, monkeypatch, way):
         sizes = {"image_size": 8, "batch_size": 12, "unlabeled_batch_size": 12}
         module, chosen = Regularized(method, 3), [*chosen, callbacks.GradientCache(8)]
         data = RegularizedDataModule(corpus, method.datamodule, **sizes)
-    watching, waits = host_waits(), []
-
-    def evaluator(trainer, *_):
-        if trainer.global_step == 2:
-            waits.append(watching.__enter__())
-        elif trainer.global_step == 4:
-            watching.__exit__(None, None, None)
-
-    chosen += [pl.callbacks.LambdaCallback(on_train_batch_end=evaluator)]
+    watcher, waits = waits_between(2, 4)
+    chosen += [watcher]
     options = {"accelerator": "cuda", "precision": "bf16-mixed", "log_every_n_steps": 1}
     trainer = plain_trainer(max_steps=5, callbacks=chosen, logger=Recorder(), **options)
     trainer.fit(module, data)
