@@ -47,7 +47,9 @@ def test_the_reference_is_current():
     assert script["PAGE"].read_text("utf-8") == script["page"](), "run docs/make_reference.py"
 
 
-@pytest.mark.parametrize("page", ["tutorial", "training", "evaluation", "text", "onnx", "published"])
+@pytest.mark.parametrize(
+    "page", ["tutorial", "training", "evaluation", "text", "onnx", "published"]
+)
 def test_the_commands_shown_have_valid_flags(page):
     lines = "".join(blocks(f"docs/{page}.md", "sh")).replace("\\\n", "").splitlines()
     commands = [shlex.split(line)[1:] for line in lines if line.startswith("crl ")]

@@ -60,7 +60,7 @@ def regularized_job(
     spec: EncoderSpec,
     hardware: Hardware,
 ) -> Job:
-    """Return the job that also minimises a method's loss, a teacher's or both on unlabelled data."""
+    """Return the job that also has a method's loss, a teacher's or both on unlabelled data."""
     config, source, labeled, earlier = inputs.config, inputs.source, inputs.corpus, start.earlier
     same = config.method.get("name", source.method["name"]) == source.method["name"]
     if config.method or not config.teacher:

@@ -119,7 +119,7 @@ class PretrainStart:
 
     @property
     def finished_without_data(self) -> bool:
-        """Whether the run has finished, and its data or teacher is no longer there to be compared."""
+        """Whether the run has finished, and its data or teacher is gone, so cannot be compared."""
         if self.earlier is None or not is_finished(self.earlier) or self.given.module is not None:
             return False
         own, named = self.earlier.state.history().config, {"data", "labeled"}

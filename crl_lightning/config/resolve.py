@@ -21,7 +21,13 @@ from crl_lightning.config.defaults import affordable_epochs, default_recipe, wit
 from crl_lightning.config.given import Given
 from crl_lightning.config.hardware import Hardware
 from crl_lightning.config.parsing import parse_settings, parse_views
-from crl_lightning.config.schema import FinetuneConfig, FromRunConfig, PretrainConfig, RunConfig, SupervisedConfig
+from crl_lightning.config.schema import (
+    FinetuneConfig,
+    FromRunConfig,
+    PretrainConfig,
+    RunConfig,
+    SupervisedConfig,
+)
 from crl_lightning.config.settings import Settings, merge
 from crl_lightning.data import Corpus
 from crl_lightning.data.indexing.inputs import Inputs

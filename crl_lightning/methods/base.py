@@ -101,8 +101,8 @@ class Method(Trainable):
     def _check_kind(cls, is_text: bool) -> None:
         require(
             cls.text_defaults is not None or not is_text,
-            f"{cls.__name__} needs images. For text, use --method quick_thoughts, latent_class "
-            "or masked.",
+            f"{cls.__name__} needs images. For text, use --method quick_thoughts, latent_class, "
+            "masked or distill.",
         )
         require(cls.takes_images or is_text, f"{cls.__name__} needs text. Use another --method.")
 

@@ -16,6 +16,7 @@ from crl_lightning.errors import require
 from crl_lightning.evaluation.extraction import Device
 from crl_lightning.evaluation.teachers import EncoderTeacher, Teacher
 from crl_lightning.losses.precision import loss_space
+from crl_lightning.methods.base import PublishedDefaults
 from crl_lightning.methods.student import Student
 from crl_lightning.networks import Encoder, TextSpec
 from crl_lightning.networks.text.spec import PAD
@@ -40,6 +41,7 @@ class Distill(Student):
 
     norm_limit = 1.0
     default_optimizer: ClassVar[dict[str, Any]] = {"name": "muon"}
+    published = PublishedDefaults("all", brief=False, slower=1)
 
     def __init__(
         self,

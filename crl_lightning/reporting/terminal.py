@@ -20,6 +20,7 @@ from crl_lightning.reporting.glossary import (
 from crl_lightning.reporting.scoreboard import label_counts, scoreboard
 from crl_lightning.reporting.speed import time_line
 
+_WIDEST = 200
 _TITLES = {"explained": "Variance explained by reconstructions", "active": "active units"}
 
 
@@ -115,7 +116,10 @@ def _print_scores(summary: Mapping[str, Any]) -> None:
         table.add_column(heading, justify="right", no_wrap=True)
     for row in board.rows:
         table.add_row(*_cells(row))
-    _console().print(table)
+    console = _console()
+    # A narrow terminal may wrap the lines, but no figure is cut short.
+    table.width = console.measure(table, options=console.options.update_width(_WIDEST)).maximum
+    console.print(table, crop=False)
     if counts := label_counts(summary):
         points = (f"{count:,}: {summary[f'labels/{count}']:.1%}" for count in counts)
         say(f"Linear probe by labels per class, {'; '.join(points)}")
