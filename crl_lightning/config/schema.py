@@ -158,10 +158,10 @@ class PretrainConfig:
         labeled: Labelled images to score on; by default the labels of the data, if it has any.
         out: The run's folder; by default a new one under runs/. A run that is there is resumed.
         method: The method's name and its options.
-        encoder: small_cnn, whitened_cnn, linear, a torchvision model, timm:NAME, hf:NAME or a class
-            path. A tag adds weights, as in timm:resnet18.a1_in1k. By default one of the first two
-            on a CPU and resnet18 on a GPU, or a ViT if the method needs one. For text: bag, gru,
-            transformer or hf:NAME.
+        encoder: small_cnn, whitened_cnn, wide_cnn, linear, a torchvision model, timm:NAME, hf:NAME
+            or a class path. A tag adds weights, as in timm:resnet18.a1_in1k. By default one of the
+            first three on a CPU and resnet18 on a GPU, or a ViT if the method needs one. For text:
+            bag, gru, transformer or hf:NAME.
         encoder_args: Arguments for the encoder's constructor.
         stem: A ResNet's first layers; by default small up to 64 pixels.
         image_size: The side of the views; by default the images' own, up to 64 on a CPU and 224

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from crl_lightning.errors import require
+from crl_lightning.evaluation.teachers import EncoderTeacher
 from crl_lightning.imports import import_class
 from crl_lightning.methods.autoencoder import Autoencoder
 from crl_lightning.methods.base import Method
@@ -26,6 +27,7 @@ __all__ = [
     "METHODS",
     "Autoencoder",
     "Distill",
+    "EncoderTeacher",
     "FineTune",
     "LatentClass",
     "LinearProbe",

@@ -70,7 +70,7 @@ class Student(Method):
         self._documents: Tensor | None = None
         if isinstance(loader := data.view_loader, TextLoader):  # whose rows are parts of documents
             counts = torch.from_numpy(np.diff(loader.firsts))
-            self._documents = counts.repeat_interleave().to(self._targets.device)
+            self._documents = torch.repeat_interleave(counts).to(self._targets.device)
 
     def targets_of(self, batch: ViewBatch) -> Tensor:
         """Return the targets [N, K] of the batch's first views."""

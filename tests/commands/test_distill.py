@@ -46,11 +46,12 @@ def distil(teacher, data, out, steps=4, **settings):
     return crl.pretrain(data=data, out=out, method=method, **TINY | {"max_steps": steps} | settings)
 
 
-def tested(run):
+def heading(capsys):
+    return next(line for line in capsys.readouterr().out.splitlines() if "interval" in line).split()
+
+
+def held_for_test(run):
     return set(run.state.split.hashes[run.state.split.roles == Role.TEST])
-
-
-tested.__test__ = False
 
 
 @pytest.fixture(scope="module")
@@ -92,19 +93,18 @@ def test_a_student_inherits_its_teachers_split_and_is_scored_beside_it(
     teacher, photos, tmp_path, capsys
 ):
     run = distil(teacher, photos, tmp_path / "a", **OWN)
-    assert tested(run) == tested(teacher)
-    assert tested(run) != set(
-        load_corpus(photos).split.hashes[load_corpus(photos).split.roles == 3]
-    )
+    assert held_for_test(run) == held_for_test(teacher)
+    usual = load_corpus(photos).split
+    assert held_for_test(run) != set(usual.hashes[usual.roles == Role.TEST])
     for name in ("probe/top1", "knn/top1", "fewshot/5"):
         assert run.summary[f"teacher/{name}"] == teacher.summary[name]
     assert "certificate/top1_error" in run.summary
-    heading = next(line for line in capsys.readouterr().out.splitlines() if "interval" in line)
-    assert heading.split()[-3:] == ["untrained", "change", "teacher"]
+    assert heading(capsys)[-3:] == ["untrained", "change", "teacher"]
     assert "<th>Teacher</th>" in (run.path / "report.html").read_text("utf-8")
     assert crl.diagnose(run, out=tmp_path / "b").summary["knn/top1"] == run.summary["knn/top1"]
 
 
+@pytest.mark.slow
 def test_a_teachers_labels_and_unknown_history_pass_to_its_students(teacher, photos, tmp_path):
     tuned = crl.finetune(teacher, max_steps=1, out=tmp_path / "tuned", **FP32)
     student = distil(tuned, photos, tmp_path / "a", **OWN)
@@ -116,14 +116,16 @@ def test_a_teachers_labels_and_unknown_history_pass_to_its_students(teacher, pho
         assert "what the teacher was trained" in run.summary["certificate/withheld"]
 
 
+@pytest.mark.slow
 def test_what_a_start_or_a_teacher_trained_on_is_never_tested_on(teacher, photos, tmp_path):
     start = crl.pretrain(data=photos, out=tmp_path / "start", **OWN)
     method = {"name": "distill", "teacher": teacher}
     run = crl.pretrain(init_from=start, method=method, out=tmp_path / "a", **FP32)
-    assert tested(run) == tested(start) & tested(teacher) != set()
+    assert held_for_test(run) == held_for_test(start) & held_for_test(teacher) != set()
     assert run.summary["data/reported_seen"] == 0
 
 
+@pytest.mark.slow
 def test_the_teacher_sees_each_image_once_across_a_kill_a_move_and_students(
     photos, tmp_path, monkeypatch, cache_dir
 ):
@@ -174,10 +176,11 @@ def test_a_resume_and_two_processes_give_one_straight_run(
     assert crl.pretrain(out=tmp_path / "b").summary["step"] == 4
 
 
+@pytest.mark.slow
 def test_a_file_of_embeddings_teaches_as_its_run_does(teacher, photos, tmp_path):
     file = crl.embed(teacher, data=photos, out=tmp_path / "e.npz", trainer=FP32["trainer"])
     expected, found = (distil(each, photos, tmp_path / each.stem) for each in (teacher.path, file))
-    assert tested(found) == tested(teacher)
+    assert held_for_test(found) == held_for_test(teacher)
     assert "the teacher" in found.summary["certificate/withheld"]
     assert found.summary["teacher/knn/top1"] == teacher.summary["knn/top1"]
     with np.load(file) as arrays:
@@ -238,9 +241,9 @@ def test_a_classifier_learns_its_teachers_predictions_and_no_other_loss(
     run = crl.finetune(out=tmp_path / "a", **taught | {"max_steps": 40})
     assert run.state.config.method == {}
     assert not [name for name in run.state.weights if name.startswith("method.head")]
-    assert tested(run) == tested(teacher)
+    assert held_for_test(run) == held_for_test(teacher)
     assert run.summary["teacher/top1"] == teacher.summary["probe/top1"]
-    assert "linear probe   teacher" in capsys.readouterr().out
+    assert heading(capsys)[-3:] == ["linear", "probe", "teacher"]
     # The student's head begins at zero, so it predicts each class with a chance of a third.
     crl.predict(teacher, data=taught["unlabeled"], out=tmp_path / "p.csv", top=3)
     chances = np.loadtxt(tmp_path / "p.csv", delimiter=",", skiprows=1, usecols=(2, 4, 6))

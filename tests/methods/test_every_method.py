@@ -9,7 +9,9 @@ import torch
 
 from crl_lightning import callbacks
 from crl_lightning.data import RegularizedDataModule, load_corpus
+from crl_lightning.evaluation.teachers import EncoderTeacher
 from crl_lightning.methods import METHODS, RegularizationConfig, Regularized
+from crl_lightning.methods.student import Student
 from crl_lightning.optim import OptimizerConfig
 from tests.stopping import TIMED
 from tests.support import (
@@ -30,8 +32,10 @@ OPTIONS = {
     "autoencoder": {"code_dim": 16, "noise": 0.1, "sparsity": 0.1, "ordered": True},
     "masked": {},
     "quick_thoughts": {"span": 3},
+    "distill": {},
 }
 TEXT_ENCODERS = {"latent_class": "gru", "masked": "transformer", "quick_thoughts": "bag"}
+TEXT_ENCODERS["distill"] = "bag"
 KINDS = [(name, "images") for name, method in METHODS.items() if method.takes_images]
 KINDS += [(name, "text") for name, method in METHODS.items() if method.text_defaults]
 CASES = [(*kind, joint) for kind in KINDS for joint in (False, True)]
@@ -49,6 +53,9 @@ def build(sources, name, kind, joint, optimizer, **encoder):
     else:
         network = tiny_vit() if name == "masked" else tiny_encoder(**encoder)
     method = METHODS[name].build(network, optimizer, **OPTIONS[name])
+    if isinstance(method, Student):
+        teacher = text_encoder("gru", corpus) if kind == "text" else tiny_vit()
+        method.learn_from(EncoderTeacher(teacher))
     if not joint:
         return method, method.datamodule(corpus, batch_size=12)
     sizes = {"form": network.form, "batch_size": 20, "unlabeled_batch_size": 12}
