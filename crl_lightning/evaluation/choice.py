@@ -68,7 +68,7 @@ def choose_without_labels(last: Verdict | None) -> Choice:
 
 def _advice(end: Gain) -> str:
     if end.fell:
-        return "training did harm, so lower --optimizer.lr or --train_layers, or check the views"
+        return "the last weights were worse, so lower --optimizer.lr or --train_layers"
     if end.saturated:
         return "use the start, or validate on a harder task"
     if end.margin > WORTHWHILE:

@@ -29,7 +29,7 @@ def right(count, probe=None):
         ((750, 780, 800), 1, "keeps the last weights"),
         ((750, 780, 600), 2 / 3, "keeps a blend 67%"),
         ((702, 701, 700), 0, "training showed no gain"),
-        ((690, 650, 600), 0, "training did harm"),
+        ((690, 650, 600), 0, "last weights were worse"),
     ],
 )
 def test_the_most_accurate_is_kept_if_its_gain_is_shown(counts, share, words):
