@@ -84,7 +84,9 @@ def with_defaults(config: PretrainConfig, corpus: Corpus, hardware: Hardware) ->
     )
     usual = method.suggestions(inputs, asked, device)
     encoder, args = config.encoder or usual["encoder"], config.encoder_args
+    views = config.views.filled(method.default_views)
     if config.encoder is None:
+        views = views if asked or not views.enabled else views.filled(usual.get("views", {}))
         asked, args = asked or usual.get("image_size"), usual.get("encoder_args", {}) | args
     size, epochs = inputs.usual_size(encoder, device, asked), config.epochs
     brief, published = is_brief(config), config.starts_published
@@ -105,7 +107,7 @@ def with_defaults(config: PretrainConfig, corpus: Corpus, hardware: Hardware) ->
         freeze_batchnorm=frozen,
         image_size=size,
         epochs=epochs,
-        views=config.views.filled(method.default_views).for_size(mild if brief else size),
+        views=views.for_size(mild if brief else size),
         train_layers=config.train_layers or (method.published.train_layers if published else "all"),
         keep=config.keep or ("best" if published else "end"),
         trainer=hardware.recorded_in(config.trainer),

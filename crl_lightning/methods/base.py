@@ -108,7 +108,7 @@ class Method(Trainable):
 
     @classmethod
     def default_network(cls, image_size: int, accelerator: str) -> dict[str, Any]:
-        """Return the `encoder`, `encoder_args` and `image_size` for a user who names no encoder."""
+        """Return any `encoder`, `encoder_args`, `image_size` and `views`, if no encoder is named."""
         return {}
 
     @classmethod

@@ -23,7 +23,7 @@ from crl_lightning.networks.text.spec import PAD
 from crl_lightning.optim import OptimizerConfig
 
 _CENTERED_ON = 1024  # examples
-_STUDENT_SIZE, _LIVE_CHUNK = 48, 256
+_STUDENT_SIZE, _STUDENT_VIEW, _LIVE_CHUNK = 48, 32, 256
 
 
 class Distill(Student):
@@ -59,8 +59,10 @@ class Distill(Student):
 
     @classmethod
     def default_network(cls, image_size: int, accelerator: str) -> dict[str, Any]:
+        if accelerator != "cpu":
+            return {}
         small = {"encoder": "wide_cnn", "image_size": min(image_size, _STUDENT_SIZE)}
-        return small if accelerator == "cpu" else {}
+        return small | ({"views": {"size": _STUDENT_VIEW}} if image_size >= _STUDENT_SIZE else {})
 
     def learn_from(self, teacher: Teacher) -> None:
         require(

@@ -27,7 +27,7 @@ class Student(Method):
 
     views_per_image = 1
     # The teacher saw the whole image as it is, so a view must stay close to that.
-    default_views: ClassVar[dict[str, Any]] = COLORS_KEPT | {"crop_scale": (0.6, 1.0)}
+    default_views: ClassVar[dict[str, Any]] = COLORS_KEPT | {"crop_scale": (0.5, 1.0)}
     text_defaults = TextDefaults("bag", epochs=20)
     _teacher: Teacher | None = None
 

@@ -25,7 +25,7 @@ class Design(NamedTuple):
 DESIGNS = {
     "small_cnn": Design(False, 48, ((96, 3, 2), (96, 3, 1), (192, 3, 2), (512, 1, 1))),
     "whitened_cnn": Design(True, 48, ((96, 3, 2), (96, 3, 1), (192, 3, 2), (512, 1, 1))),
-    "wide_cnn": Design(True, 48, ((96, 3, 2), (96, 3, 1), (192, 3, 2), (2048, 1, 1))),
+    "wide_cnn": Design(True, 48, ((64, 3, 2), (128, 3, 2), (128, 3, 1), (1024, 1, 1))),
 }
 
 

@@ -276,3 +276,17 @@ def test_a_teacher_of_other_classes_or_of_none_is_refused(teacher, taught, tmp_p
     ):
         with pytest.raises(crl.UserError, match=message):
             crl.finetune(out=tmp_path / "a", **taught | change)
+
+
+@pytest.mark.parametrize(
+    ("side", "asked", "expected"),
+    [(64, {}, (48, 32)), (20, {}, (20, None)), (64, {"image_size": 56}, (56, None))],
+)
+def test_the_default_student_trains_on_small_views_of_its_own_size(tmp_path, side, asked, expected):
+    images = np.random.default_rng(0).integers(256, size=(40, side, side, 3), dtype=np.uint8)
+    np.save(data := tmp_path / "images.npy", images)
+    method = {"name": "distill", "teacher": COUNTED, "teacher_size": 8}
+    run = crl.pretrain(data=data, method=method, max_steps=1, out=tmp_path / "a", **asked, **FP32)
+    config = run.state.config
+    assert (config.encoder, config.optimizer.name) == ("wide_cnn", "muon")
+    assert (config.image_size, config.views.size) == expected

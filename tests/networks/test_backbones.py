@@ -25,6 +25,7 @@ from tests.support import tiny_vit
     [
         ("small_cnn", None, 512),
         ("whitened_cnn", None, 512),
+        ("wide_cnn", None, 1024),
         ("resnet50", None, 2048),
         ("tests.support.TinyNet", {"width": 2}, 128),
     ],
