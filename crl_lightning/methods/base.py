@@ -108,7 +108,7 @@ class Method(Trainable):
 
     @classmethod
     def default_network(cls, image_size: int, accelerator: str) -> dict[str, Any]:
-        """Return any `encoder`, `encoder_args`, `image_size` and `views`, if no encoder is named."""
+        """Return the `encoder`, `encoder_args`, `image_size` and `views` if none is named."""
         return {}
 
     @classmethod
