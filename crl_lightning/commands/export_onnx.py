@@ -50,7 +50,10 @@ def as_onnx(
     examples = options.data.read(source.split) if needed else None
     samples = _training_samples(examples, trained) if examples and options.int8 else None
     graph = to_onnx(interface)
-    facts = {"outputs": interface.outputs, "preprocessing": interface.preprocessing()}
+    facts: dict[str, Any] = {
+        "outputs": interface.outputs,
+        "preprocessing": interface.preprocessing(),
+    }
     made = first_faithful([Export({}, facts, graph)], trained, head, interface.samples())
     facts, notes = made.facts | {"quantization": None}, list(made.notes)
     size = filesize.decimal(len(graph.content))

@@ -93,10 +93,11 @@ def with_defaults(config: PretrainConfig, corpus: Corpus, hardware: Hardware) ->
     if epochs is None and config.max_steps is None and not brief:
         epochs = usual.get("epochs", affordable_epochs(_EPOCHS, len(corpus.pretrain_rows), device))
     config.views.check_for(size)
-    frozen = published if config.freeze_batchnorm is None else config.freeze_batchnorm
+    frozen = config.freeze_batchnorm
+    frozen = published and method.published.freeze_batchnorm if frozen is None else frozen
     mild = size and min(size, SMALL_IMAGE_SIZE)  # small images' views suit an adaptation too
     optimizer = config.optimizer
-    if not published and not _is_chosen(optimizer):
+    if not _is_chosen(optimizer):
         optimizer = replace(optimizer, **method.default_optimizer)
     return replace(
         config,

@@ -60,7 +60,7 @@ def function_parser(function: Callable[..., Any], **options: Any) -> ArgumentPar
     parameters = inspect.signature(function).parameters
     if "settings" in parameters:  # it takes an encoder in place of a run
         others = {field.name for field in fields(FromRunConfig)} - {*ENCODER_SETTINGS}
-        parser.add_class_arguments(FromRunConfig, skip=others, as_group=False)
+        parser.add_class_arguments(FromRunConfig, skip={*others}, as_group=False)
     if "run" in parameters:
         parser.add_argument("run", nargs="?" if "settings" in parameters else None, help=_RUN_HELP)
     if "runs" in parameters:

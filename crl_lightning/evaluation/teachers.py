@@ -95,9 +95,9 @@ class FileTeacher(Teacher):
 
     def __post_init__(self) -> None:
         require(
-            self.file.names is not None,
-            f"{self.name} has no array `paths`, by which a teacher's embeddings are matched to the "
-            "data. Add one, or make the file with crl embed.",
+            self.file.names is not None and self.file.names.dtype.kind in "SU",
+            f"{self.name} has no array `paths` of text, by which a teacher's embeddings are "
+            "matched to the data. Add one, or make the file with crl embed.",
         )
         self.origin = hashlib.sha256(self.file.data_index.contents.tobytes()).hexdigest()
 
@@ -117,7 +117,7 @@ class FileTeacher(Teacher):
 
         Relative paths start at the data, at the folder that holds it, or at the file's folder.
         """
-        names = [str(name) for name in np.asarray(self.file.names).tolist()]
+        names = [os.fsdecode(name) for name in np.asarray(self.file.names).tolist()]
         paths = [data_index.inputs.path(row) for row in range(len(data_index))]
         readings = []
         for base in (data_index.name, Path(data_index.name).parent, Path(self.name).parent):

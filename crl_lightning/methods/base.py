@@ -42,11 +42,13 @@ class PublishedDefaults(NamedTuple):
         brief: Whether to train briefly, on small batches of mild views. Otherwise the length, the
             batch size and the views are those of any other encoder.
         slower: Divides the optimiser's usual learning rate; None for a gentle one.
+        freeze_batchnorm: The default of that setting.
     """
 
     train_layers: int | Literal["all"] | None = None
     brief: bool = True
     slower: float | None = None
+    freeze_batchnorm: bool = True
 
 
 class Method(Trainable):
@@ -59,7 +61,7 @@ class Method(Trainable):
     datamodule_class: ClassVar[type[PretrainDataModule]] = UnlabeledDataModule
     views_per_image: ClassVar[int | None] = None  # by default the DataModule's
     default_views: ClassVar[dict[str, Any]] = {}  # for the settings that the user leaves open
-    default_optimizer: ClassVar[dict[str, Any]] = {}  # unless the encoder is a published one
+    default_optimizer: ClassVar[dict[str, Any]] = {}  # unless the user chooses one
     takes_images: ClassVar[bool] = True
     takes_smaller_views: ClassVar[bool] = True  # whether views may be below the encoder's size
     text_defaults: ClassVar[TextDefaults | None] = None  # None if it takes no text

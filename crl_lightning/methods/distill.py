@@ -41,7 +41,7 @@ class Distill(Student):
 
     norm_limit = 1.0
     default_optimizer: ClassVar[dict[str, Any]] = {"name": "muon"}
-    published = PublishedDefaults("all", brief=False, slower=1)
+    published = PublishedDefaults("all", brief=False, slower=4, freeze_batchnorm=False)
 
     def __init__(
         self,

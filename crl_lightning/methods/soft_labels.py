@@ -30,7 +30,9 @@ class SoftLabels(Student):
             self.has_networks_to_compile = method.has_networks_to_compile
 
     def datamodule(self, corpus: Corpus, **options: Any) -> PretrainDataModule:
-        return (self.method or super()).datamodule(corpus, **options)
+        if self.method is not None:
+            return self.method.datamodule(corpus, **options)
+        return super().datamodule(corpus, **options)
 
     def targets_from(self, features: Tensor) -> Tensor:
         return F.linear(features, *cast(LinearHead, self.teacher.head)).softmax(dim=1)

@@ -15,6 +15,7 @@ from crl_lightning.data.splitting.record import Role
 from crl_lightning.evaluation import extraction
 from crl_lightning.methods import Distill
 from crl_lightning.methods.soft_labels import SoftLabels
+from tests.adapting import published_vit
 from tests.stopping import outcome
 from tests.support import QUICK, TinyNet, briskly, read_metrics, write_classes
 
@@ -186,11 +187,14 @@ def test_a_file_of_embeddings_teaches_as_its_run_does(teacher, photos, tmp_path)
     with np.load(file) as arrays:
         paths, values = arrays["paths"], arrays["embeddings"]
     relative = np.array([path.removeprefix(f"{photos}/") for path in paths.tolist()])
-    np.savez(own := tmp_path / "own.npz", embeddings=values[::-1], paths=relative[::-1])
+    np.savez(
+        own := tmp_path / "own.npz", embeddings=values[::-1], paths=relative[::-1].astype(bytes)
+    )
     again = distil(own, photos, tmp_path / "again", split_seed=5)
     torch.testing.assert_close(again.state.weights, expected.state.weights, rtol=1e-3, atol=1e-3)
     for arrays, message in (
         ({"embeddings": values}, "no array `paths`"),
+        ({"embeddings": values, "paths": np.arange(90)}, "no array `paths` of text"),
         ({"embeddings": values[:40], "paths": paths[:40]}, r"no embedding for \d+ of the training"),
         ({"embeddings": values, "paths": np.repeat(paths[:45], 2)}, "several embeddings"),
     ):
@@ -222,8 +226,14 @@ def test_text_is_distilled_into_another_tokenizer(teacher, articles, tmp_path, l
     big = crl.pretrain(method="quick_thoughts", data=articles, out=tmp_path / "big", **FP32)
     method = {"name": "distill", "teacher": big, "live": live}
     run = crl.pretrain(method=method, out=tmp_path / "a", **small, **FP32)
-    losses = [row["train/loss"] for row in read_metrics(run) if "train/loss" in row]
-    assert losses[-1] < 0.5 < losses[0]
+    texts = [path.read_text("utf-8") for path in sorted(articles.rglob("*.txt"))]
+    theirs, ours = (
+        torch.cat([encoder(transform(text)[None]) for text in texts])
+        for encoder, transform in map(crl.load, (big, run))
+    )
+    predicted = F.linear(ours, run.state.weights["head.weight"], run.state.weights["head.bias"])
+    cosines = F.normalize(predicted) @ F.normalize(theirs - theirs.mean(dim=0)).T
+    assert cosines.diagonal().mean() > cosines.mean() + 0.2
     assert run.summary["teacher/knn/top1"] == big.summary["knn/top1"]
     with pytest.raises(crl.UserError, match="encodes images, and the data is text"):
         crl.pretrain(method=method | {"teacher": teacher}, out=tmp_path / "b", **small, **FP32)
@@ -238,7 +248,7 @@ def taught(teacher, photos, tmp_path):
 def test_a_classifier_learns_its_teachers_predictions_and_no_other_loss(
     teacher, taught, tmp_path, capsys
 ):
-    run = crl.finetune(out=tmp_path / "a", **taught | {"max_steps": 40})
+    run = crl.finetune(out=tmp_path / "a", **taught | {"max_steps": 40, "optimizer.lr": 0.2})
     assert run.state.config.method == {}
     assert not [name for name in run.state.weights if name.startswith("method.head")]
     assert held_for_test(run) == held_for_test(teacher)
@@ -290,3 +300,10 @@ def test_the_default_student_trains_on_small_views_of_its_own_size(tmp_path, sid
     config = run.state.config
     assert (config.encoder, config.optimizer.name) == ("wide_cnn", "muon")
     assert (config.image_size, config.views.size) == expected
+
+
+def test_a_published_student_trains_whole_and_may_keep_its_start(teacher, photos, tmp_path):
+    run = distil(teacher, photos, tmp_path / "a", encoder=published_vit(tmp_path / "model"))
+    config = run.state.config
+    assert (config.train_layers, config.freeze_batchnorm, config.keep) == ("all", False, "best")
+    assert (config.optimizer.name, config.optimizer.lr) == ("muon", 0.0125)

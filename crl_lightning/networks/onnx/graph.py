@@ -34,7 +34,8 @@ class Graph:
 
     def latency(self) -> float:
         """Return the median seconds for one image of the run's size, or one full window of text."""
-        feed, seconds = self.interface.feed(self.interface.encoder.largest_input()[None]), []
+        feed = self.interface.feed(self.interface.encoder.largest_input()[None])
+        seconds: list[float] = []
         self._session.run(None, feed)  # the first run allocates memory
         while len(seconds) < _TIMED_RUNS and sum(seconds) < _TIMED_SECONDS:
             start = time.perf_counter()

@@ -77,7 +77,8 @@ class Pixels(Interface):
         # Pillow rounds halves upwards, after each pass.
         images = (images @ weights(columns) + 0.5).floor()
         images = (weights(rows).T @ images + 0.5).floor()
-        return self.encoder.backbone((images / 255 - self.encoder.mean) / self.encoder.std)
+        mean, std = map(self.encoder.get_buffer, ("mean", "std"))
+        return self.encoder.backbone((images / 255 - mean) / std)
 
     def feed(self, batch: Tensor) -> Feed:
         return {"images": to_uint8(batch).contiguous().numpy()}
