@@ -119,10 +119,9 @@ class Distill(Student):
         return 1 - (self.project(self.encoder(views)) * targets).sum(dim=1).mean()
 
     def _for_teacher(self, batch: ViewBatch) -> Tensor:
-        ours, theirs = self.encoder.form, self._live_teacher.form
-        if not isinstance(ours, TextSpec) or not isinstance(theirs, TextSpec):
-            images = to_device(batch.views[0], batch.device)
-            return _resized(images, self._live_teacher.image_size)
+        if size := self._live_teacher.image_size:
+            return _resized(to_device(batch.views[0], batch.device), size)
+        ours, theirs = (cast(TextSpec, each.form) for each in (self.encoder, self._live_teacher))
         texts = [ours.decode(ids) for ids in batch.encoder_input[0].tolist()]
         rows = [torch.tensor(ids, dtype=torch.long) for ids in theirs.encode(texts)]
         return nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=PAD)
