@@ -136,6 +136,7 @@ class TestOnGpus:
     def test_a_model_trains_from_its_published_weights(self, photos, tmp_path):
         model = saved("dinov2", tmp_path / "model")
         settings = {**QUICK, "trainer": {"accelerator": "cuda"}, "devices": 1, "max_steps": 2}
+        settings["keep"] = "end"  # two steps show no gain, so the default would keep the start
         run = crl.pretrain(
             data=photos, encoder=f"hf:{tmp_path}/model", out=tmp_path / "a", **settings
         )
