@@ -1,7 +1,7 @@
 """An image model of `transformers` as a backbone. Exports quote the class, so it stands alone."""
 
 import inspect
-from typing import Any, cast
+from typing import Any
 
 import torch
 
@@ -23,7 +23,8 @@ class ImageModel(torch.nn.Module):
         if "interpolate_pos_encoding" in self.takes:
             options["interpolate_pos_encoding"] = True
         if "noise" in self.takes:  # by which MAE would shuffle the patches
-            patches = (images.shape[-1] // cast(Any, self.model.config).patch_size) ** 2
+            config: Any = self.model.config  # no cast, which an export would have to import
+            patches = (images.shape[-1] // config.patch_size) ** 2
             order = torch.arange(patches, device=images.device).float()
             options["noise"] = order.expand(images.shape[0], -1)
         output = self.model(**options)
